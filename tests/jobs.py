@@ -1,0 +1,145 @@
+"""Running the scripts, in the tests' own ranks or under a real torchrun."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from ranks import CONTEXT, run_main
+
+ROOT = Path(__file__).resolve().parent.parent
+USER = ROOT / "tests" / "user_job.py"
+STRATEGIES = ["ddp", "oss", "pipeline", "dgc"]
+TINY = [
+    "--dataset-size",
+    96,
+    "--batch-size",
+    16,
+    "--image-size",
+    8,
+    "--epochs",
+    2,
+    "--device",
+    "cpu",
+]
+TABLE = [
+    "--dataset",
+    f"{USER}:table",
+    "--model",
+    f"{USER}:mlp",
+    "--batch-size",
+    22,
+    "--epochs",
+    2,
+    "--device",
+    "cpu",
+]
+
+
+def read_run(out, printed=""):
+    metrics = out / "metrics.jsonl"
+    lines = (
+        [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+    )
+    return SimpleNamespace(
+        out=out,
+        printed=printed,
+        result=json.loads((out / "result.json").read_text()),
+        weights=torch.load(out / "model.pt", weights_only=True) if lines else None,
+        steps=[line for line in lines if "loss" in line],
+        validations=[line for line in lines if "validation" in line],
+    )
+
+
+def train(ranks, folder, strategy, size, name, *flags, backend="gloo"):
+    printed = ranks(size, backend)(
+        run_main, strategy, *flags, "--threads", 1, "--out", folder / name
+    )
+    assert not any(printed[1:]), "only rank 0 prints"
+    return read_run(folder / name, printed[0])
+
+
+def assert_same(actual, expected, tolerance=0.0):
+    torch.testing.assert_close(dict(actual), dict(expected), atol=tolerance, rtol=0)
+
+
+def torchrun_command(size, strategy, *flags, launcher=("--standalone",)):
+    start = [sys.executable, "-m", "torch.distributed.run", *launcher, f"--nproc_per_node={size}"]
+    return [*start, str(ROOT / f"train_{strategy}.py"), *map(str, flags)]
+
+
+def run(command, timeout=150, **options):
+    with subprocess.Popen(
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        finally:
+            process.terminate()
+    return process.returncode, output
+
+
+def _launch(arguments, log, folder, environment):
+    from torch.distributed import run as torchrun
+
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.chdir(folder)
+    os.environ.update(environment, OMP_NUM_THREADS="1")
+    torchrun.main(arguments)
+
+
+class Torchrun:
+    """Real torchrun, with its workers forked, which spares each the import of torch."""
+
+    def __init__(self, folder, size, strategy, *flags, launcher=("--standalone",), environment=()):
+        self.log = Path(folder) / f"log-{time.monotonic_ns()}"
+        self.log.touch()
+        arguments = [
+            "--start-method=fork",
+            "--run-path",
+            *torchrun_command(size, strategy, *flags, launcher=launcher)[3:],
+        ]
+        self.process = CONTEXT.Process(
+            target=_launch, args=(arguments, self.log, folder, dict(environment))
+        )
+        self.process.start()
+
+    def wait(self, timeout=90):
+        self.process.join(timeout)
+        if self.process.is_alive():
+            self.process.terminate()
+            raise AssertionError("the job hangs:\n" + self.log.read_text())
+        return self.process.exitcode, self.log.read_text()
+
+
+def children(pid):
+    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True)
+    return [int(word) for word in found.stdout.split()]
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+def wait_until(condition, timeout=90):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def steps_logged(out):
+    return (
+        (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0
+    )
