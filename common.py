@@ -6,8 +6,8 @@ With one script this is a whole program. `support/` adds named data, models and 
 from __future__ import annotations
 
 import argparse
+import copy
 import ctypes
-import functools
 import importlib
 import importlib.util
 import itertools
@@ -17,18 +17,16 @@ import os
 import platform
 import random
 import resource
-import shlex
 import signal
 import statistics
 import sys
-import threading
 import time
 import traceback
 import uuid
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
@@ -55,9 +53,7 @@ LARGEST_IMAGE_SIDE = 4096
 # ------------------------------------------- Flags -------------------------------------------
 
 
-def number(
-    kind: type, least: float = -math.inf, above: float = -math.inf, most: float = 2**62
-) -> Any:
+def number(kind: type, least: float = -math.inf, above: float = -math.inf, most: float = 2**62) -> Any:
     """An argparse type with bounds."""
 
     def parse(text: str) -> Any:
@@ -83,9 +79,7 @@ class Help(argparse.ArgumentDefaultsHelpFormatter):
 
 def make_parser(strategy: str, doc: str | None) -> tuple[Parser, Any]:
     """The shared flags, and an empty group for the script's own."""
-    parser = Parser(
-        description=(doc or "").split("\n")[0], formatter_class=Help, allow_abbrev=False
-    )
+    parser = Parser(description=(doc or "").split("\n")[0], formatter_class=Help, allow_abbrev=False)
     own = parser.add_argument_group(strategy)
     count, whole = number(int, least=1), number(int, least=0)
     positive, amount = number(float, above=0), number(float, least=0)
@@ -126,12 +120,7 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, Any]:
     add("--nesterov", action="store_true", help="for sgd")
     add("--weight-decay", type=amount, default=5e-4, help="as the optimizer defines it")
     add("--no-decay-norm", action="store_true", help="no weight decay on norms and biases")
-    add(
-        "--lr-schedule",
-        choices=["cosine", "step", "constant"],
-        default="cosine",
-        help="after warm-up",
-    )
+    add("--lr-schedule", choices=["cosine", "step", "constant"], default="cosine", help="after warm-up")
     add(
         "--lr-milestones",
         type=epochs,
@@ -142,12 +131,7 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, Any]:
     add("--precision", choices=list(PRECISIONS), default="fp32", help="of autocast")
     add("--seed", type=whole, default=0, help="of weights, order, augmentation and dropout")
     add = parser.add_argument_group("machine").add_argument
-    add(
-        "--device",
-        choices=["auto", "cpu", "cuda"],
-        default="auto",
-        help="auto: cuda if each rank has a GPU",
-    )
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: cuda if each rank has a GPU")
     add("--backend", choices=["auto", "gloo", "nccl"], default="auto", help="auto: nccl on cuda")
     add("--threads", type=count, help="for each rank (default: an equal share of the cores)")
     add("--num-workers", type=whole, help="loader processes a rank (default: 4 for folder, else 0)")
@@ -155,11 +139,7 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, Any]:
     add = parser.add_argument_group("output").add_argument
     add("--out", help="the run's folder (default: a new one under runs/)")
     add("--resume", nargs="?", const=True, metavar="PATH", help="continue from --out, or from PATH")
-    add(
-        "--save-every",
-        type=whole,
-        help="steps between checkpoints; 0: only at the end (default: an epoch)",
-    )
+    add("--save-every", type=whole, help="steps between checkpoints; 0: only at the end (default: an epoch)")
     add("--evaluate", action="store_true", help="only score --init-from or --resume")
     add("--skip-steps", type=whole, default=5, help="first steps left out of the timing")
     add("--tensorboard", action="store_true", help="log to OUT/tensorboard too")
@@ -174,14 +154,8 @@ def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
             args.nesterov and (args.optimizer != "sgd" or not args.momentum),
             "--nesterov needs --optimizer sgd and a --momentum",
         ),
-        (
-            args.lr_milestones and args.lr_schedule != "step",
-            "--lr-milestones needs --lr-schedule step",
-        ),
-        (
-            args.evaluate and not (args.init_from or args.resume),
-            "--evaluate needs --init-from or --resume",
-        ),
+        (args.lr_milestones and args.lr_schedule != "step", "--lr-milestones needs --lr-schedule step"),
+        (args.evaluate and not (args.init_from or args.resume), "--evaluate needs --init-from or --resume"),
         (args.resume is True and not args.out, "--resume needs a PATH or an --out"),
         (args.resume and not HAS_SUPPORT, "--resume needs the support/ folder beside common.py"),
         (
@@ -194,12 +168,10 @@ def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def support(name: str, flag: str) -> Any:
+def support(name: str, flag: str = "") -> Any:
     if not HAS_SUPPORT:
         raise ValueError(f"{flag} needs the support/ folder beside common.py")
-    return importlib.import_module(
-        f"{__package__}.support.{name}" if __package__ else f"support.{name}"
-    )
+    return importlib.import_module(f"{__package__}.support.{name}" if __package__ else f"support.{name}")
 
 
 def load_function(flag: str, text: str) -> Any:
@@ -247,9 +219,7 @@ def convnet(num_classes: int) -> nn.Sequential:
 def cross_entropy(outputs: Any, targets: Tensor) -> Tensor:
     """Auxiliary outputs, as of GoogLeNet and Inception, count 0.3 each."""
     main, *auxiliary = outputs if isinstance(outputs, tuple) else [outputs]
-    extra = sum(
-        nn.functional.cross_entropy(logits, targets) for logits in auxiliary if logits is not None
-    )
+    extra = sum(nn.functional.cross_entropy(logits, targets) for logits in auxiliary if logits is not None)
     return nn.functional.cross_entropy(main, targets) + 0.3 * extra
 
 
@@ -294,15 +264,9 @@ def load_data(args: argparse.Namespace) -> tuple[Any, Any]:
     pair = isinstance(sets, tuple) and len(sets) == 2
     train, validation = sets if pair else (sets, None)
     for data in [train] if validation is None else [train, validation]:
-        indexed = hasattr(data, "__len__") and not isinstance(
-            data, torch.utils.data.IterableDataset
-        )
-        if not indexed or (
-            len(data) and not (isinstance(data[0], tuple | list) and len(data[0]) == 2)
-        ):
-            raise ValueError(
-                f"--dataset {args.dataset} must return map-style datasets of (input, target)"
-            )
+        indexed = hasattr(data, "__len__") and not isinstance(data, torch.utils.data.IterableDataset)
+        if not indexed or (len(data) and not (isinstance(data[0], tuple | list) and len(data[0]) == 2)):
+            raise ValueError(f"--dataset {args.dataset} must return map-style datasets of (input, target)")
     return train, validation
 
 
@@ -329,9 +293,7 @@ def derive_seed(*parts: Any) -> int:
 class Slices:
     """One replica's slice of each global batch. A batch depends on the seed and its number only."""
 
-    def __init__(
-        self, data: Any, count: int, args: Any, replica: int, replicas: int, shuffle: bool
-    ) -> None:
+    def __init__(self, data: Any, count: int, args: Any, replica: int, replicas: int, shuffle: bool) -> None:
         self.data, self.count, self.size, self.seed = data, count, args.batch_size, args.seed
         self.replica, self.replicas, self.shuffle = replica, replicas, shuffle
         self.epoch, self.order = -1, torch.arange(count)
@@ -387,11 +349,7 @@ def score(outputs: Any, targets: Any, loss: Tensor) -> Tensor:
     logits, count = outputs[0] if isinstance(outputs, tuple | list) else outputs, length(targets)
     sums = torch.full((4,), math.nan, dtype=torch.float64, device=loss.device)
     sums[0], sums[3] = loss.detach().double() * count, count
-    labelled = (
-        isinstance(logits, Tensor)
-        and isinstance(targets, Tensor)
-        and not targets.is_floating_point()
-    )
+    labelled = isinstance(logits, Tensor) and isinstance(targets, Tensor) and not targets.is_floating_point()
     if labelled and logits.dim() > 1 and targets.shape == logits.shape[:1] + logits.shape[2:]:
         hits = logits.detach().topk(min(5, logits.shape[1]), 1).indices == targets.unsqueeze(1)
         sums[1], sums[2] = hits[:, 0].double().mean() * count, hits.any(1).double().mean() * count
@@ -418,10 +376,7 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    return (
-        json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
-        + "\n"
-    )
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent) + "\n"
 
 
 # ------------------------------------- Setup and cleanup -------------------------------------
@@ -442,12 +397,8 @@ def choose_device(args: argparse.Namespace) -> tuple[torch.device, str]:
     if args.device == "cpu" and wanted:
         raise ValueError("--backend nccl needs --device cuda")
     if wanted and (not cards or (cards < ranks and args.backend != "gloo")):
-        remedy = (
-            "start fewer, or share the cards with --backend gloo" if cards else "use --device cpu"
-        )
-        raise ValueError(
-            f"--device cuda: this machine has {ranks} ranks and {cards} GPUs; {remedy}"
-        )
+        remedy = "start fewer, or share the cards with --backend gloo" if cards else "use --device cpu"
+        raise ValueError(f"--device cuda: this machine has {ranks} ranks and {cards} GPUs; {remedy}")
     if not wanted and (args.device == "cpu" or cards < ranks):
         return torch.device("cpu"), "gloo"
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % cards)
@@ -456,100 +407,37 @@ def choose_device(args: argparse.Namespace) -> tuple[torch.device, str]:
     return device, "gloo" if args.backend == "gloo" else "nccl"
 
 
-def connect(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """A store that only this attempt uses, the rank and the world size.
-
-    torchrun's store outlives a restart with the dead workers' addresses in it, and its restart
-    count differs between machines. So rank 0 names the attempt, in reply to fresh greetings.
-    """
-    if "RANK" not in os.environ:
-        return dist.HashStore(), 0, 1
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-    name, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
-    if rank:
-        store.set(f"greeting/{rank}", name)
-        name = store.get(f"reply/{name}").decode()
-        store.add(f"{name}/joined", 1)
-    while rank == 0 and store.add(f"{name}/joined", 0) < world_size - 1:
-        for peer in range(1, world_size):
-            store.set(f"reply/{store.get(f'greeting/{peer}').decode()}", name)
-        if time.monotonic() > deadline:
-            raise ValueError("some ranks did not start within --timeout: see their machines' logs")
-        time.sleep(0.01)
-    return dist.PrefixStore(name, store), rank, world_size
-
-
-def blame(store: dist.Store, error: Exception, rank: int, world_size: int) -> None:
-    """Put the job's first error into the store. A broken link is a symptom: find who is absent."""
-    message = f"error: {error}"
-    if not is_explained(error):
-        message = f"rank {rank} failed:\n" + "".join(traceback.format_exception(error)).rstrip()
-    if isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and "gloo/" in str(error)
-    ):
-        store.set(f"present/{rank}", "")
-        time.sleep(2)
-        if absent := [peer for peer in range(world_size) if not store.check([f"present/{peer}"])]:
-            who = ", ".join(map(str, absent))
-            message = (
-                f"error: rank {who} died (out of memory?) or stalled for longer than --timeout"
-            )
-    store.compare_set("error", "", message)
-
-
-def exit_on_error(store: dist.Store, done: threading.Event) -> None:
-    """End this process, whatever it is blocked in, when any rank fails. One a machine says why."""
-    with suppress(dist.DistError):  # the store's machine is gone; our next message will say so
-        while not store.check(["error"]):
-            if done.wait(0.5):
-                return
-        if store.add(f"told/{os.environ.get('GROUP_RANK')}", 1) == 1:
-            print("\n" + store.get("error").decode(), file=sys.stderr, flush=True)
-        time.sleep(0.6)  # until the others have seen it: once we exit, torchrun ends them
-        os._exit(1)
-
-
 @contextmanager
 def open_job(strategy: str, parser: Parser, argv: list[str] | None) -> Iterator[Job]:
     """Join the process group, or make one; on the way out, report any error once."""
-    argv = sys.argv[1:] if argv is None else argv
-    borrowed, done, store, job = dist.is_initialized(), threading.Event(), None, None
+    argv, borrowed = sys.argv[1:] if argv is None else argv, dist.is_initialized()
     try:
-        args = parse(parser, argv)
-        device, backend = choose_device(args)
-        if not borrowed:
-            store, rank, world_size = connect(timeout := timedelta(seconds=args.timeout))
-            watcher = threading.Thread(target=exit_on_error, args=(store, done), daemon=True)
-            if world_size > 1:
-                watcher.start()
-            dist.init_process_group(
-                backend, store=store, rank=rank, world_size=world_size, timeout=timeout
-            )
-        job = Job(strategy, args, argv, device)
-        job.prepare()
-        yield job
+        with ExitStack() as cleanup:
+            args = parse(parser, argv)
+            device, backend = choose_device(args)
+            if not borrowed:
+                timeout = timedelta(seconds=args.timeout)
+                store, rank, world_size = dist.HashStore(), 0, 1
+                if "RANK" in os.environ:
+                    store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+                watched = HAS_SUPPORT and world_size > 1
+                if watched:
+                    store = support("failures").fresh_store(store, rank, world_size, args.timeout)
+                dist.init_process_group(backend, None, timeout, world_size, rank, store)
+                cleanup.callback(dist.destroy_process_group)
+            job = Job(strategy, args, argv, device, cleanup)
+            errors = nullcontext()
+            if not borrowed and watched:
+                errors = support("failures").reported_once(store, rank, world_size, is_explained)
+            with errors:
+                job.prepare()
+                yield job
     except Exception as error:
-        if borrowed:  # the launcher that made the group reports errors in its own way
-            raise
-        if store is not None and world_size > 1:
-            with suppress(dist.DistError):
-                blame(store, error, rank, world_size)
-                watcher.join()
-            print(f"error: lost the other machines: {error}", file=sys.stderr, flush=True)
-            os._exit(1)
-        if not is_explained(error):
+        if borrowed or not is_explained(error):  # the maker of a group reports errors in its own way
             raise
         if int(os.environ.get("LOCAL_RANK", 0)):
             time.sleep(15)  # local rank 0 has the same error, and torchrun ends us when it exits
         raise SystemExit(f"error: {error}") from None
-    finally:
-        done.set()
-        if job is not None:
-            job.close()
-        if not borrowed and dist.is_initialized():
-            if world_size > 1:
-                watcher.join()
-            dist.destroy_process_group()
 
 
 class Clock:
@@ -600,22 +488,27 @@ class Job:
     """The state of a run, and the chores that a training loop calls. Every rank makes each call."""
 
     def __init__(
-        self, strategy: str, args: argparse.Namespace, argv: list[str], device: torch.device
+        self,
+        strategy: str,
+        args: argparse.Namespace,
+        argv: list[str],
+        device: torch.device,
+        cleanup: ExitStack,
     ) -> None:
         self.strategy, self.args, self.argv, self.device = strategy, args, argv, device
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         # Bookkeeping has its own group, on the host, so that it never queues behind gradients.
-        self.control = dist.new_group(backend="gloo", timeout=timedelta(seconds=args.timeout))
+        self.control: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=args.timeout))
+        self.cleanup = cleanup
+        cleanup.callback(dist.destroy_process_group, self.control)
         self.step, self.skipped, self.signal, self.stopping = 0, 0, 0, 0
         self.loss_scale, self.steps_at_scale = 2.0**16 if args.precision == "fp16" else 1.0, 0
         self.history: list[dict[str, Any]] = []  # the lines of metrics.jsonl, on rank 0
         self.notes: list[str] = []
         self.saved_layout: dict[str, Any] = {}
-        self.handlers: dict[int, Any] = {}
         self.pending: Any = None
         self.board: Any = None
-        self.loader: Any = None
         self.checkpoints: Any = None
 
     def say(self, text: str, end: str = "\n") -> None:
@@ -639,21 +532,13 @@ class Job:
             for key in (key for key in keys if key not in whole):
                 box = [None]
                 if self.rank == source:
-                    copy = functools.partial(
-                        Tensor.to, device="cpu", copy=True, memory_format=torch.contiguous_format
-                    )
-                    box = [each_tensor(copy, own[key])]
+                    box = [each_tensor(lambda t: t.to("cpu", copy=True).contiguous(), own[key])]
                 if source and self.rank == source:
                     dist.send_object_list(box, 0, group=self.control)
                 elif source and self.rank == 0:
                     dist.recv_object_list(box, source, group=self.control)
                 whole[key] = None if self.rank else box[0]
         return {} if self.rank else whole
-
-    def scatter(self, whole: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        """Rank 0's entries, one at a time, on every rank."""
-        for key in self.share(list(whole)):
-            yield key, self.share(each_tensor(Tensor.clone, whole.get(key)))
 
     def require_same(self, facts: dict[str, Any]) -> None:
         first, *others = self.everyone(facts)
@@ -665,11 +550,7 @@ class Job:
 
     def prepare(self) -> None:
         args = self.args
-        flags = {
-            "--" + k.replace("_", "-"): v
-            for k, v in vars(args).items()
-            if k not in PER_MACHINE_FLAGS
-        }
+        flags = {"--" + k.replace("_", "-"): v for k, v in vars(args).items() if k not in PER_MACHINE_FLAGS}
         self.require_same({"the script": self.strategy, "--resume": bool(args.resume)} | flags)
         torch.set_num_threads(
             args.threads or max(1, count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
@@ -677,36 +558,19 @@ class Job:
         if platform.libc_ver()[0] == "glibc":  # keep freed tensors' pages: faults can cost a third
             ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
             ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
-        self.loss_fn = (
-            cross_entropy if args.loss == "cross-entropy" else load_function("--loss", args.loss)
-        )
+        self.loss_fn = cross_entropy if args.loss == "cross-entropy" else load_function("--loss", args.loss)
         self.optimizer_class = OPTIMIZERS[args.optimizer]
-        self.optimizer_options: dict[str, Any] = {
-            "lr": args.lr,
-            "weight_decay": args.weight_decay,
-        } | {
+        self.optimizer_options: dict[str, Any] = {"lr": args.lr, "weight_decay": args.weight_decay} | {
             "sgd": {"momentum": args.momentum, "nesterov": args.nesterov, "fused": True},
             "rmsprop": {"momentum": args.momentum},
         }.get(args.optimizer, {"betas": (args.momentum, 0.999), "fused": True})
 
-        # One rank a machine goes first, in case it downloads; that may take longer than --timeout.
-        patient = dist.new_group(backend="gloo", timeout=timedelta(hours=6))
-        for turn in self.local_rank == 0, self.local_rank != 0:
-            if turn:
-                seed_all(derive_seed(args.seed, "data"))
-                self.train, self.validation = load_data(args)
-                self.classes = args.num_classes or (
-                    len(self.train) and count_classes(self.train, self.validation)
-                )
-            dist.barrier(patient)
-        dist.destroy_process_group(patient)
+        self.open_data()
         self.samples = min(len(self.train), args.dataset_size or len(self.train))
         self.held_out = 0 if self.validation is None else len(self.validation)
         self.require_same({"the data's size": (self.samples, self.held_out, self.classes)})
         if self.classes < len(getattr(self.train, "classes", [])):
-            raise ValueError(
-                f"--num-classes {self.classes}: the data has {len(self.train.classes)}"
-            )
+            raise ValueError(f"--num-classes {self.classes}: the data has {len(self.train.classes)}")
         if self.samples < args.batch_size and not args.evaluate:
             raise ValueError(
                 f"--batch-size {args.batch_size} exceeds the {self.samples} training samples: lower it"
@@ -719,9 +583,28 @@ class Job:
         name = f"runs/{self.strategy}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         self.out = Path(args.out or self.share(name)).expanduser()
         if HAS_SUPPORT:
-            self.checkpoints = support("checkpoints", "").Checkpoints(self, write_atomically)
+            self.checkpoints = support("checkpoints").Checkpoints(self, write_atomically)
         elif self.rank == 0 and self.holds_a_run() and not args.evaluate:
             raise ValueError(f"--out {self.out} holds an earlier run: give another folder")
+
+    def open_data(self) -> None:
+        """One rank a machine goes first, in case it downloads, which may outlast --timeout."""
+        patient: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=6))
+        self.cleanup.callback(dist.destroy_process_group, patient)
+        for turn in self.local_rank == 0, self.local_rank != 0:
+            problem, problems = "", [""] * self.world_size
+            try:
+                if turn:
+                    seed_all(derive_seed(self.args.seed, "data"))
+                    self.train, self.validation = sets = load_data(self.args)
+                    self.classes = self.args.num_classes or (len(self.train) and count_classes(*sets))
+            except (ValueError, OSError) as error:
+                if not is_explained(error):
+                    raise
+                problem = str(error)
+            dist.all_gather_object(problems, problem, group=patient)
+            if any(problems):
+                raise ValueError(next(filter(None, problems)))
 
     def holds_a_run(self) -> bool:
         patterns = ("result.json", "metrics.jsonl", "model.pt", "best.pt", "checkpoints/*.pt")
@@ -751,9 +634,8 @@ class Job:
             model = models.build(args.model, self.classes, self.sample(args.batch_size), lazy)
         self.parameters = sum(param.numel() for param in model.parameters())
         self.weight_bytes = sum(param.nbytes for param in model.parameters() if param.requires_grad)
-        self.shapes = {
-            key: getattr(value, "shape", None) for key, value in model.state_dict().items()
-        }
+        self.shapes = model.state_dict()  # which has version marks that some models need to load
+        self.shapes.update({key: getattr(value, "shape", None) for key, value in self.shapes.items()})
         return model.train()
 
     def sample(self, replicas: int) -> Any:
@@ -768,35 +650,7 @@ class Job:
         if not self.args.no_decay_norm:
             return [{"params": params}]
         plain = [param for param in params if param.dim() <= 1]
-        return [
-            {"params": [p for p in params if p.dim() > 1]},
-            {"params": plain, "weight_decay": 0.0},
-        ]
-
-    def load_weights(self, weights: dict[str, Tensor], flag: str, new_head: bool) -> None:
-        """Check rank 0's `weights` against the whole model, and copy in what this rank holds."""
-        shapes = self.share({key: getattr(value, "shape", None) for key, value in weights.items()})
-        odd = [
-            key for key in self.shapes | shapes if self.shapes.get(key, "") != shapes.get(key, "")
-        ]
-        odd = [key for key in odd if key in shapes or not key.endswith("num_batches_tracked")]
-        head = [
-            key for key in odd
-            if new_head and shapes.get(key) and self.shapes.get(key) == (self.classes, *shapes[key][1:])
-        ]  # fmt: skip
-        if wrong := [key for key in odd if key not in head]:
-            here, there = (
-                tuple(s[wrong[0]]) if wrong[0] in s else "absent" for s in (self.shapes, shapes)
-            )
-            raise ValueError(
-                f"{flag} is of another model: {wrong[0]} is {there} there and {here} in --model {self.args.model}"
-            )
-        if head:
-            self.say(f"{flag}: a new head for {self.classes} classes replaces {', '.join(head)}")
-        own = self.model.state_dict()
-        for key, value in self.scatter(weights):
-            if isinstance(own.get(key), Tensor) and key not in head:
-                own[key].copy_(value)
+        return [{"params": [p for p in params if p.dim() > 1]}, {"params": plain, "weight_decay": 0.0}]
 
     def start(
         self,
@@ -814,26 +668,20 @@ class Job:
         the optimizer does not. `layout` goes into checkpoints and comes back as `saved_layout`.
         """
         args = self.args
-        self.model, self.optimizer, self.engine = model, optimizer, engine or optimizer
+        self.model, self.optimizer = model, optimizer
+        self.engine: Any = engine or optimizer
         self.predict, self.stages, self.layout = predict or model, stages, layout or {}
-        self.replicas, (self.replica, self.stage) = (
-            self.world_size // stages,
-            divmod(self.rank, stages),
-        )
+        self.replicas, (self.replica, self.stage) = (self.world_size // stages, divmod(self.rank, stages))
         if args.batch_size < self.replicas:
-            raise ValueError(
-                f"--batch-size {args.batch_size} cannot feed {self.replicas} ranks: raise it"
-            )
-        if (
-            isinstance(inner := getattr(optimizer, "inner", optimizer), torch.optim.SGD)
-            and args.momentum
-        ):
+            raise ValueError(f"--batch-size {args.batch_size} cannot feed {self.replicas} ranks: raise it")
+        if isinstance(inner := getattr(optimizer, "inner", optimizer), torch.optim.SGD) and args.momentum:
             inner.register_step_pre_hook(add_missing_momentum)
         if self.checkpoints and self.checkpoints.found:
             self.checkpoints.restore()
         elif args.init_from:
-            weights = read_weights(args.init_from) if self.rank == 0 else {}
-            self.load_weights(weights, f"--init-from {args.init_from}", new_head=not args.evaluate)
+            weights = support("weights", "--init-from")
+            found = weights.read(args.init_from) if self.rank == 0 else {}
+            weights.load(self, found, f"--init-from {args.init_from}", new_head=not args.evaluate)
 
         cuda = self.device.type == "cuda"
         self.environment = {
@@ -852,9 +700,7 @@ class Job:
             f"{self.last_step} steps, {self.steps_per_epoch} an epoch; batch {args.batch_size}, micro-batches "
             f"{args.micro_batches}, {args.optimizer} at {args.lr:g}, {args.lr_schedule}, {args.precision}\n"
             f"world size {self.world_size}, "
-            + "{device}, {backend}, threads a rank {threads}, torch {torch}".format_map(
-                self.environment
-            )
+            + "{device}, {backend}, threads a rank {threads}, torch {torch}".format_map(self.environment)
         )
         for line in [*(header or []), *getattr(self.train, "notices", [])]:
             self.say(line)
@@ -869,9 +715,11 @@ class Job:
                 from torch.utils.tensorboard import SummaryWriter
 
                 self.board = SummaryWriter(str(self.out / "tensorboard"), purge_step=self.step + 1)
+                self.cleanup.callback(self.board.close)
         if self.checkpoints and not args.evaluate:
             self.checkpoints.claim()
-        self.clock = self.engine.timer = Clock(self.device)
+        self.clock = Clock(self.device)
+        self.engine.timer = self.clock
         self.elapsed = next((line["elapsed"] for line in reversed(self.history)), 0.0)
         self.timings: list[Tensor] = []  # a step's seconds in all, for data and waiting; bytes sent
         self.timeline: list[tuple[str, float, float]] = []
@@ -885,9 +733,7 @@ class Job:
                 empty = not shuffle and count - number * args.batch_size <= self.replica
                 yield None if empty else Batch(None, None)
             return
-        workers = (
-            (4 if args.dataset == "folder" else 0) if args.num_workers is None else args.num_workers
-        )
+        workers = (4 if args.dataset == "folder" else 0) if args.num_workers is None else args.num_workers
         slices: Any = Slices(data, count, args, self.replica, self.replicas, shuffle)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -904,9 +750,7 @@ class Job:
         for batch in loader:
             if isinstance(batch, str):
                 raise ValueError(batch)
-            yield batch and Batch(
-                *each_tensor(lambda t: t.to(self.device, non_blocking=True), batch)
-            )
+            yield batch and Batch(*each_tensor(lambda t: t.to(self.device, non_blocking=True), batch))
 
     def batches(self) -> Iterator[Batch]:
         """This rank's slice of each remaining batch, with the step's rate and seed set."""
@@ -915,18 +759,15 @@ class Job:
             return
         if self.step and self.step % self.steps_per_epoch == 0:  # saved just before validation
             self.validate()
-        if threading.current_thread() is threading.main_thread() and self.checkpoints:
-            self.handlers = {
-                n: signal.signal(n, self.on_signal) for n in (signal.SIGINT, signal.SIGTERM)
-            }
-        self.loader = self.load(
-            self.train, self.samples, range(self.step, self.last_step), shuffle=True
-        )
+        if self.checkpoints:
+            self.cleanup.enter_context(support("preemption").noting_signals(self))
+        loader: Any = self.load(self.train, self.samples, range(self.step, self.last_step), shuffle=True)
+        self.cleanup.enter_context(closing(loader))
         self.slice_size = len(range(self.replica, args.batch_size, self.replicas))
         self.clock.restart()
         while self.step < self.last_step:
             with self.clock("data"):
-                batch = next(self.loader)
+                batch = next(loader)
             self.lr = learning_rate(args, self.step, self.steps_per_epoch)
             for group in self.optimizer.param_groups:
                 group["lr"] = self.lr
@@ -939,9 +780,7 @@ class Job:
             yield batch
 
     def split(self, batch: Batch) -> Iterator[Batch]:
-        pieces = torch.arange(self.slice_size).tensor_split(
-            min(self.args.micro_batches, self.slice_size)
-        )
+        pieces = torch.arange(self.slice_size).tensor_split(min(self.args.micro_batches, self.slice_size))
         for start, stop in itertools.pairwise([0, *itertools.accumulate(map(len, pieces))]):
             inputs, targets = each_tensor(lambda t: t[start:stop], batch[:2])  # noqa: B023
             yield Batch(inputs, targets, (stop - start) / self.slice_size, stop == self.slice_size)
@@ -954,9 +793,7 @@ class Job:
         """The mean loss, weighted so that a plain mean over uneven replicas is the batch's."""
         loss = self.loss_fn(outputs, targets)
         if not isinstance(loss, Tensor) or loss.dim():
-            raise ValueError(
-                f"--loss {self.args.loss} must return one number: the mean over samples"
-            )
+            raise ValueError(f"--loss {self.args.loss} must return one number: the mean over samples")
         self.sums += score(outputs, targets, loss)
         return loss * (self.slice_size * self.replicas / self.args.batch_size)
 
@@ -964,11 +801,6 @@ class Job:
         with self.autocast():
             loss = self.loss(model(micro_batch.inputs), micro_batch.targets)
         return loss * (micro_batch.share * self.loss_scale)
-
-    def on_signal(self, number: int, _: Any) -> None:
-        if self.signal == signal.SIGINT:  # a second Ctrl-C; schedulers may send SIGTERM twice
-            os._exit(130)
-        self.signal = number
 
     def end_step(self) -> None:
         """Log the step; adjust the loss scale; save, validate or stop when it is time."""
@@ -982,23 +814,13 @@ class Job:
         # The ranks' figures travel during the next step, so that bookkeeping adds no barrier.
         self.record()
         seconds, self.timeline = self.clock.lap()
-        data, wait = (
-            sum(b - a for name, a, b in self.timeline if name == kind) for kind in ("data", "wait")
-        )
+        data, wait = (sum(b - a for name, a, b in self.timeline if name == kind) for kind in ("data", "wait"))
         facts = torch.zeros(self.world_size, 9, dtype=torch.float64)
         facts[self.rank] = facts.new_tensor(
             [seconds, data, wait, self.engine.bytes_sent, self.signal, *self.sums.tolist()]
         )
-        line = {
-            "step": self.step,
-            "epoch": math.ceil(self.step / self.steps_per_epoch),
-            "lr": self.lr,
-        }
-        line |= {
-            "skipped": skipped,
-            "grad_norm": self.engine.grad_norm,
-            "loss_scale": self.engine.loss_scale,
-        }
+        line = {"step": self.step, "epoch": math.ceil(self.step / self.steps_per_epoch), "lr": self.lr}
+        line |= {"skipped": skipped, "grad_norm": self.engine.grad_norm, "loss_scale": self.engine.loss_scale}
         self.pending = dist.all_reduce(facts, group=self.control, async_op=True), facts, line
 
         last, epoch_ends = self.step == self.last_step, self.step % self.steps_per_epoch == 0
@@ -1018,9 +840,7 @@ class Job:
         if (save or self.stopping) and self.checkpoints:
             self.checkpoints.save()
         if self.stopping and not last:
-            self.say(f"Saved at step {self.step}. To continue:\n{self.resume_command()}")
-            dist.barrier(self.control)
-            raise SystemExit(128 + self.stopping)
+            support("preemption").leave(self)
         if epoch_ends:
             self.validate()
         self.clock.restart()
@@ -1051,41 +871,19 @@ class Job:
         with (self.out / "metrics.jsonl").open("a") as file:
             file.write(to_json(line))
         for key in ("loss", "top1", "top5", "lr") if self.board else ():
-            kind, values = (
-                ("validation", line["validation"]) if "validation" in line else ("train", line)
-            )
+            kind, values = ("validation", line["validation"]) if "validation" in line else ("train", line)
             if values.get(key) is not None:
                 self.board.add_scalar(f"{kind}/{key}", values[key], line["step"])
-
-    def resume_command(self) -> str:
-        words = [f"train_{self.strategy}.py"] if sys.argv[0].startswith("-") else [sys.argv[0]]
-        words = ["-m", __package__, self.strategy] if __package__ else words
-        machines = int(os.environ.get("GROUP_WORLD_SIZE", 1))
-        launcher = (
-            ["torchrun", f"--nproc_per_node={self.world_size // machines}"]
-            if "RANK" in os.environ
-            else [sys.executable]
-        )
-        paths = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        paths.add_argument("--out")
-        paths.add_argument("--resume", nargs="?")
-        flags = [*paths.parse_known_args(self.argv)[1], "--out", str(self.out), "--resume"]
-        remark = "  # on each machine, with torchrun's rendezvous flags" if machines > 1 else ""
-        return shlex.join([*launcher, *words, *flags]) + remark
 
     @contextmanager
     def averaged_buffers(self) -> Iterator[None]:
         """Give BatchNorm its replicas' mean statistics for a while, leaving the run as it was."""
         state = self.model.state_dict()
-        buffers = [
-            value for key, value in state.items() if key.endswith(("running_mean", "running_var"))
-        ]
+        buffers = [value for key, value in state.items() if key.endswith(("running_mean", "running_var"))]
         own = torch.cat([torch.zeros(0), *(buffer.cpu().view(-1) for buffer in buffers)])
 
         def put(flat: Tensor) -> None:
-            for buffer, values in zip(
-                buffers, flat.split([b.numel() for b in buffers]), strict=False
-            ):
+            for buffer, values in zip(buffers, flat.split([b.numel() for b in buffers]), strict=False):
                 buffer.copy_(values.view_as(buffer))
 
         put(torch.stack(self.everyone(own)[self.stage :: self.stages]).mean(0))
@@ -1096,8 +894,10 @@ class Job:
 
     def weights(self) -> dict[str, Tensor]:
         """The whole model's state, on rank 0."""
+        weights = copy.copy(self.shapes)
         with self.averaged_buffers():
-            return self.gather(self.model.state_dict())
+            weights.update(self.gather(self.model.state_dict()))
+        return weights
 
     def save_weights(self, name: str) -> None:
         weights = self.weights()
@@ -1124,9 +924,7 @@ class Job:
         numbers = range(math.ceil(self.held_out / args.batch_size))
         self.model.eval()
         with self.averaged_buffers(), torch.no_grad():
-            for batch in filter(
-                None, self.load(self.validation, self.held_out, numbers, shuffle=False)
-            ):
+            for batch in filter(None, self.load(self.validation, self.held_out, numbers, shuffle=False)):
                 with self.autocast():
                     if (outputs := self.predict(batch.inputs)) is not None:
                         sums += score(outputs, batch.targets, self.loss_fn(outputs, batch.targets))
@@ -1149,8 +947,7 @@ class Job:
 
         earlier = [merit(line["validation"]) for line in self.history if "validation" in line]
         if self.share(
-            not (self.out / "best.pt").exists()
-            or all(merit(self.scores) > other for other in earlier)
+            not (self.out / "best.pt").exists() or all(merit(self.scores) > other for other in earlier)
         ):
             self.save_weights("best.pt")
         if self.rank == 0:
@@ -1170,23 +967,15 @@ class Job:
         if not self.args.evaluate:
             self.save_weights("model.pt")
         states = [value for state in self.optimizer.state.values() for value in state.values()]
-        state_bytes = sum(
-            value.nbytes for value in states if isinstance(value, Tensor) and value.dim()
-        )
+        state_bytes = sum(value.nbytes for value in states if isinstance(value, Tensor) and value.dim())
         memory, state, timelines = zip(
-            *self.everyone(
-                (self.peak_memory or peak_memory(self.device), state_bytes, self.timeline)
-            ),
+            *self.everyone((self.peak_memory or peak_memory(self.device), state_bytes, self.timeline)),
             strict=True,
         )
         path = self.out / "result.json"
         if (
             self.rank == 0
-            and (
-                self.timings
-                or not path.exists()
-                or json.loads(path.read_text())["steps"] != self.step
-            )
+            and (self.timings or not path.exists() or json.loads(path.read_text())["steps"] != self.step)
             and not (self.args.evaluate and path.exists())
         ):
             result = {
@@ -1210,21 +999,9 @@ class Job:
             }
             write_atomically(path, lambda file: file.write(to_json(result, indent=1).encode()))
             if self.timings:
-                self.say(
-                    SUMMARY.format_map(
-                        result | {k: v / 1e6 for k, v in result.items() if "bytes" in k}
-                    )
-                )  # type: ignore[operator]
+                self.say(SUMMARY.format_map(result | {k: v / 1e6 for k, v in result.items() if "bytes" in k}))  # type: ignore[operator]
         self.say("\n".join([*self.notes, f"results: {self.out}"]))
         dist.barrier(self.control)
-
-    def close(self) -> None:
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-        for thing in self.loader, self.board:
-            if thing is not None:
-                thing.close()
-        dist.destroy_process_group(self.control)
 
 
 SUMMARY = (
@@ -1261,28 +1038,10 @@ def add_missing_momentum(optimizer: Any, *_: Any) -> None:
             optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
 
 
-def read_weights(path: str) -> dict[str, Tensor]:
-    try:
-        weights = torch.load(Path(path).expanduser(), "cpu", weights_only=True)
-        weights = next(
-            (weights[k] for k in ("model", "state_dict") if isinstance(weights.get(k), dict)),
-            weights,
-        )
-        wrapped = all(key.startswith("module.") for key in weights)  # by DistributedDataParallel
-        return {key.removeprefix("module.") if wrapped else key: v for key, v in weights.items()}
-    except Exception as error:
-        cause = error.strerror if isinstance(error, OSError) else "not a state_dict"
-        raise ValueError(
-            f"--init-from {path}: {cause}; give a file from torch.save(model.state_dict())"
-        ) from None
-
-
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def count_cores() -> int:

@@ -212,11 +212,7 @@ def _make_buckets(params: list[Tensor]) -> list[list[Tensor]]:
     # hold up the rest. Nothing hides the first layers' buckets, so those are small.
     for param in sorted((p for p in params if p.requires_grad), key=lambda p: p.dim() > 1):
         last = buckets[-1][-1] if buckets else param
-        if (
-            not buckets
-            or param.nbytes > room
-            or (param.dtype, param.device) != (last.dtype, last.device)
-        ):
+        if not buckets or param.nbytes > room or (param.dtype, param.device) != (last.dtype, last.device):
             room = min(BUCKET_BYTES["cpu" if param.is_cpu else "cuda"], 1 << 18 + len(buckets))
             buckets.append([])
         buckets[-1].append(param)

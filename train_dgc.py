@@ -161,9 +161,7 @@ class DGCOptimizer(Optimizer):
         self._stacks: list[Stack] = []
         size = 0
         for i, settings in enumerate(self.param_groups):
-            params = [
-                p for p in settings["params"] if p.requires_grad and p.dim() > 1 and p.numel()
-            ]
+            params = [p for p in settings["params"] if p.requires_grad and p.dim() > 1 and p.numel()]
             params = sorted(params, key=Tensor.numel) if self.compress_ratio < 1 else []
             for numel, same in itertools.groupby(params, Tensor.numel):
                 stack = Stack(i, list(same), size, math.ceil(numel / BLOCK) * BLOCK)
@@ -171,9 +169,7 @@ class DGCOptimizer(Optimizer):
                 size += len(stack.params) * stack.width
         # One spare entry, always zero, is where the padding of a short payload points.
         first = self._params[0]
-        self._weights, self._velocity, self._residual = (
-            first.new_zeros(size + 1) for _ in range(3)
-        )
+        self._weights, self._velocity, self._residual = (first.new_zeros(size + 1) for _ in range(3))
         zeros = first.new_zeros(max((stack.width for stack in self._stacks), default=0))
         self._zero_grads: dict[Tensor, Tensor] = {}
         for stack in self._stacks:
@@ -223,9 +219,7 @@ class DGCOptimizer(Optimizer):
         """The factor that unscales and clips this rank's gradient, and whether it is finite."""
         grads = [param.grad for param in self._params if param.grad is not None]
         if any(grad.is_sparse for grad in grads):
-            raise ValueError(
-                "sparse gradients are not supported: build the layer with sparse=False"
-            )
+            raise ValueError("sparse gradients are not supported: build the layer with sparse=False")
         norm = nn.utils.get_total_norm(grads).item() / self.loss_scale
         clip = 1.0
         if self.local_grad_norm is not None:
@@ -246,11 +240,7 @@ class DGCOptimizer(Optimizer):
         overflows, *users = counts.tolist()
         grads = {p: _shaped(mean, p) for p, mean in zip(self._dense, means, strict=True)}
         grads |= self._zero_grads
-        return (
-            None
-            if overflows
-            else {p: grads[p] for p, n in zip(self._params, users, strict=True) if n}
-        )
+        return None if overflows else {p: grads[p] for p, n in zip(self._params, users, strict=True) if n}
 
     def _accumulate(self, used: dict[Tensor, Tensor], scale: float) -> None:
         """Momentum correction. It is an SGD step of rate -1 on the residual, in one fused pass."""
@@ -307,9 +297,7 @@ class DGCOptimizer(Optimizer):
         payloads = [torch.empty_like(payload) for _ in range(self.world_size)]
         work = dist.all_gather(payloads, payload, group=self.group, async_op=True)
         self.bytes_sent += payload.nbytes * (self.world_size - 1)
-        scales = torch.cat(
-            [kept.new_ones(len(c)) * rate for c, rate in zip(chosen, rates, strict=True)]
-        )
+        scales = torch.cat([kept.new_ones(len(c)) * rate for c, rate in zip(chosen, rates, strict=True)])
 
         def apply_sparse() -> None:
             self._await(work)
@@ -360,9 +348,7 @@ class DGCOptimizer(Optimizer):
                 if key != "momentum_buffer":
                     value = value.contiguous()
                     rows = value.new_empty(0 if self.rank else self.world_size, *value.shape)
-                    dist.gather(
-                        value, None if self.rank else list(rows), group=self.group, group_dst=0
-                    )
+                    dist.gather(value, None if self.rank else list(rows), group=self.group, group_dst=0)
                     value = rows
                 if self.rank == 0:
                     gathered[key] = value.to("cpu", copy=True)
@@ -440,16 +426,7 @@ def _sgd(
         inverse = None if scale == 1 else torch.full((), 1 / scale, device=params[0].device)
         options = {key: settings[key] for key in ("lr", "momentum", "weight_decay", "nesterov")}
         buffers = buffers if settings["momentum"] else []
-        sgd(
-            params,
-            grads,
-            buffers,
-            fused=True,
-            grad_scale=inverse,
-            dampening=0,
-            maximize=False,
-            **options,
-        )
+        sgd(params, grads, buffers, fused=True, grad_scale=inverse, dampening=0, maximize=False, **options)
 
 
 def _shaped(flat: Tensor, param: Tensor) -> Tensor:
@@ -491,17 +468,11 @@ def main(argv: list[str] | None = None) -> None:
     parser, own = common.make_parser("dgc", __doc__)
     share, epochs = common.number(float, above=0, most=1), common.number(float, least=0)
     own.add_argument("--compress-ratio", type=share, default=0.001, help="share of entries sent")
-    own.add_argument(
-        "--compress-warmup-epochs", type=epochs, help="(default: --epochs / 4, at most 4)"
-    )
-    own.add_argument(
-        "--selection", choices=["exact", "sampled"], default="exact", help="of the largest"
-    )
+    own.add_argument("--compress-warmup-epochs", type=epochs, help="(default: --epochs / 4, at most 4)")
+    own.add_argument("--selection", choices=["exact", "sampled"], default="exact", help="of the largest")
     own.add_argument("--sample-ratio", type=share, default=0.01, help="for --selection sampled")
     own.add_argument("--half-values", action="store_true", help="send values as float16")
-    own.add_argument(
-        "--no-momentum-masking", action="store_true", help="keep sent entries' velocity"
-    )
+    own.add_argument("--no-momentum-masking", action="store_true", help="keep sent entries' velocity")
 
     with common.open_job("dgc", parser, argv) as job:
         args = job.args

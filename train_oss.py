@@ -152,9 +152,7 @@ class ShardedOptimizer(Optimizer):
         self._addresses = [param.data_ptr() for param in self._params]
 
         def parts(start: int, stop: int) -> list[Part]:
-            spans = [
-                (p, at, max(start, at), min(stop, at + p.numel())) for p, at in offsets.items()
-            ]
+            spans = [(p, at, max(start, at), min(stop, at + p.numel())) for p, at in offsets.items()]
             return [
                 Part(param, slice(low - at, high - at), slice(low - start, high - start))
                 for param, at, low, high in spans
@@ -239,14 +237,8 @@ class ShardedOptimizer(Optimizer):
     def _exchange(self, receive: list[Tensor], send: list[Tensor]) -> list[Any]:
         peers = self._peers()
         return [
-            *(
-                dist.irecv(t, group=self.group, group_src=p)
-                for t, p in zip(receive, peers, strict=True)
-            ),
-            *(
-                dist.isend(t, group=self.group, group_dst=p)
-                for t, p in zip(send, peers, strict=True)
-            ),
+            *(dist.irecv(t, group=self.group, group_src=p) for t, p in zip(receive, peers, strict=True)),
+            *(dist.isend(t, group=self.group, group_dst=p) for t, p in zip(send, peers, strict=True)),
         ]
 
     def _await(self, works: list[Any]) -> None:
@@ -383,12 +375,7 @@ class ShardedOptimizer(Optimizer):
         number = {param: i for i, param in enumerate(params)}
         for bucket in self._buckets:  # a bucket at a time, so that no device holds the whole
             mine = [
-                (
-                    number[part.param],
-                    part.source,
-                    key,
-                    value.cpu() if torch.is_tensor(value) else value,
-                )
+                (number[part.param], part.source, key, value.cpu() if torch.is_tensor(value) else value)
                 for part, view in bucket.owned
                 for key, value in self.inner.state.get(view, {}).items()
             ]
@@ -431,23 +418,18 @@ class ShardedOptimizer(Optimizer):
 
         groups = from_rank_0(lambda: state_dict["param_groups"])
         super().load_state_dict({"state": {}, "param_groups": groups})
-        number = dict(
-            zip(self._all_params(), (i for g in groups for i in g["params"]), strict=True)
-        )
+        number = dict(zip(self._all_params(), (i for g in groups for i in g["params"]), strict=True))
         local: dict[Tensor, dict[str, Any]] = {}
         for _, parts, owned in self._buckets:
             pieces = from_rank_0(lambda: [piece(param, source) for param, source, _ in parts])  # noqa: B023
             found = {
-                part.param: (part.source.start, state)
-                for part, state in zip(parts, pieces, strict=True)
+                part.param: (part.source.start, state) for part, state in zip(parts, pieces, strict=True)
             }
             for part, view in owned:
                 start, state = found[part.param]
                 mine = slice(part.source.start - start, part.source.stop - start)
                 local[view] = {
-                    key: (value[mine] if value.dim() else value).clone()
-                    if torch.is_tensor(value)
-                    else value
+                    key: (value[mine] if value.dim() else value).clone() if torch.is_tensor(value) else value
                     for key, value in state.items()
                 }
         for settings, shard in zip(self.param_groups, self.inner.param_groups, strict=True):
@@ -505,9 +487,7 @@ class _AwaitWeights(torch.overrides.TorchFunctionMode):
 
 
 def _settings(param_group: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value for key, value in param_group.items() if key not in ("params", "param_names")
-    }
+    return {key: value for key, value in param_group.items() if key not in ("params", "param_names")}
 
 
 def _shaped(flat: Tensor, param: Tensor) -> Tensor:

@@ -80,9 +80,7 @@ DIRECTION = {"F": 1, "B": -1}
 
 
 @functools.cache
-def plan(
-    schedule: Callable[..., list[Action]], stages: int, count: int, ahead: str
-) -> list[list[Action]]:
+def plan(schedule: Callable[..., list[Action]], stages: int, count: int, ahead: str) -> list[list[Action]]:
     """Each stage's actions, with its sends and receives put in.
 
     We play the schedule at one action a tick. That orders all messages, by tick and then by
@@ -141,9 +139,7 @@ def measure(layers: nn.Sequential, values: Any, device: torch.device) -> list[Co
         seconds = []
         for _ in range(3):  # the first allocates the gradients and picks the kernels
             saved.clear()
-            inputs = _map(
-                lambda t: t.detach().to(device).requires_grad_(t.requires_grad).clone(), values
-            )
+            inputs = _map(lambda t: t.detach().to(device).requires_grad_(t.requires_grad).clone(), values)
             start = _now(device)
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
                 outputs = layer(inputs)
@@ -210,17 +206,11 @@ class Pipeline:
         if not isinstance(layers, nn.Sequential):
             raise TypeError("give Pipeline an nn.Sequential whose layers pass a tensor or a tuple")
         if schedule not in SCHEDULES or recompute not in ("never", "always", "except-last"):
-            raise ValueError(
-                f"schedule is one of {[*SCHEDULES]}; recompute never, always or except-last"
-            )
+            raise ValueError(f"schedule is one of {[*SCHEDULES]}; recompute never, always or except-last")
         if micro_batches < 1 or self.stages < 1 or world_size % self.stages:
-            raise ValueError(
-                f"micro_batches must be positive, and stages must divide {world_size} ranks"
-            )
+            raise ValueError(f"micro_batches must be positive, and stages must divide {world_size} ranks")
         if len(layers) < self.stages:
-            raise ValueError(
-                f"{len(layers)} layers cannot fill {self.stages} stages: use fewer stages"
-            )
+            raise ValueError(f"{len(layers)} layers cannot fill {self.stages} stages: use fewer stages")
         self.micro_batches, self.schedule, self.recompute = micro_batches, schedule, recompute
         self.max_grad_norm, self.loss_scale = max_grad_norm, 1.0
         self.deferred_batch_norm = deferred_batch_norm
@@ -238,7 +228,8 @@ class Pipeline:
         self.replicas = world_size // self.stages
         self.replica, self.stage = divmod(self.rank, self.stages)
         self.first, self.last = self.stage == 0, self.stage == self.stages - 1
-        self._chain, self._twins = group, None  # this replica's stages; this stage's replicas
+        self._chain: Any = group  # this replica's stages
+        self._twins: Any = None  # this stage's replicas
         if self.replicas > 1:
             ranks = dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
             new_group = functools.partial(
@@ -320,9 +311,7 @@ class Pipeline:
                 lines[-1] += f", {seconds * 1e3:.1f} ms a micro-batch"
         return lines
 
-    def train_step(
-        self, inputs: Any, targets: Any, loss_fn: Callable[[Any, Any], Tensor]
-    ) -> Tensor:
+    def train_step(self, inputs: Any, targets: Any, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
         """Add the batch's gradients to the parameters, and return its mean loss on every rank.
 
         Only the first stage reads `inputs`, and only the last `targets`. `loss_fn` returns a mean.
@@ -463,18 +452,12 @@ class Layout(NamedTuple):
 class _Run:
     """One pass of a batch through this stage: the executor of every schedule."""
 
-    def __init__(
-        self, pipe: Pipeline, schedule: Any, inputs: Any, targets: Any, loss_fn: Any
-    ) -> None:
+    def __init__(self, pipe: Pipeline, schedule: Any, inputs: Any, targets: Any, loss_fn: Any) -> None:
         self.pipe, self.loss_fn, self.training = pipe, loss_fn, loss_fn is not None
         # The first batch of a kind sends each message's layout before it. Later batches know
         # the layouts, and so can post their receives ahead.
         situation = (
-            [
-                (t.shape, t.stride(), t.dtype, t.requires_grad)
-                for t in _tensors(inputs)
-                if pipe.first
-            ],
+            [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in _tensors(inputs) if pipe.first],
             [param.requires_grad for param in pipe.module.parameters()],
             [module.training for module in pipe.module.modules()],
             (self.training, pipe.micro_batches, torch.is_autocast_enabled(pipe.device.type)),
@@ -491,9 +474,7 @@ class _Run:
             dist.all_reduce(agreed, group=pipe._chain)
             self.size, labelled, kind = agreed.tolist()
         if not self.size or (self.training and self.size != labelled):
-            raise ValueError(
-                f"the first stage got {self.size} inputs and the last {labelled} targets"
-            )
+            raise ValueError(f"the first stage got {self.size} inputs and the last {labelled} targets")
         self.key, self.sizes = (self.size, kind), _sizes(self.size, pipe.micro_batches)
         self.learning = self.key not in pipe._layouts
         self.layouts = pipe._layouts.get(self.key, {})
@@ -530,9 +511,7 @@ class _Run:
 
     def forward(self, i: int) -> None:
         pipe = self.pipe
-        inputs = (
-            _map(lambda t: t.to(pipe.device), self.inputs[i]) if pipe.first else self.take("F", i)
-        )
+        inputs = _map(lambda t: t.to(pipe.device), self.inputs[i]) if pipe.first else self.take("F", i)
         final = i == len(self.sizes) - 1
         again = self.training and (
             pipe.recompute == "always" or (pipe.recompute == "except-last" and not final)
@@ -605,10 +584,7 @@ class _Run:
                 f"what stage {pipe.stage} sends changed between batches of one shape: "
                 "give a balance that cuts where shapes do not depend on the data"
             )
-        tensors = [
-            t.detach().permute(_layout(t).order).contiguous().to(pipe._wire)
-            for t in _tensors(values)
-        ]
+        tensors = [t.detach().permute(_layout(t).order).contiguous().to(pipe._wire) for t in _tensors(values)]
         pipe.bytes_sent += sum(tensor.nbytes for tensor in tensors)
         self.sending.append(self.post(dist.isend, tensors, peer))
         self.outgoing = None
@@ -625,9 +601,7 @@ class _Run:
         buffers = []
 
         def allocate(layout: Layout) -> Tensor:
-            tensor = torch.empty_permuted(
-                layout.shape, layout.order, dtype=layout.dtype, device=pipe._wire
-            )
+            tensor = torch.empty_permuted(layout.shape, layout.order, dtype=layout.dtype, device=pipe._wire)
             buffers.append(tensor.permute(layout.order))
             return tensor.detach().requires_grad_(layout.requires_grad)
 
@@ -635,11 +609,7 @@ class _Run:
         self.incoming[kind, i] = values, self.post(dist.irecv, buffers, peer)
 
     def post(self, call: Any, tensors: list[Tensor], peer: int) -> list[Any]:
-        batch = [
-            dist.P2POp(call, t, group=self.pipe._chain, group_peer=peer)
-            for t in tensors
-            if t.numel()
-        ]
+        batch = [dist.P2POp(call, t, group=self.pipe._chain, group_peer=peer) for t in tensors if t.numel()]
         return dist.batch_isend_irecv(batch) if batch else []
 
     def take(self, kind: str, i: int) -> Any:
@@ -670,11 +640,7 @@ class _PostponeWeightGradients(torch.overrides.TorchFunctionMode):
         if kwargs or not (linear or convolution):
             return func(*args, **(kwargs or {}))
         inputs, weight, *rest = args
-        plain = (
-            weight.dim() == 2
-            if linear
-            else inputs.dim() == weight.dim() and not isinstance(rest[2], str)
-        )
+        plain = weight.dim() == 2 if linear else inputs.dim() == weight.dim() and not isinstance(rest[2], str)
         wanted = torch.is_grad_enabled() and inputs.requires_grad and weight.requires_grad
         if not (plain and wanted and weight.is_leaf and weight.is_floating_point()):
             return func(*args)
@@ -773,16 +739,12 @@ def main(argv: list[str] | None = None) -> None:
     parser, own = common.make_parser("pipeline", __doc__)
     parser.set_defaults(micro_batches=4)
     own.add_argument("--schedule", choices=list(SCHEDULES), default="1f1b", help="order of work")
-    own.add_argument(
-        "--balance", type=balance, help="layers a stage, as 3,5; or size (default: by time)"
-    )
+    own.add_argument("--balance", type=balance, help="layers a stage, as 3,5; or size (default: by time)")
     own.add_argument(
         "--recompute", choices=["never", "always", "except-last"], default="never", help="forwards"
     )
     own.add_argument("--stages", type=common.number(int, least=1), help="(default: one a rank)")
-    own.add_argument(
-        "--deferred-batch-norm", action="store_true", help="update statistics once a step"
-    )
+    own.add_argument("--deferred-batch-norm", action="store_true", help="update statistics once a step")
 
     with common.open_job("pipeline", parser, argv) as job:
         args = job.args

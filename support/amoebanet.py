@@ -25,9 +25,7 @@ REDUCTION = [
 
 
 def unit(before: int, after: int, kernel: tuple[int, int] = (1, 1), stride: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(
-        before, after, kernel, stride, (kernel[0] // 2, kernel[1] // 2), bias=False
-    )
+    convolution = nn.Conv2d(before, after, kernel, stride, (kernel[0] // 2, kernel[1] // 2), bias=False)
     return nn.Sequential(nn.ReLU(), convolution, nn.BatchNorm2d(after))
 
 
@@ -84,9 +82,7 @@ class Stem(Seeded):
 
 
 class Cell(Seeded):
-    def __init__(
-        self, widths: tuple[int, int], width: int, reduces: bool, after_reduction: bool
-    ) -> None:
+    def __init__(self, widths: tuple[int, int], width: int, reduces: bool, after_reduction: bool) -> None:
         super().__init__()
         self.table, self.outputs = (REDUCTION, [4, 5, 6]) if reduces else (NORMAL, [0, 3, 4, 6])
         self.near = unit(widths[0], width)

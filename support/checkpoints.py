@@ -17,6 +17,8 @@ from typing import IO, TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from . import weights
+
 if TYPE_CHECKING:
     from common import Job
 
@@ -41,13 +43,7 @@ def identity(job: Job) -> str:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return uuid.uuid4().hex
     logs = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent  # a random name
-    parts = (
-        os.environ["TORCHELASTIC_RUN_ID"],
-        str(logs),
-        job.strategy,
-        job.argv,
-        next(JOBS_IN_PROCESS),
-    )
+    parts = (os.environ["TORCHELASTIC_RUN_ID"], str(logs), job.strategy, job.argv, next(JOBS_IN_PROCESS))
     return f"{socket.gethostname()}-{os.getppid()}-{zlib.crc32(repr(parts).encode()):x}"
 
 
@@ -75,13 +71,9 @@ def read(path: Path) -> dict[str, Any] | None:
     except Exception:
         return None
     if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
-        raise ValueError(
-            f"--resume: {path} is not a checkpoint; load plain weights with --init-from"
-        )
+        raise ValueError(f"--resume: {path} is not a checkpoint; load plain weights with --init-from")
     if saved["format"] > FORMAT:
-        raise ValueError(
-            f"--resume: {path} has format {saved['format']}; update fourways to read it"
-        )
+        raise ValueError(f"--resume: {path} has format {saved['format']}; update fourways to read it")
     return saved
 
 
@@ -187,9 +179,7 @@ class Checkpoints:
         job, before = self.job, self.head["args"]
         for key in ("model", "dataset") if job.args.evaluate else FIXED_FLAGS:
             old, new = before[key], getattr(job.args, key)
-            if Path(str(old)).name != Path(str(new)).name and not (
-                job.args.evaluate and key == "dataset"
-            ):
+            if Path(str(old)).name != Path(str(new)).name and not (job.args.evaluate and key == "dataset"):
                 raise ValueError(
                     f"--resume: {self.path} was trained with --{key.replace('_', '-')} {old}, not {new}; pass that, or start anew with --init-from"
                 )
@@ -210,9 +200,7 @@ class Checkpoints:
     def parameter_names(self) -> list[str]:
         """In the order in which the optimizer's state_dict numbers them."""
         names = {param: name for name, param in self.job.model.named_parameters()}
-        return [
-            names[param] for group in self.job.optimizer.param_groups for param in group["params"]
-        ]  # type: ignore[index]
+        return [names[param] for group in self.job.optimizer.param_groups for param in group["params"]]  # type: ignore[index]
 
     def own_buffers(self) -> dict[str, torch.Tensor]:
         state = self.job.model.state_dict()
@@ -220,7 +208,7 @@ class Checkpoints:
 
     def restore(self) -> None:
         job, head, saved = self.job, self.head, self.saved
-        job.load_weights(saved.get("model", {}), f"--resume {self.path}", new_head=False)
+        weights.load(job, saved.get("model", {}), f"--resume {self.path}", new_head=False)
         job.step = head["step"]
         if job.args.evaluate:
             return
@@ -242,7 +230,7 @@ class Checkpoints:
             )
         numbers = {name: i for i, name in enumerate(self.parameter_names())} if template else {}
         params, states = dict(job.model.named_parameters()), {}
-        for name, state in job.scatter(saved.get("optimizer", {})):
+        for name, state in weights.scatter(job, saved.get("optimizer", {})):
             if name in numbers:  # fused optimizers need their state laid out as the parameter is
                 states[numbers[name]] = {
                     key: torch.empty_like(params[name], device="cpu").copy_(value)
@@ -250,9 +238,7 @@ class Checkpoints:
                     else value
                     for key, value in state.items()
                 }
-        job.optimizer.load_state_dict(
-            template and template | head["optimizer_extras"] | {"state": states}
-        )
+        job.optimizer.load_state_dict(template and template | head["optimizer_extras"] | {"state": states})
         self.saved = {}
 
     def claim(self) -> None:
@@ -261,10 +247,7 @@ class Checkpoints:
 
         def mark() -> None:
             (job.out / "checkpoints").mkdir(parents=True, exist_ok=True)
-            self.write(
-                job.out / ".job",
-                lambda file: file.write(json.dumps([attempt, *self.names]).encode()),
-            )
+            self.write(job.out / ".job", lambda file: file.write(json.dumps([attempt, *self.names]).encode()))
 
         if job.rank == 0:
             for partial in [*job.out.glob(".*.partial"), *job.out.glob("checkpoints/.*.partial")]:
@@ -284,12 +267,9 @@ class Checkpoints:
 
     def save(self) -> None:
         job = self.job
-        weights = job.weights()
         buffers = {name: buffer.to("cpu", copy=True) for name, buffer in self.own_buffers().items()}
         per_rank: list[Any] = [None] * job.world_size
-        dist.gather_object(
-            {"buffers": buffers}, None if job.rank else per_rank, 0, group=job.control
-        )
+        dist.gather_object({"buffers": buffers}, None if job.rank else per_rank, 0, group=job.control)
         state, names = job.optimizer.state_dict(), self.parameter_names()
         saved = {
             "format": FORMAT,
@@ -298,13 +278,9 @@ class Checkpoints:
             "world_size": job.world_size,
             "args": vars(job.args),
             "samples": job.samples,
-            "model": weights,
-            "optimizer": job.gather(
-                {names[i]: value for i, value in state.get("state", {}).items()}
-            ),
-            "optimizer_extras": {
-                k: v for k, v in state.items() if k not in ("state", "param_groups")
-            },
+            "model": job.weights(),
+            "optimizer": job.gather({names[i]: value for i, value in state.get("state", {}).items()}),
+            "optimizer_extras": {k: v for k, v in state.items() if k not in ("state", "param_groups")},
             "loss_scale": [job.loss_scale, job.steps_at_scale],
             "metrics": json.dumps(job.history),
             "layout": job.layout,

@@ -25,17 +25,11 @@ class Tracer(fx.Tracer):
 class Layer(nn.Module):
     """Holds what its two graphs use, under the model's own names."""
 
-    def __init__(
-        self, model: nn.Module, graphs: dict[bool, fx.Graph], stored: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, model: nn.Module, graphs: dict[bool, fx.Graph], stored: Mapping[str, Any]) -> None:
         super().__init__()
-        self.forwards = {
-            mode: type(fx.GraphModule(model, graph)).forward for mode, graph in graphs.items()
-        }
+        self.forwards = {mode: type(fx.GraphModule(model, graph)).forward for mode, graph in graphs.items()}
         nodes = [node for graph in graphs.values() for node in graph.nodes]
-        for name in sorted(
-            {node.target for node in nodes if node.op in ("call_module", "get_attr")}
-        ):
+        for name in sorted({node.target for node in nodes if node.op in ("call_module", "get_attr")}):
             self.adopt(name, find(model, name), name in stored)
 
     def adopt(self, name: str, value: Any, persistent: bool) -> None:
@@ -76,9 +70,7 @@ def find(model: nn.Module, name: Any) -> Any:
 
 
 def weights_used(model: nn.Module, node: fx.Node) -> list[Tensor]:
-    used = [
-        find(model, source.target) for source in node.all_input_nodes if source.op == "get_attr"
-    ]
+    used = [find(model, source.target) for source in node.all_input_nodes if source.op == "get_attr"]
     if node.op == "call_module":
         used += find(model, node.target).parameters()
     return [weight for weight in used if isinstance(weight, nn.Parameter) and weight.dim() > 1]
@@ -98,9 +90,7 @@ def split(graph: fx.Graph, layer_of: dict[fx.Node, int], count: int) -> list[fx.
             return piece.node_copy(node) if node.op == "get_attr" else copies[node]
 
         for node in (node for node, layer in layer_of.items() if layer == number):
-            copies[node] = (
-                values.node if node.op == "placeholder" else piece.node_copy(node, copy_of)
-            )
+            copies[node] = values.node if node.op == "placeholder" else piece.node_copy(node, copy_of)
             copies[node].type = None
         alive = [node for node in copies if last_use[node] > number]
         if number < count - 1:
@@ -125,10 +115,7 @@ def cut(model: nn.Module, least: int = 1) -> Layers:
             module.training = training
 
     def marks(node: fx.Node, fine: bool) -> list[Any]:
-        return [
-            *weights_used(model, node),
-            *([node.target] if fine and node.op == "call_module" else []),
-        ]
+        return [*weights_used(model, node), *([node.target] if fine and node.op == "call_module" else [])]
 
     for fine in False, True:
         starts: dict[Any, int] = {}  # the layer in which a weight or a module is first used
@@ -147,9 +134,7 @@ def cut(model: nn.Module, least: int = 1) -> Layers:
         pieces[training] = split(graph, layer_of, count)
 
     stored = model.state_dict(keep_vars=True)
-    layers = Layers(
-        *(Layer(model, {mode: pieces[mode][i] for mode in pieces}, stored) for i in range(count))
-    )
+    layers = Layers(*(Layer(model, {mode: pieces[mode][i] for mode in pieces}, stored) for i in range(count)))
     holders = {id(v): layer for layer in layers for v in layer.state_dict(keep_vars=True).values()}
     for name in sorted(stored.keys() - layers.state_dict().keys()):  # unused, or a second name
         holder: Any = holders.get(id(stored[name]), layers[-1])

@@ -20,9 +20,7 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 IDX_FILES = [
-    f"{split}-{kind}-ubyte.gz"
-    for split in ("train", "t10k")
-    for kind in ("images-idx3", "labels-idx1")
+    f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
 ]
 # CIFAR comes in its binary form: the Python form would have to be unpickled.
 SOURCES = {
@@ -40,9 +38,7 @@ TORCHVISION_FOLDERS = {"mnist": "MNIST/raw", "fashion-mnist": "FashionMNIST/raw"
 
 
 class Images:
-    def __init__(
-        self, name: str, images: Any, labels: Any, side: int | None, augment: bool
-    ) -> None:
+    def __init__(self, name: str, images: Any, labels: Any, side: int | None, augment: bool) -> None:
         self.images, self.labels = torch.from_numpy(images), torch.from_numpy(labels).long()
         self.classes = range(100 if name == "cifar100" else 10)
         self.side, self.augment = side or images.shape[-1], augment
@@ -111,23 +107,15 @@ def read_idx(path: Path) -> Any:
 
 
 def read_cifar(path: Path, label_bytes: int) -> Sequence[tuple[Any, Any]]:
-    with tarfile.open(path, "r|gz") as archive:  # a record is its labels, then 3 planes of 32 x 32
-        members = {
-            Path(m.name).name: archive.extractfile(m).read()
-            for m in archive
-            if m.name.endswith(".bin")
-        }  # type: ignore[union-attr]
+    archive: Any  # a record is its labels, then 3 planes of 32 x 32
+    with tarfile.open(path, "r|gz") as archive:
+        members = {Path(m.name).name: archive.extractfile(m).read() for m in archive if m.name[-4:] == ".bin"}
     splits = []
     for is_test in False, True:
-        raw = b"".join(
-            data for name, data in sorted(members.items()) if name.startswith("test") == is_test
-        )
+        raw = b"".join(data for name, data in sorted(members.items()) if name.startswith("test") == is_test)
         records = np.frombuffer(raw, np.uint8).reshape(-1, label_bytes + 3072)
         splits.append(
-            (
-                records[:, label_bytes:].reshape(-1, 3, 32, 32).copy(),
-                records[:, label_bytes - 1].copy(),
-            )
+            (records[:, label_bytes:].reshape(-1, 3, 32, 32).copy(), records[:, label_bytes - 1].copy())
         )
     return splits
 
@@ -150,10 +138,6 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
         else:
             arrays = [read_idx(reading := path) for path in paths]
             train, test = (arrays[0][:, None], arrays[1]), (arrays[2][:, None], arrays[3])
-        return Images(name, *train, args.image_size, cifar), Images(
-            name, *test, args.image_size, False
-        )
+        return Images(name, *train, args.image_size, cifar), Images(name, *test, args.image_size, False)
     except (OSError, EOFError, ValueError, IndexError, zlib.error, tarfile.TarError) as error:
-        raise ValueError(
-            f"{reading} is damaged ({error}): delete it to download it again"
-        ) from None
+        raise ValueError(f"{reading} is damaged ({error}): delete it to download it again") from None

@@ -13,27 +13,13 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision import transforms
 
-SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".ppm",
-    ".pgm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
 VALIDATION_NAMES = ("val", "valid", "validation", "test")
 MOST_PIXELS = 80_000_000
 
 
 class Photos:
-    def __init__(
-        self, samples: list[tuple[str, int]], classes: list[str], side: int, train: bool
-    ) -> None:
+    def __init__(self, samples: list[tuple[str, int]], classes: list[str], side: int, train: bool) -> None:
         # Arrays, as a forked loader worker would copy Python objects merely by reading them.
         self.paths = np.array([os.fsencode(path) for path, _ in samples])
         self.labels = np.array([label for _, label in samples])
@@ -97,10 +83,9 @@ def load(root: Path, side: int, size: int | None) -> tuple[Photos, Photos]:
     train_root = splits.get("train", splits.get("training", root))
     train = images_by_class(train_root)
     if len(train) < 2:
-        raise ValueError(
-            f"--data-dir: {train_root} needs images in at least two folders, one for each class"
-        )
-    validation, notices = {}, []
+        raise ValueError(f"--data-dir: {train_root} needs images in at least two folders, one for each class")
+    validation: dict[str, list[str]] = {}
+    notices = []
     for name in VALIDATION_NAMES if train_root != root else ():
         if name in splits and not validation:
             validation = images_by_class(splits[name])
@@ -117,8 +102,7 @@ def load(root: Path, side: int, size: int | None) -> tuple[Photos, Photos]:
         notices = ["no validation folder with classes: a tenth of each class is held out (seed 0)"]
     labels = {name: label for label, name in enumerate(train)}
     samples, held_out = (
-        [(path, labels[name]) for name in part for path in part[name]]
-        for part in (train, validation)
+        [(path, labels[name]) for name in part for path in part[name]] for part in (train, validation)
     )
     if size:  # the first ones are used, and must not all be of one class
         shuffler.shuffle(samples)

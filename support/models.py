@@ -28,9 +28,7 @@ class Block(nn.Module):
         self.second = convolve(after, after)
 
     def forward(self, x: Tensor) -> Tensor:
-        shortcut = (
-            nn.functional.pad(x[:, :, ::2, ::2], [0, 0, 0, 0, 0, self.added]) if self.added else x
-        )
+        shortcut = nn.functional.pad(x[:, :, ::2, ::2], [0, 0, 0, 0, 0, self.added]) if self.added else x
         return (self.second(self.first(x).relu()) + shortcut).relu()
 
 
@@ -48,12 +46,9 @@ def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
     if name not in known:
         near = difflib.get_close_matches(name, [*known, *CIFAR_RESNETS, "convnet"]) or ["convnet"]
         raise ValueError(f"--model {name} is unknown: try {', '.join(near)} or FILE.py:function")
-    options: dict[str, Any] = {
-        "vit": {"image_size": side},
-        "maxvit": {"input_size": (side, side)},
-        "googlenet": {"init_weights": True},
-        "inception": {"init_weights": True},
-    }.get(name.split("_")[0], {})
+    special: dict[str, dict[str, Any]] = {"vit": {"image_size": side}, "maxvit": {"input_size": (side, side)}}
+    special["googlenet"] = special["inception"] = {"init_weights": True}
+    options = special.get(name.split("_")[0], {})
     try:
         model = models.get_model(name, num_classes=num_classes, **options)
         state = dict(model.named_parameters()) | dict(model.named_buffers())
@@ -78,9 +73,7 @@ def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Mo
     if name.startswith("amoebanet"):
         match = re.fullmatch(r"amoebanet-d:([1-9]\d*),([1-9]\d*)", name)
         if not match or int(match[1]) % 3 or int(match[2]) % 8 or side % 32:
-            raise ValueError(
-                "--model amoebanet-d:L,D needs multiples: L of 3, D of 8, --image-size of 32"
-            )
+            raise ValueError("--model amoebanet-d:L,D needs multiples: L of 3, D of 8, --image-size of 32")
         model = amoebanet_d(int(match[1]), int(match[2]), num_classes)
         for layer in [] if lazy else model:
             layer.to_empty(device="cpu").reset_parameters()

@@ -1,5 +1,6 @@
 import functools
 
+import jobs
 import pytest
 import torch
 from ranks import Ranks
@@ -23,9 +24,12 @@ def ranks():
 @pytest.fixture
 def train(ranks, tmp_path):
     """train("oss", 2, "name", *flags) runs a script into tmp_path/name."""
-    from jobs import train
+    return functools.partial(jobs.train, ranks, tmp_path)
 
-    return functools.partial(train, ranks, tmp_path)
+
+def pytest_runtest_teardown():
+    while jobs.STARTED:
+        jobs.STARTED.pop().terminate()
 
 
 def pytest_runtest_setup(item):

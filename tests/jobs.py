@@ -13,19 +13,9 @@ from ranks import CONTEXT, run_main
 
 ROOT = Path(__file__).resolve().parent.parent
 USER = ROOT / "tests" / "user_job.py"
+STARTED = []  # launchers, which a failed test must not leave behind
 STRATEGIES = ["ddp", "oss", "pipeline", "dgc"]
-TINY = [
-    "--dataset-size",
-    96,
-    "--batch-size",
-    16,
-    "--image-size",
-    8,
-    "--epochs",
-    2,
-    "--device",
-    "cpu",
-]
+TINY = ["--dataset-size", 96, "--batch-size", 16, "--image-size", 8, "--epochs", 2, "--device", "cpu"]
 TABLE = [
     "--dataset",
     f"{USER}:table",
@@ -42,9 +32,7 @@ TABLE = [
 
 def read_run(out, printed=""):
     metrics = out / "metrics.jsonl"
-    lines = (
-        [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
-    )
+    lines = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
     return SimpleNamespace(
         out=out,
         printed=printed,
@@ -56,9 +44,7 @@ def read_run(out, printed=""):
 
 
 def train(ranks, folder, strategy, size, name, *flags, backend="gloo"):
-    printed = ranks(size, backend)(
-        run_main, strategy, *flags, "--threads", 1, "--out", folder / name
-    )
+    printed = ranks(size, backend)(run_main, strategy, *flags, "--threads", 1, "--out", folder / name)
     assert not any(printed[1:]), "only rank 0 prints"
     return read_run(folder / name, printed[0])
 
@@ -74,11 +60,7 @@ def torchrun_command(size, strategy, *flags, launcher=("--standalone",)):
 
 def run(command, timeout=150, **options):
     with subprocess.Popen(
-        list(map(str, command)),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        **options,
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     ) as process:
         try:
             output, _ = process.communicate(timeout=timeout)
@@ -109,10 +91,9 @@ class Torchrun:
             "--run-path",
             *torchrun_command(size, strategy, *flags, launcher=launcher)[3:],
         ]
-        self.process = CONTEXT.Process(
-            target=_launch, args=(arguments, self.log, folder, dict(environment))
-        )
+        self.process = CONTEXT.Process(target=_launch, args=(arguments, self.log, folder, dict(environment)))
         self.process.start()
+        STARTED.append(self.process)
 
     def wait(self, timeout=90):
         self.process.join(timeout)
@@ -140,6 +121,4 @@ def wait_until(condition, timeout=90):
 
 
 def steps_logged(out):
-    return (
-        (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0
-    )
+    return (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torchvision", "torch.distributed.run", "pytest"])
+CONTEXT.set_forkserver_preload(["torch", "torchvision", "torch.distributed.run", "pytest", "torch._dynamo"])
 TIMEOUT = 90
 
 
@@ -28,9 +28,7 @@ def serve(connection, rank, size, backend, folder):
         torch.cuda.set_device(rank)
     torch.backends.cudnn.allow_tf32 = False
     store = dist.FileStore(f"{folder}/store", size)
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
-    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
     while True:
         function, args, kwargs = pickle.loads(connection.recv_bytes())
         try:

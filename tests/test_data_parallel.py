@@ -95,15 +95,11 @@ def pair(cls, rule=SGD, device="cpu", **options):
 def assert_equal(model, reference):
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=1e-9, rtol=0)
     everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(
-        everyone, {key: value.cpu() for key, value in model.state_dict().items()}
-    )
+    dist.all_gather_object(everyone, {key: value.cpu() for key, value in model.state_dict().items()})
     torch.testing.assert_close(everyone[0], everyone[-1], atol=0, rtol=0)
 
 
-def equivalence(
-    cls, rule, clip=None, pieces=1, scale=1.0, overlap=False, native=False, device="cpu"
-):
+def equivalence(cls, rule, clip=None, pieces=1, scale=1.0, overlap=False, native=False, device="cpu"):
     model, optimizer, reference, plain = pair(cls, RULES[rule], device, max_grad_norm=clip)
     optimizer.loss_scale = scale
     if overlap:
@@ -212,9 +208,7 @@ def overflow(cls, device="cpu"):
         our_step(twin, undisturbed, step)
         assert not optimizer.step_skipped
     assert_equal(model, twin)
-    torch.testing.assert_close(
-        optimizer.state_dict().get("state"), undisturbed.state_dict().get("state")
-    )
+    torch.testing.assert_close(optimizer.state_dict().get("state"), undisturbed.state_dict().get("state"))
 
 
 @ALL
@@ -251,8 +245,7 @@ def whole_tensor_rules():
     with pytest.raises(ValueError, match="LBFGS"):
         AllReduceOptimizer(Net().parameters(), optim.LBFGS)
     for cls, rule in [(AllReduceOptimizer, optim.Adafactor)] + [
-        (ShardedOptimizer, rule)
-        for rule in (optim.Adagrad, optim.NAdam, optim.RAdam, optim.Adadelta)
+        (ShardedOptimizer, rule) for rule in (optim.Adagrad, optim.NAdam, optim.RAdam, optim.Adadelta)
     ]:
         model, optimizer, reference, plain = pair(cls, (rule, {"lr": 0.01}))
         for step in range(3):
@@ -269,20 +262,12 @@ def changing_parameters(cls):
     model, optimizer, reference, plain = pair(cls)
     for net in model, reference:
         net.frozen.requires_grad_()
-    with (
-        nullcontext()
-        if cls is AllReduceOptimizer
-        else pytest.raises(RuntimeError, match="unfrozen")
-    ):
+    with nullcontext() if cls is AllReduceOptimizer else pytest.raises(RuntimeError, match="unfrozen"):
         our_step(model, optimizer, 0)
         plain_step(reference, plain, 0)
         assert_equal(model, reference)
     extra = nn.Parameter(torch.full((3,), float(dist.get_rank())))
-    with (
-        nullcontext()
-        if cls is AllReduceOptimizer
-        else pytest.raises(RuntimeError, match="build a new")
-    ):
+    with nullcontext() if cls is AllReduceOptimizer else pytest.raises(RuntimeError, match="build a new"):
         optimizer.add_param_group({"params": [extra], "weight_decay": 0})
         optimizer.zero_grad()
         (extra.sum() * dist.get_rank()).backward()
@@ -326,14 +311,10 @@ def state_moves(source, target):
     for step in range(4):
         if step == 2:
             optimizer.param_groups[0]["lr"] = plain.param_groups[0]["lr"] = 0.02
-            state = copy.deepcopy(
-                optimizer.state_dict() if source is target else plain.state_dict()
-            )
+            state = copy.deepcopy(optimizer.state_dict() if source is target else plain.state_dict())
             optimizer.close()
             optimizer = target(groups(model), rule[0], **rule[1])
-            optimizer.load_state_dict(
-                {} if target is ShardedOptimizer and dist.get_rank() else state
-            )
+            optimizer.load_state_dict({} if target is ShardedOptimizer and dist.get_rank() else state)
         our_step(model, optimizer, step)
         plain_step(reference, plain, step)
     assert_equal(model, reference)
@@ -377,9 +358,7 @@ def adversaries(cls):
 
     options = SGD[1] | ({"compress_ratio": 1} if cls is DGCOptimizer else {})
     ours = play(lambda params: cls(params, optim.SGD, **options), [dist.get_rank()])
-    assert_equal(
-        ours, play(lambda params: optim.SGD(params, **SGD[1]), range(dist.get_world_size()))
-    )
+    assert_equal(ours, play(lambda params: optim.SGD(params, **SGD[1]), range(dist.get_world_size())))
 
 
 @ALL
@@ -391,10 +370,7 @@ def reentrant_checkpoints(cls):
     def run(make, ranks):
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))).double()
-        optimizer, x = (
-            make(model.parameters()),
-            torch.tensor([[r + 1.0] * 8 for r in ranks]).double(),
-        )
+        optimizer, x = (make(model.parameters()), torch.tensor([[r + 1.0] * 8 for r in ranks]).double())
         checkpoint(model[1:], model[0](x), use_reentrant=True).mean().backward()
         optimizer.step()
         return model

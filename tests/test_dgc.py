@@ -29,9 +29,7 @@ class Transcription:
 
     def step(self, step):
         everyone, mu = [self.gradients(step, rank) for rank in range(self.size)], 0.9
-        rho = (
-            self.ratio ** ((step * 4 // self.warmup + 1) / 5) if step < self.warmup else self.ratio
-        )
+        rho = self.ratio ** ((step * 4 // self.warmup + 1) / 5) if step < self.warmup else self.ratio
         for w in set().union(*everyone):
             eta, decay = (0.1, 0.05) if w.dim() >= 2 else (0.03, 0.0)
             grads = [found.get(w, torch.zeros_like(w)).flatten() for found in everyone]
@@ -53,14 +51,10 @@ class Transcription:
                         u[top] = 0
             d = decay * w.detach()
             self.b[w] = mu * self.b[w] + d
-            w.data -= eta * (
-                update.view(w.shape) + (d + mu * self.b[w] if self.nesterov else self.b[w])
-            )
+            w.data -= eta * (update.view(w.shape) + (d + mu * self.b[w] if self.nesterov else self.b[w]))
 
 
-def transcription(
-    ratio=0.05, warmup=0, nesterov=False, masking=True, half=False, clip=None, device="cpu"
-):
+def transcription(ratio=0.05, warmup=0, nesterov=False, masking=True, half=False, clip=None, device="cpu"):
     model, optimizer, reference, _ = pair(
         DGCOptimizer,
         (SGD[0], SGD[1] | {"nesterov": nesterov}),
@@ -72,9 +66,7 @@ def transcription(
         local_grad_norm=clip,
     )
     optimizer.loss_scale = 64.0 if clip else 1.0
-    direct = Transcription(
-        reference, dist.get_world_size(), ratio, warmup, nesterov, masking, half, clip
-    )
+    direct = Transcription(reference, dist.get_world_size(), ratio, warmup, nesterov, masking, half, clip)
     for step in range(10):
         our_step(model, optimizer, step)
         direct.step(step)
@@ -117,9 +109,7 @@ def test_ratio_one_is_dense_sgd(ranks, nesterov):
 def conservation(half, selection):
     torch.manual_seed(dist.get_rank())
     weights = [nn.Parameter(torch.zeros(50, 61, dtype=torch.float64)) for _ in range(2)]
-    optimizer = DGCOptimizer(
-        weights, lr=1.0, compress_ratio=0.01, half_values=half, selection=selection
-    )
+    optimizer = DGCOptimizer(weights, lr=1.0, compress_ratio=0.01, half_values=half, selection=selection)
     total = torch.zeros(2, 50, 61, dtype=torch.float64)
     for step in range(8):
         grads = torch.randn_like(total) * (1e6 if step == 3 else 1)  # beyond float16's range
@@ -130,9 +120,7 @@ def conservation(half, selection):
     unsent = torch.stack([optimizer.state[weight]["residual"] for weight in weights])
     assert unsent.count_nonzero() > 0.9 * unsent.numel() and weights[0].count_nonzero() > 30
     dist.all_reduce(sent := total - unsent)
-    torch.testing.assert_close(
-        -torch.stack(weights), sent / dist.get_world_size(), atol=1e-6, rtol=0
-    )
+    torch.testing.assert_close(-torch.stack(weights), sent / dist.get_world_size(), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("size", [1, 3])

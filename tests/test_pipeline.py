@@ -65,9 +65,7 @@ def batch(size, seed=0, device="cpu"):
 def assert_gradients(pipe, reference, **tolerance):
     expected = dict(reference.named_parameters())
     for name, param in pipe.module.named_parameters():
-        torch.testing.assert_close(
-            param.grad, expected[name].grad, **tolerance or {"atol": 1e-12, "rtol": 0}
-        )
+        torch.testing.assert_close(param.grad, expected[name].grad, **tolerance or {"atol": 1e-12, "rtol": 0})
 
 
 def equivalence(
@@ -86,8 +84,7 @@ def equivalence(
     )
     pipe.loss_scale, pipe._gloo = scale, pipe._gloo and not nccl_order
     optimizers = [
-        torch.optim.SGD(m.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
-        for m in (pipe, reference)
+        torch.optim.SGD(m.parameters(), 0.1, momentum=0.9, weight_decay=0.1) for m in (pipe, reference)
     ]
     for step, size in enumerate([8, 8, 2, 11, 8]):
         inputs, targets = batch(size * pipe.replicas, step, device)
@@ -95,9 +92,7 @@ def equivalence(
         for optimizer in optimizers if step != 1 else []:  # step 1 adds to step 0's gradients
             optimizer.zero_grad()
         loss = pipe.train_step(
-            inputs[mine] if pipe.first else None,
-            targets[mine] if pipe.last else None,
-            cross_entropy,
+            inputs[mine] if pipe.first else None, targets[mine] if pipe.last else None, cross_entropy
         )
         (expected := cross_entropy(reference(inputs), targets)).backward()
         if clip:
@@ -141,9 +136,7 @@ def noisy():
 
 def rows(count):
     generator = torch.Generator().manual_seed(1)
-    return torch.randn(count, 6, generator=generator), torch.randint(
-        4, (count,), generator=generator
-    )
+    return torch.randn(count, 6, generator=generator), torch.randint(4, (count,), generator=generator)
 
 
 def recomputation(schedule, half, deferred, device="cpu"):
@@ -206,9 +199,7 @@ def measuring(balance):
     before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     pipe = Pipeline(model, inputs, micro_batches=2, balance=balance)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    assert torch.equal(state, torch.get_rng_state()) and all(
-        p.grad is None for p in model.parameters()
-    )
+    assert torch.equal(state, torch.get_rng_state()) and all(p.grad is None for p in model.parameters())
     assert [cost.weight_bytes for cost in pipe.costs[:3]] == [168, 48, 0]
     alive = [weakref.ref(layer) for layer in model]
     del model
@@ -321,10 +312,7 @@ def work_done(schedule):
 
 
 def test_zero_bubble_postpones_work_and_does_none_twice(ranks):
-    (total, late), (plain, _) = (
-        ranks(2)(work_done, "zero-bubble")[1],
-        ranks(2)(work_done, "1f1b")[1],
-    )
+    (total, late), (plain, _) = (ranks(2)(work_done, "zero-bubble")[1], ranks(2)(work_done, "1f1b")[1])
     assert total == plain and 0.25 * total < late < 0.34 * total
 
 
@@ -353,10 +341,7 @@ def thawing_and_tuples_in():
             return pair[0] + pair[1]
 
     torch.manual_seed(0)
-    model, (inputs, targets) = (
-        nn.Sequential(Add(), nn.Linear(6, 6), nn.Linear(6, 4)).double(),
-        rows(8),
-    )
+    model, (inputs, targets) = (nn.Sequential(Add(), nn.Linear(6, 6), nn.Linear(6, 4)).double(), rows(8))
     reference, inputs = copy.deepcopy(model), (inputs.double(), inputs.double())
     pipe = Pipeline(model, None, micro_batches=2, balance=[2, 1])
     for trainable, net in itertools.product([False, True], [reference, model]):

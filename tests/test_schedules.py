@@ -14,10 +14,7 @@ from train_pipeline import SCHEDULES, forward_only, partition, plan
     [
         ("gpipe", ["F0 F1 F2 B0 B1 B2"] * 3),
         ("1f1b", ["F0 F1 F2 B0 B1 B2", "F0 F1 B0 F2 B1 B2", "F0 B0 F1 B1 F2 B2"]),
-        (
-            "zero-bubble",
-            ["F0 F1 F2 B0 B1 B2", "F0 F1 B0 F2 B1 G0 B2 G1 G2", "F0 B0 F1 B1 F2 B2 G0 G1 G2"],
-        ),
+        ("zero-bubble", ["F0 F1 F2 B0 B1 B2", "F0 F1 B0 F2 B1 G0 B2 G1 G2", "F0 B0 F1 B1 F2 B2 G0 G1 G2"]),
     ],
 )
 def test_tables(name, rows):
@@ -40,12 +37,7 @@ def finishes(plans, blocking=False):
                 if verb:
                     assert verb == ["receive"] or (rank, kind, i) in computed
                     queue.append((verb[0], rank + (step if verb == ["send"] else -step), kind, i))
-                if (
-                    verb
-                    or kind == "G"
-                    or not 0 <= rank - step < len(plans)
-                    or (rank, kind, i) in arrived
-                ):
+                if verb or kind == "G" or not 0 <= rank - step < len(plans) or (rank, kind, i) in arrived:
                     computed |= set() if verb else {(rank, kind, i)}
                     moved = program.popleft()
             if queue and queue[0][0] == "send":
@@ -81,9 +73,7 @@ def test_partition_is_optimal(seed):
     costs = [[chance.randint(0, 20) for _ in range(size)] for _ in range(stages)]
 
     def worst(cuts):
-        return max(
-            sum(row[a:b]) for row, (a, b) in zip(costs, itertools.pairwise(cuts), strict=True)
-        )
+        return max(sum(row[a:b]) for row, (a, b) in zip(costs, itertools.pairwise(cuts), strict=True))
 
     balance = partition(costs)
     assert min(balance) > 0 and sum(balance) == size

@@ -154,3 +154,16 @@ class Late(nn.Module):
 
 def late(num_classes):
     return Late(num_classes)
+
+
+draws = []
+
+
+def drawing(outputs, targets):
+    """Notes what dropout would draw at each step."""
+    draws.append(torch.rand(()).item())
+    return nn.functional.cross_entropy(outputs, targets)
+
+
+def take_draws():
+    return draws

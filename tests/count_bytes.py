@@ -1,0 +1,48 @@
+"""Run behind shaped links: print each script's reported bytes a step, and the kernel's count."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from jobs import STRATEGIES
+from ranks import run_main
+
+import common
+
+counts = []
+end_step = common.Job.end_step
+
+
+def count_then_end_step(job):
+    line = next(line for line in Path("/proc/net/dev").read_text().splitlines() if "uplink" in line)
+    counts.append(int(line.split(":")[1].split()[8]))
+    end_step(job)
+
+
+common.Job.end_step = count_then_end_step
+dist.init_process_group("gloo")
+for strategy in STRATEGIES:
+    counts.clear()
+    out = Path(sys.argv[1], strategy)
+    own = ["--compress-ratio", 0.1, "--compress-warmup-epochs", 0] if strategy == "dgc" else []
+    run_main(
+        strategy,
+        "--dataset",
+        "fake",
+        "--max-steps",
+        25,
+        "--image-size",
+        16,
+        "--device",
+        "cpu",
+        "--out",
+        out,
+        *own,
+    )
+    dist.all_reduce(mean := torch.tensor((counts[24] - counts[4]) / 20 / dist.get_world_size()))
+    if dist.get_rank() == 0:
+        reported = json.loads((out / "result.json").read_text())["bytes_sent_per_step"]
+        print(f"{strategy} reported {reported} counted {mean.item()}")
+dist.destroy_process_group()
