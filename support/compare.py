@@ -1,0 +1,188 @@
+"""The launcher behind run_all.sh: one job under each strategy and link, then the report."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import report
+
+if TYPE_CHECKING or __package__ == "support":
+    import common
+else:
+    from .. import common
+
+LINK = ["bash", str(Path(__file__).with_name("link.sh"))]
+OWN_FLAGS = {  # a flag that ends in = takes a value
+    "ddp": "--stock",
+    "oss": "",
+    "pipeline": "--schedule= --balance= --recompute= --stages= --deferred-batch-norm",
+    "dgc": "--compress-ratio= --compress-warmup-epochs= --selection= --sample-ratio= "
+    "--half-values --no-momentum-masking",
+}
+
+
+def torchrun(ranks: int, link: str, program: list[str]) -> list[str]:
+    """The command that runs a Python program on `ranks` ranks, each behind `link`."""
+    start = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
+    if link == "none":
+        return [*start, "--standalone", *program]
+    on_hosts = ["--master-addr=10.77.0.1", "--master-port=29500", "--no-python", *LINK, "host"]
+    return [*LINK, "hub", link, *start, *on_hosts, sys.executable, "-u", *program]
+
+
+def link_problem() -> str | None:
+    child = ["sh", "-c", '"$@" || exit', "-"]  # a host is a child of the hub
+    probe = [*LINK, "hub", "1gbit", *child, *LINK, "host", "true"]
+    done = subprocess.run(probe, env=os.environ | {"RANK": "0"}, capture_output=True, text=True)
+    if not done.returncode:
+        return None
+    return (
+        "--link needs Linux with ip and tc (install iproute2), unshare and nsenter (util-linux), and "
+        f"unprivileged user namespaces allowed: {done.stderr.strip().rpartition(chr(10))[2]}"
+    )
+
+
+def links(text: str) -> list[str]:
+    rates = list(dict.fromkeys(text.lower().replace(" ", "").split(",")))
+    for rate in rates:
+        if not re.fullmatch(r"none|\d+(\.\d+)?[kmg]bit", rate) or not report.bits_per_second(rate):
+            raise argparse.ArgumentTypeError(f"{rate!r} is not none or a rate like 100mbit or 1gbit")
+    return rates
+
+
+def strategies(text: str) -> list[str]:
+    if not set(names := text.split(",")) <= OWN_FLAGS.keys():
+        raise argparse.ArgumentTypeError(f"choose from {','.join(OWN_FLAGS)}")
+    return list(dict.fromkeys(names))
+
+
+def make_parser() -> common.Parser:
+    about = "Run the four strategies on one job, and compare them."
+    rest = "Every other flag goes to the scripts that know it: see `python train_ddp.py --help`."
+    parser = common.Parser(
+        "run_all.sh", description=about, epilog=rest, formatter_class=common.Help, allow_abbrev=False
+    )
+    count = common.number(int, least=1)
+    parser.add_argument("--nproc", type=count, default=2, help="ranks")
+    parser.add_argument("--link", type=links, default="none", help="rates, as 100mbit,1gbit,none")
+    parser.add_argument("--only", type=strategies, default=",".join(OWN_FLAGS), help="strategies")
+    parser.add_argument("--repeat", type=count, default=1, help="runs of each, for the spread")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="fail if worse than this comparison")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="(default: a new folder under runs/)")
+    parser.add_argument(
+        "--report", type=Path, nargs="+", metavar="DIR", help="train nothing: compare these runs"
+    )
+    return parser
+
+
+def sort_flags(flags: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """The shared flags, and each script's own."""
+    own = {}
+    for strategy, names in OWN_FLAGS.items():
+        parser = common.Parser(add_help=False, allow_abbrev=False)
+        for name in names.split():
+            action = "store" if name.endswith("=") else "store_true"
+            parser.add_argument(name.rstrip("="), dest=name, action=action)
+        found, flags = parser.parse_known_args(flags)
+        own[strategy] = [
+            name if value is True else name + value for name, value in vars(found).items() if value
+        ]
+    return flags, own
+
+
+def launch(command: list[str], log: Path, threads: int) -> str | None:
+    """Run one job with its output on screen and in `log`. Returns why it failed, if it did."""
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    pipe: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    job: Any  # in a session of its own, so that a Ctrl-C reaches it once, from us
+    with (
+        log.open("wb") as file,
+        subprocess.Popen(command, env=environment, start_new_session=True, **pipe) as job,
+    ):
+        try:
+            for line in job.stdout:
+                file.write(line)
+                print("  " + line.decode(errors="replace"), end="", flush=True)
+        except BaseException:
+            job.terminate()
+            file.write(job.communicate()[0])
+            raise
+    if not job.returncode:
+        return None
+    cause = re.search(
+        r"^(?:error: |(?=[\w.]*(?:Error|Exception)\b))(.+)", log.read_text(errors="replace"), re.M
+    )
+    return cause[1] if cause else f"exit status {job.returncode}; see {log}"
+
+
+def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.Row]) -> None:
+    shared, own = sort_flags(flags)
+    args = common.parse(common.make_parser("", "")[0], shared)
+    if args.resume or args.evaluate:
+        raise ValueError("--resume and --evaluate are for one script: a comparison trains anew")
+    if earlier:
+        report.require_same_job(report.first_result(earlier)["args"], vars(args), "--baseline")
+    if options.link != ["none"] and (problem := link_problem()):
+        raise ValueError(problem)
+    threads = args.threads or max(1, common.count_cores() // options.nproc)
+    shared += ["--threads", str(threads)]
+    if args.device == "auto" and args.backend != "nccl":  # the same for one process as for all
+        shared += ["--device", "cuda" if common.torch.cuda.device_count() >= options.nproc else "cpu"]
+
+    # One process goes first, on the real network, so that it fetches the data for the rest.
+    jobs = [("none", report.ALONE)] + [(link, name) for link in options.link for name in options.only]
+    for repeat in range(1, options.repeat + 1):
+        for link, name in jobs:
+            folder = options.out / (f"repeat-{repeat}" if options.repeat > 1 else "")
+            folder /= f"link-{link}/{name}" if len(options.link) > 1 and name in own else name
+            folder.mkdir(parents=True)
+            script = str(common.HERE / f"train_{name if name in own else 'ddp'}.py")
+            program = [script, *shared, *own.get(name, []), f"--out={folder}"]
+            command = torchrun(options.nproc, link, program) if name in own else [sys.executable, *program]
+            print(f"{name}, link {link}, run {repeat} of {options.repeat}", flush=True)
+            applies = name != "dgc" or args.optimizer == "sgd"
+            why = (
+                launch(command, folder / "log.txt", threads)
+                if applies
+                else f"DGC's momentum correction needs sgd, not {args.optimizer}"
+            )
+            if why:
+                (folder / "absent.json").write_text(
+                    json.dumps({"name": name, "link": link, "failed": applies, "why": why})
+                )
+
+
+def main(argv: list[str] | None = None) -> None:
+    for number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        options, flags = make_parser().parse_known_args(argv)
+        options.out = (
+            options.out or Path(time.strftime(f"runs/compare-%Y%m%d-%H%M%S-{os.getpid()}"))
+        ).expanduser()
+        earlier = report.read([options.baseline]) if options.baseline else []
+        if earlier:
+            report.first_result(earlier)
+        if options.report and flags:
+            raise ValueError(f"--report trains nothing, so leave out {flags[0]}")
+        if not options.report:
+            if options.out.exists() and any(options.out.iterdir()):
+                raise ValueError(f"--out {options.out} is not empty: give a new folder")
+            run_all(options, flags, earlier)
+        rows = report.read(options.report or [options.out])
+        passed = report.write(rows, earlier, options.out)
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if not passed:
+        sys.exit(1)

@@ -1,0 +1,40 @@
+"""Step times on other links and at other sizes, from one measured run and the traffic formulas.
+
+Each rank keeps its share of the batch. Latency and stragglers are left out.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def step_seconds(result: dict[str, Any], ranks: float, bits_per_second: float) -> float:
+    """`result` is of a run on several ranks whose link was no bottleneck."""
+    args, measured, compute = result["args"], result["world_size"], result["step_seconds"]
+    rate, weights, count = bits_per_second / 8, result["weight_bytes"], args["micro_batches"]
+
+    def all_reduce(size: float, over: float) -> float:
+        return 2 * size * (over - 1) / over
+
+    # Backward is two thirds of a micro-batch. Only the last backward and first forward hide traffic.
+    forward, backward = compute / 3 / count, 2 * compute / 3 / count
+    dense = all_reduce(weights, ranks) / rate
+    if result["strategy"] == "ddp":
+        return compute + max(0, dense - backward)
+    if result["strategy"] == "oss":
+        return compute + max(0, dense / 2 - backward) + max(0, dense / 2 - forward)
+    if result["strategy"] == "dgc":
+        payload = weights * args["compress_ratio"] * (1.5 if args["half_values"] else 2)
+        small = max(0, result["bytes_sent_per_step"] - payload * (measured - 1)) / all_reduce(1, measured)
+        return compute + min(dense, (payload * (ranks - 1) + all_reduce(small, ranks)) / rate)
+
+    # More ranks run replicas of the measured pipeline, and then average each stage's gradients.
+    stages = len(result["balance"])
+    averaging = all_reduce(weights / stages, max(1, ranks / stages)) / rate
+    activations = max(0, result["bytes_sent_per_step"] - all_reduce(weights / stages, measured / stages))
+    hop = activations * stages / max(1, 2 * (stages - 1)) / count / rate  # one message
+    if args["schedule"] == "gpipe":
+        waits = (count - 1) * (max(0, hop - forward) + max(0, hop - backward))
+    else:  # a stage runs `stages` micro-batches, then waits for the first one's round trip
+        waits = 2 * hop * (stages - 1) * (count - 1) / stages
+    return compute + 2 * hop * (stages - 1) + waits + averaging
