@@ -1,0 +1,144 @@
+"""Our optimizers against the libraries': ResNet-18, 32 pixels, 32 images a rank.
+
+python -m bench.data_parallel {ddp,oss,dgc} [--link 1gbit]
+"""
+
+import argparse
+import inspect
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from bench import harness
+from train_ddp import AllReduceOptimizer
+from train_dgc import DGCOptimizer
+from train_oss import ShardedOptimizer
+
+ADAM = {"lr": 1e-3, "fused": True}
+SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4, "fused": True}
+
+
+def wrap(model, megabytes):
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    quiet = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=megabytes, **quiet)
+
+
+def ours(model, cls, overlap=False, **options):
+    rule, settings = (torch.optim.SGD, SGD) if cls is DGCOptimizer else (torch.optim.Adam, ADAM)
+    optimizer = cls(model.parameters(), rule, **settings, **options)
+    if overlap:
+        optimizer.overlap_forward(model)
+    return model, optimizer
+
+
+def torch_ddp(model, megabytes):
+    return wrap(model, megabytes), torch.optim.Adam(model.parameters(), **ADAM)
+
+
+def torch_zero(model, megabytes=4, views=True):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.Adam, parameters_as_bucket_view=views, **ADAM
+    )
+    return wrap(model, megabytes), optimizer
+
+
+def fairscale(model, sharded_ddp=False):
+    from fairscale.nn.data_parallel import ShardedDataParallel
+    from fairscale.optim import OSS
+
+    optimizer = OSS(model.parameters(), torch.optim.Adam, **ADAM)
+    if sharded_ddp:
+        return ShardedDataParallel(model, optimizer, broadcast_buffers=False, reduce_buffer_size=0), optimizer
+    return wrap(model, 4), optimizer
+
+
+def fsdp2(model, reshard=False):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+    for part in [*(child for child in model.children() if isinstance(child, torch.nn.Sequential)), model]:
+        fully_shard(part, mesh=mesh, reshard_after_forward=reshard)
+    return model, torch.optim.Adam(model.parameters(), **ADAM)
+
+
+def hooked(model, hook, megabytes=4):
+    wrapped = wrap(model, megabytes)
+    if hook == "fp16":
+        wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif hook == "powersgd":
+        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=1, start_powerSGD_iter=2)
+        wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return wrapped, torch.optim.SGD(model.parameters(), **SGD)
+
+
+RACES = {
+    "ddp": {
+        "ours": partial(ours, cls=AllReduceOptimizer),
+        **{f"torch DDP, {size} MB buckets": partial(torch_ddp, megabytes=size) for size in (1, 4, 25)},
+    },
+    "oss": {
+        "ours": partial(ours, cls=ShardedOptimizer),
+        "ours, overlap_forward": partial(ours, cls=ShardedOptimizer, overlap=True),
+        "ZeroRedundancyOptimizer, 4 MB buckets": torch_zero,
+        "ZeroRedundancyOptimizer, 25 MB buckets": partial(torch_zero, megabytes=25),
+        "fairscale OSS": fairscale,
+        "fairscale ShardedDDP": partial(fairscale, sharded_ddp=True),
+        "FSDP2": fsdp2,
+    },
+    "dgc": {
+        "ours": partial(ours, cls=DGCOptimizer),
+        "ours, half values": partial(ours, cls=DGCOptimizer, half_values=True),
+        # In one bucket: with several, its chained collectives can deadlock gloo.
+        "PowerSGD, rank 1": partial(hooked, hook="powersgd", megabytes=100),
+    },
+    "dense": {
+        "ours": partial(ours, cls=DGCOptimizer),
+        "ours, sampled selection": partial(ours, cls=DGCOptimizer, selection="sampled"),
+        "torch DDP": partial(hooked, hook=None),
+        "torch DDP, fp16 hook": partial(hooked, hook="fp16"),
+    },
+}
+
+
+def stepper(model, optimizer, inputs, targets):
+    def step():
+        (optimizer or model).zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+        if optimizer:
+            optimizer.bytes_sent = 0
+            optimizer.step()
+
+    if isinstance(optimizer, ShardedOptimizer):
+        step.drain = optimizer.wait
+    return step
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("race", choices=RACES)
+    parser.add_argument("--model", default="resnet18")
+    args, device = harness.start("bench.data_parallel", parser)
+    data = harness.batch(32, 32, device, dist.get_rank())
+    contenders = {"floor": lambda model: (model, None)} | RACES[args.race]
+    made = {name: make(harness.build(args.model, device)) for name, make in contenders.items()}
+    times = harness.race({name: stepper(*pair, *data) for name, pair in made.items()}, args.rounds, device)
+    dense = sum(p.nbytes for p in made["floor"][0].parameters()) * 2 * (1 - 1 / args.nproc)
+    remarks = {
+        name: f"{dense / optimizer.bytes_sent:.0f} times fewer bytes than DDP"
+        for name, (_, optimizer) in made.items()
+        if isinstance(optimizer, DGCOptimizer) and dense
+    }
+    harness.show(times, "floor", "ours", remarks)
+    if args.race == "oss":
+        harness.show(times, "floor", "ours, overlap_forward")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

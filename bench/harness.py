@@ -1,0 +1,96 @@
+"""Starting a benchmark's ranks, and letting contenders take turns inside one job."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+
+import torch
+import torch.distributed as dist
+import torchvision
+
+import common
+from support import compare
+
+
+def launch(module: str, ranks: int, link: str, flags: list[str]) -> None:
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    subprocess.run(compare.torchrun(ranks, link, ["-m", module, *flags]), env=environment, check=True)
+
+
+def start(module: str, parser: argparse.ArgumentParser, rounds: int = 15):
+    """Start the ranks and exit; or, in a rank, join the group and return flags and device."""
+    parser.add_argument("--link", default="none")
+    parser.add_argument("--nproc", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=rounds)
+    args = parser.parse_args()
+    if "RANK" not in os.environ:
+        launch(module, args.nproc, args.link, sys.argv[1:])
+        sys.exit()
+    return args, join()
+
+
+def join() -> torch.device:
+    warnings.simplefilter("ignore")  # the peers' deprecations
+    device, backend = common.choose_device(argparse.Namespace(device="auto", backend="auto"))
+    dist.init_process_group(backend)
+    return device
+
+
+def build(name: str, device: torch.device) -> torch.nn.Module:
+    torch.manual_seed(0)
+    return torchvision.models.get_model(name, num_classes=10).to(device)
+
+
+def batch(size: int, side: int, device: torch.device, seed: int):
+    torch.manual_seed(seed)
+    return torch.randn(size, 3, side, side).to(device), torch.randint(10, (size,)).to(device)
+
+
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.current_stream().synchronize()
+    return time.perf_counter()
+
+
+def race(steps: dict, rounds: int, device: torch.device, lead_in: int = 1, timed: int = 2) -> dict:
+    """Seconds a step on the slowest rank, for each contender in each round.
+
+    A turn's lead-in is not timed: it fills the caches, and whatever overlaps the next step.
+    """
+    times = {name: [] for name in steps}
+    for number in range(-2, rounds):
+        names = list(steps)
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            dist.barrier()
+            for _ in range(lead_in):
+                steps[name]()
+            begin = now(device)
+            for _ in range(timed):
+                steps[name]()
+            seconds = torch.tensor((now(device) - begin) / timed, device=device)
+            getattr(steps[name], "drain", lambda: None)()
+            dist.all_reduce(seconds, dist.ReduceOp.MAX)
+            if number >= 0:
+                times[name].append(seconds.item())
+    return times
+
+
+def show(times: dict, floor: str, ours: str, remarks: dict | None = None) -> None:
+    """Medians of the rounds' paired ratios, which a drifting machine leaves alone."""
+
+    def ratios(name, base):
+        return [a / b for a, b in zip(times[name], times[base], strict=True)]
+
+    if dist.get_rank() == 0:
+        print(f"{'':44} {'ms':>7} {'/ ' + floor:>11}  / {ours} (quartiles)")
+        for name, seconds in times.items():
+            low, middle, high = statistics.quantiles(ratios(name, ours))
+            print(
+                f"{name:44} {1e3 * statistics.median(seconds):7.1f} "
+                f"{statistics.median(ratios(name, floor)):11.3f}  "
+                f"{middle:.3f} ({low:.2f}-{high:.2f})  {(remarks or {}).get(name, '')}"
+            )
