@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 import torch
@@ -83,30 +83,21 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, Any]:
     own = parser.add_argument_group(strategy)
     count, whole = number(int, least=1), number(int, least=0)
     positive, amount = number(float, above=0), number(float, least=0)
+    side = number(int, least=4, most=LARGEST_IMAGE_SIDE)
 
     def epochs(text: str) -> list[float]:
         return [amount(piece) for piece in text.split(",")]
 
     add: Any = parser.add_argument_group("data").add_argument
-    add(
-        "--dataset",
-        default="synthetic",
-        help="synthetic, fake, cifar10, cifar100, mnist, fashion-mnist, folder or FILE.py:function",
-    )
+    sets = "synthetic, fake, cifar10, cifar100, mnist, fashion-mnist, folder"
+    add("--dataset", default="synthetic", help=f"{sets} or FILE.py:function")
     add("--data-dir", default="data", help="where the data is, or is downloaded to")
     add("--dataset-size", type=count, help="training samples (default: all; 12800 if generated)")
-    add(
-        "--image-size",
-        type=number(int, least=4, most=LARGEST_IMAGE_SIDE),
-        help="side (default: the set's own; 32 if generated; 224 for folder)",
-    )
+    add("--image-size", type=side, help="side (default: the set's own; 32 if generated; 224 for folder)")
     add("--num-classes", type=count, help="(default: the data's; 10 if generated)")
     add = parser.add_argument_group("model").add_argument
-    add(
-        "--model",
-        default="convnet",
-        help="convnet, resnet20 to resnet110, amoebanet-d:L,D, a torchvision classifier or FILE.py:function",
-    )
+    models = "convnet, resnet20 to resnet110, amoebanet-d:L,D, a torchvision classifier"
+    add("--model", default="convnet", help=f"{models} or FILE.py:function")
     add("--init-from", help="starting weights: a state_dict or a checkpoint")
     add("--loss", default="cross-entropy", help="or FILE.py:function of outputs and targets")
     add = parser.add_argument_group("recipe").add_argument
@@ -121,11 +112,7 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, Any]:
     add("--weight-decay", type=amount, default=5e-4, help="as the optimizer defines it")
     add("--no-decay-norm", action="store_true", help="no weight decay on norms and biases")
     add("--lr-schedule", choices=["cosine", "step", "constant"], default="cosine", help="after warm-up")
-    add(
-        "--lr-milestones",
-        type=epochs,
-        help="epochs at which step divides by 10, as 30,60 (default: 50%% and 75%%)",
-    )
+    add("--lr-milestones", type=epochs, help="epochs at which step divides by 10 (default: 50%%, 75%%)")
     add("--warmup-epochs", type=amount, default=0.0, help="of linear rise in the rate")
     add("--clip-grad", type=positive, help="largest global gradient norm")
     add("--precision", choices=list(PRECISIONS), default="fp32", help="of autocast")
@@ -149,19 +136,15 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, Any]:
 def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
     args = parser.parse_args(argv)
     args.lr = (0.05 if args.optimizer == "sgd" else 0.001) if args.lr is None else args.lr
+    momentum_sgd = args.optimizer == "sgd" and args.momentum
+    no_tensorboard = args.tensorboard and not importlib.util.find_spec("tensorboard")
     for mistake, message in [
-        (
-            args.nesterov and (args.optimizer != "sgd" or not args.momentum),
-            "--nesterov needs --optimizer sgd and a --momentum",
-        ),
+        (args.nesterov and not momentum_sgd, "--nesterov needs --optimizer sgd and a --momentum"),
         (args.lr_milestones and args.lr_schedule != "step", "--lr-milestones needs --lr-schedule step"),
         (args.evaluate and not (args.init_from or args.resume), "--evaluate needs --init-from or --resume"),
         (args.resume is True and not args.out, "--resume needs a PATH or an --out"),
         (args.resume and not HAS_SUPPORT, "--resume needs the support/ folder beside common.py"),
-        (
-            args.tensorboard and not importlib.util.find_spec("tensorboard"),
-            "--tensorboard needs `pip install tensorboard`",
-        ),
+        (no_tensorboard, "--tensorboard needs `pip install tensorboard`"),
     ]:
         if mistake:
             parser.error(message)
@@ -369,9 +352,8 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
         os.close(folder)
     except (OSError, RuntimeError) as error:
         partial.unlink(missing_ok=True)
-        raise OSError(
-            f"cannot write {path} ({error.__context__ or error}): make room, then --resume"
-        ) from error
+        cause = error.__context__ or error
+        raise OSError(f"cannot write {path} ({cause}): make room, then --resume") from error
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -385,9 +367,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
 def is_explained(error: BaseException) -> bool:
     """Whether the message says it all, so that a traceback would only hide it."""
     path = Path(traceback.extract_tb(error.__traceback__)[-1].filename).resolve()
-    ours = path.parent == HERE / "support" or (
-        path.parent == HERE and path.name.startswith(("common.", "train_"))
-    )
+    script = path.parent == HERE and path.name.startswith(("common.", "train_"))
+    ours = script or path.parent == HERE / "support"
     return isinstance(error, OSError) or (ours and isinstance(error, ValueError))
 
 
@@ -487,14 +468,7 @@ def ignore_signals(_: int) -> None:
 class Job:
     """The state of a run, and the chores that a training loop calls. Every rank makes each call."""
 
-    def __init__(
-        self,
-        strategy: str,
-        args: argparse.Namespace,
-        argv: list[str],
-        device: torch.device,
-        cleanup: ExitStack,
-    ) -> None:
+    def __init__(self, strategy: str, args: Any, argv: list[str], device: torch.device, cleanup: Any) -> None:
         self.strategy, self.args, self.argv, self.device = strategy, args, argv, device
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
@@ -552,9 +526,8 @@ class Job:
         args = self.args
         flags = {"--" + k.replace("_", "-"): v for k, v in vars(args).items() if k not in PER_MACHINE_FLAGS}
         self.require_same({"the script": self.strategy, "--resume": bool(args.resume)} | flags)
-        torch.set_num_threads(
-            args.threads or max(1, count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        )
+        cores = count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        torch.set_num_threads(args.threads or max(1, cores))
         if platform.libc_ver()[0] == "glibc":  # keep freed tensors' pages: faults can cost a third
             ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
             ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
@@ -669,7 +642,8 @@ class Job:
         """
         args = self.args
         self.model, self.optimizer = model, optimizer
-        self.engine: Any = engine or optimizer
+        self.engine = cast(Any, engine or optimizer)
+        self.engine.timer = self.clock = Clock(self.device)
         self.predict, self.stages, self.layout = predict or model, stages, layout or {}
         self.replicas, (self.replica, self.stage) = (self.world_size // stages, divmod(self.rank, stages))
         if args.batch_size < self.replicas:
@@ -697,8 +671,8 @@ class Job:
         self.say(
             f"{self.strategy}: {args.model} ({self.parameters:,} parameters) on {args.dataset} "
             f"({self.samples:,} samples, {held_out})\n"
-            f"{self.last_step} steps, {self.steps_per_epoch} an epoch; batch {args.batch_size}, micro-batches "
-            f"{args.micro_batches}, {args.optimizer} at {args.lr:g}, {args.lr_schedule}, {args.precision}\n"
+            f"{self.last_step} steps, {self.steps_per_epoch} an epoch; batch {args.batch_size}, "
+            f"micro-batches {args.micro_batches}, {args.optimizer} at {args.lr:g}, {args.precision}\n"
             f"world size {self.world_size}, "
             + "{device}, {backend}, threads a rank {threads}, torch {torch}".format_map(self.environment)
         )
@@ -718,8 +692,6 @@ class Job:
                 self.cleanup.callback(self.board.close)
         if self.checkpoints and not args.evaluate:
             self.checkpoints.claim()
-        self.clock = Clock(self.device)
-        self.engine.timer = self.clock
         self.elapsed = next((line["elapsed"] for line in reversed(self.history)), 0.0)
         self.timings: list[Tensor] = []  # a step's seconds in all, for data and waiting; bytes sent
         self.timeline: list[tuple[str, float, float]] = []
@@ -735,18 +707,10 @@ class Job:
             return
         workers = (4 if args.dataset == "folder" else 0) if args.num_workers is None else args.num_workers
         slices: Any = Slices(data, count, args, self.replica, self.replicas, shuffle)
+        options: Any = {"worker_init_fn": ignore_signals, "pin_memory": self.device.type == "cuda"}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
-            loader = iter(
-                DataLoader(
-                    slices,
-                    None,
-                    sampler=numbers,
-                    num_workers=workers,
-                    worker_init_fn=ignore_signals,
-                    pin_memory=self.device.type == "cuda",
-                )
-            )
+            loader = iter(DataLoader(slices, None, sampler=numbers, num_workers=workers, **options))
         for batch in loader:
             if isinstance(batch, str):
                 raise ValueError(batch)
@@ -825,17 +789,15 @@ class Job:
 
         last, epoch_ends = self.step == self.last_step, self.step % self.steps_per_epoch == 0
         every = self.steps_per_epoch if args.save_every is None else args.save_every
-        hopeless = self.skipped >= MOST_SKIPPED_STEPS or (
-            last and self.skipped == self.step and self.loss_scale == 1
-        )
+        learnt_nothing = last and self.skipped == self.step and self.loss_scale == 1
+        hopeless = learnt_nothing or self.skipped >= MOST_SKIPPED_STEPS
         save = last or self.stopping or (every and self.step % every == 0)
         if not (save or epoch_ends or hopeless):
             return
         self.record()
         if hopeless:
-            raise ValueError(
-                f"the loss or its gradient was not finite for {self.skipped} steps in a row: lower --lr, or check the data"
-            )
+            problem = f"the loss or its gradient was not finite for {self.skipped} steps in a row"
+            raise ValueError(f"{problem}: lower --lr, or check the data")
         self.peak_memory = peak_memory(self.device)
         if (save or self.stopping) and self.checkpoints:
             self.checkpoints.save()
@@ -863,8 +825,8 @@ class Job:
             self.shown = time.monotonic()
             pace = statistics.median(timing[:, 0].max().item() for timing in self.timings[-20:])
             left = timedelta(seconds=round(pace * (self.last_step - line["step"])))
-            text = f"step {line['step']}/{self.last_step}  loss {loss / count:.4f}  {count / pace:,.0f} samples/s  {left} left"
-            self.say(text, end="" if terminal else "\n")
+            text = f"step {line['step']}/{self.last_step}  loss {loss / count:.4f}"
+            self.say(f"{text}  {count / pace:,.0f} samples/s  {left} left", end="" if terminal else "\n")
 
     def log(self, line: dict[str, Any]) -> None:
         self.history.append(line := line | {"elapsed": self.elapsed})
@@ -913,13 +875,11 @@ class Job:
     def validate(self) -> None:
         """Score every validation sample once, and keep the best weights."""
         args, self.scored_at = self.args, self.step
-        text = (
-            ""
-            if args.evaluate
-            else f"epoch {self.step / self.steps_per_epoch:.4g}/{args.epochs}  train loss {self.epoch_mean('loss') or math.nan:.4f}  "
-        )
+        epoch, train_loss = self.step / self.steps_per_epoch, self.epoch_mean("loss") or math.nan
+        text = "" if args.evaluate else f"epoch {epoch:.4g}/{args.epochs}  train loss {train_loss:.4f}  "
         if not self.held_out:
-            return self.say(text)
+            self.say(text)
+            return
         sums = torch.zeros(4, dtype=torch.float64, device=self.device)
         numbers = range(math.ceil(self.held_out / args.batch_size))
         self.model.eval()
@@ -931,34 +891,22 @@ class Job:
         self.model.train()
         dist.all_reduce(sums := sums.cpu(), group=self.control)
         loss, top1, top5, count = sums.tolist()
-        self.scores = {
-            "top1": 100 * top1 / count,
-            "top5": 100 * top5 / count,
-            "loss": loss / count,
-            "samples": int(count),
-        }
+        self.scores = {"top1": 100 * top1 / count, "top5": 100 * top5 / count}
+        self.scores |= {"loss": loss / count, "samples": int(count)}
         accuracy = "" if math.isnan(top1) else "  top-1 {top1:.2f}%  top-5 {top5:.2f}%"
         self.say(text + ("validation loss {loss:.4f}" + accuracy).format_map(self.scores))
         if args.evaluate:
-            return None
+            return
 
         def merit(scores: dict[str, float]) -> float:
             return -scores["loss"] if math.isnan(scores["top1"]) else scores["top1"]
 
         earlier = [merit(line["validation"]) for line in self.history if "validation" in line]
-        if self.share(
-            not (self.out / "best.pt").exists() or all(merit(self.scores) > other for other in earlier)
-        ):
+        best = all(merit(self.scores) > other for other in earlier)
+        if self.share(best or not (self.out / "best.pt").exists()):
             self.save_weights("best.pt")
         if self.rank == 0:
-            self.log(
-                {
-                    "step": self.step,
-                    "epoch": math.ceil(self.step / self.steps_per_epoch),
-                    "validation": self.scores,
-                }
-            )
-        return None
+            self.log({"step": self.step, "epoch": math.ceil(epoch), "validation": self.scores})
 
     def finish(self, **extras: Any) -> None:
         """Write `model.pt` and `result.json`, and print the summary."""
@@ -968,23 +916,18 @@ class Job:
             self.save_weights("model.pt")
         states = [value for state in self.optimizer.state.values() for value in state.values()]
         state_bytes = sum(value.nbytes for value in states if isinstance(value, Tensor) and value.dim())
-        memory, state, timelines = zip(
-            *self.everyone((self.peak_memory or peak_memory(self.device), state_bytes, self.timeline)),
-            strict=True,
-        )
+        own = self.peak_memory or peak_memory(self.device), state_bytes, self.timeline
+        memory, state, timelines = zip(*self.everyone(own), strict=True)
         path = self.out / "result.json"
-        if (
-            self.rank == 0
-            and (self.timings or not path.exists() or json.loads(path.read_text())["steps"] != self.step)
-            and not (self.args.evaluate and path.exists())
-        ):
-            result = {
+        kept = self.rank == 0 and path.exists() and not self.timings  # by a run that trained nothing new
+        kept = kept and (self.args.evaluate or json.loads(path.read_text())["steps"] == self.step)
+        if self.rank == 0 and not kept:
+            result: dict[str, Any] = {
                 "format": 1,
                 "strategy": self.strategy,
                 "world_size": self.world_size,
                 "steps": self.step,
-            }
-            result |= summarize_timings(self.timings, self.args) | {
+                **summarize_timings(self.timings, self.args),
                 "peak_memory_bytes": max(memory),
                 "optimizer_state_bytes": max(state),
                 "weight_bytes": self.weight_bytes,
@@ -999,7 +942,7 @@ class Job:
             }
             write_atomically(path, lambda file: file.write(to_json(result, indent=1).encode()))
             if self.timings:
-                self.say(SUMMARY.format_map(result | {k: v / 1e6 for k, v in result.items() if "bytes" in k}))  # type: ignore[operator]
+                self.say(SUMMARY.format_map(result | {k: v / 1e6 for k, v in result.items() if "bytes" in k}))
         self.say("\n".join([*self.notes, f"results: {self.out}"]))
         dist.barrier(self.control)
 

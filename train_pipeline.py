@@ -76,6 +76,7 @@ def forward_only(stage: int, stages: int, count: int) -> list[Action]:
 
 
 SCHEDULES = {"gpipe": gpipe, "1f1b": one_f_one_b, "zero-bubble": zero_bubble}
+RECOMPUTE = ["never", "always", "except-last"]
 DIRECTION = {"F": 1, "B": -1}
 
 
@@ -205,8 +206,8 @@ class Pipeline:
         self.stages = world_size if stages is None else stages
         if not isinstance(layers, nn.Sequential):
             raise TypeError("give Pipeline an nn.Sequential whose layers pass a tensor or a tuple")
-        if schedule not in SCHEDULES or recompute not in ("never", "always", "except-last"):
-            raise ValueError(f"schedule is one of {[*SCHEDULES]}; recompute never, always or except-last")
+        if schedule not in SCHEDULES or recompute not in RECOMPUTE:
+            raise ValueError(f"schedule must be one of {[*SCHEDULES]}, and recompute one of {RECOMPUTE}")
         if micro_batches < 1 or self.stages < 1 or world_size % self.stages:
             raise ValueError(f"micro_batches must be positive, and stages must divide {world_size} ranks")
         if len(layers) < self.stages:
@@ -243,16 +244,10 @@ class Pipeline:
         self.costs: list[Cost] | None = None
         if balance is None or balance == "size":
             balance = self._find_balance(layers, sample, by_size=balance == "size")
-        if (
-            isinstance(balance, str)
-            or len(balance) != self.stages
-            or min(balance) < 1
-            or sum(balance) != len(layers)
-        ):
-            raise ValueError(
-                f"balance must be {self.stages} positive counts that add up to {len(layers)} layers"
-            )
-        self.balance = list(balance)
+        counts = [] if isinstance(balance, str) else list(balance)
+        if len(counts) != self.stages or min(counts) < 1 or sum(counts) != len(layers):
+            raise ValueError(f"balance must be {self.stages} positive counts that add up to {len(layers)}")
+        self.balance = counts
         cuts = [0, *itertools.accumulate(self.balance)]
         pieces = [layers[start:stop] for start, stop in itertools.pairwise(cuts)]
         owners: dict[Tensor, tuple[int, str]] = {}
@@ -464,12 +459,8 @@ class _Run:
             torch.get_autocast_dtype(pipe.device.type),
         )
         labelled = _length(targets) if pipe.last and self.training else 0
-        facts = [
-            _length(inputs) if pipe.first else 0,
-            labelled,
-            zlib.crc32(repr((pipe.stage, situation)).encode()),
-        ]
-        agreed = torch.tensor(facts, device=pipe._wire)
+        kind = zlib.crc32(repr((pipe.stage, situation)).encode())
+        agreed = torch.tensor([_length(inputs) if pipe.first else 0, labelled, kind], device=pipe._wire)
         with pipe.timer("wait"):
             dist.all_reduce(agreed, group=pipe._chain)
             self.size, labelled, kind = agreed.tolist()
@@ -512,10 +503,8 @@ class _Run:
     def forward(self, i: int) -> None:
         pipe = self.pipe
         inputs = _map(lambda t: t.to(pipe.device), self.inputs[i]) if pipe.first else self.take("F", i)
-        final = i == len(self.sizes) - 1
-        again = self.training and (
-            pipe.recompute == "always" or (pipe.recompute == "except-last" and not final)
-        )
+        spared = pipe.recompute == "never" or (pipe.recompute == "except-last" and i == len(self.sizes) - 1)
+        again = self.training and not spared
         with pipe.timer("F"):
             if again:
                 self.held[i] = inputs, self.replay(inputs, i)
@@ -740,9 +729,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.set_defaults(micro_batches=4)
     own.add_argument("--schedule", choices=list(SCHEDULES), default="1f1b", help="order of work")
     own.add_argument("--balance", type=balance, help="layers a stage, as 3,5; or size (default: by time)")
-    own.add_argument(
-        "--recompute", choices=["never", "always", "except-last"], default="never", help="forwards"
-    )
+    own.add_argument("--recompute", choices=RECOMPUTE, default="never", help="repeat forwards, for memory")
     own.add_argument("--stages", type=common.number(int, least=1), help="(default: one a rank)")
     own.add_argument("--deferred-batch-norm", action="store_true", help="update statistics once a step")
 
@@ -750,15 +737,14 @@ def main(argv: list[str] | None = None) -> None:
         args = job.args
         stages = args.stages or job.world_size
         saved = job.saved_layout.get("balance", [])
+        keep_saved = len(saved) == stages and not isinstance(args.balance, list)
         with job.autocast():
             pipe = Pipeline(
                 job.build_layers(stages),
                 job.sample(replicas=max(1, job.world_size // stages)),
                 micro_batches=args.micro_batches,
                 schedule=args.schedule,
-                balance=saved
-                if len(saved) == stages and not isinstance(args.balance, list)
-                else args.balance,
+                balance=saved if keep_saved else args.balance,
                 recompute=args.recompute,
                 device=job.device,
                 max_grad_norm=args.clip_grad,

@@ -73,10 +73,8 @@ def main() -> None:
         same = sum(
             bool(found) and all(torch.equal(found[k], v) for k, v in expected.items()) for found, _ in runs
         )
-        print(
-            f"{strategy}: {same} of {kills} bit-identical; {sum(saving for _, saving in runs)} killed in a save",
-            flush=True,
-        )
+        in_saves = sum(saving for _, saving in runs)
+        print(f"{strategy}: {same} of {kills} bit-identical; {in_saves} killed in a save", flush=True)
         lost += kills - same
     sys.exit(bool(lost))
 

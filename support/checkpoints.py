@@ -25,16 +25,9 @@ if TYPE_CHECKING:
 FORMAT = 1
 KEEP = 3
 # The step count, the order of the data or the optimizer's state would mean something else.
-FIXED_FLAGS = (
-    "model",
-    "dataset",
-    "dataset_size",
-    "image_size",
-    "batch_size",
-    "seed",
-    "optimizer",
-    "momentum",
-)
+FIXED_FLAGS = ["model", "dataset", "dataset_size", "image_size", "batch_size", "seed"]
+FIXED_FLAGS += ["optimizer", "momentum"]
+FOR_ALL_RANKS = ("step", "world_size", "strategy", "args", "layout", "samples", "loss_scale")
 JOBS_IN_PROCESS = itertools.count()
 
 
@@ -91,17 +84,11 @@ class Checkpoints:
         own = self.keeper and bool(owners(job.out) & self.names)
         path = Path(args.resume).expanduser() if isinstance(args.resume, str) else None
         local = files_in(job.out) if self.keeper else []
-        in_place = args.resume is True or bool(
-            path
-            and (
-                path.resolve() == job.out.resolve()
-                or (local and [p.resolve() for p in files_in(path)[:1]] == [local[0].resolve()])
-            )
-        )
+        in_place = args.resume is True or (path is not None and path.resolve() == job.out.resolve())
+        in_place |= bool(path and local and local[0].resolve() in map(Path.resolve, files_in(path)[:1]))
         if self.keeper and job.holds_a_run() and not (own or in_place or args.evaluate):
-            raise ValueError(
-                f"--out {job.out} holds an earlier run: continue it with a bare --resume, or give another folder"
-            )
+            remedy = "continue it with a bare --resume, or give another folder"
+            raise ValueError(f"--out {job.out} holds an earlier run: {remedy}")
 
         self.saved: dict[str, Any] = {}
         self.found = self.search(local if own or in_place else [])
@@ -128,9 +115,8 @@ class Checkpoints:
         source = max(range(job.world_size), key=lambda rank: offers[rank][0])
         if offers[source][0] < 0:
             if damaged:
-                raise ValueError(
-                    f"every checkpoint is damaged ({', '.join(damaged)}): restore a copy, or start in another --out"
-                )
+                remedy = "restore a copy, or start in another --out"
+                raise ValueError(f"every checkpoint is damaged ({', '.join(damaged)}): {remedy}")
             return False
         for name in damaged:
             job.say(f"warning: {name} is damaged; using the checkpoint of step {offers[source][0]}")
@@ -142,17 +128,7 @@ class Checkpoints:
                 newest = read(temporary)
                 temporary.unlink()  # the mapping keeps it readable
         self.saved = newest if newest and job.rank == 0 else {}
-        small = (
-            "step",
-            "strategy",
-            "world_size",
-            "args",
-            "layout",
-            "samples",
-            "loss_scale",
-            "optimizer_extras",
-        )
-        self.head = job.share({key: self.saved.get(key) for key in small})
+        self.head = job.share({key: self.saved.get(key) for key in (*FOR_ALL_RANKS, "optimizer_extras")})
         job.saved_layout = self.head["layout"]
         return True
 
@@ -177,25 +153,25 @@ class Checkpoints:
 
     def check_flags(self) -> None:
         job, before = self.job, self.head["args"]
-        for key in ("model", "dataset") if job.args.evaluate else FIXED_FLAGS:
+        for key in ["model"] if job.args.evaluate else FIXED_FLAGS:
             old, new = before[key], getattr(job.args, key)
-            if Path(str(old)).name != Path(str(new)).name and not (job.args.evaluate and key == "dataset"):
+            if Path(str(old)).name != Path(str(new)).name:
                 raise ValueError(
-                    f"--resume: {self.path} was trained with --{key.replace('_', '-')} {old}, not {new}; pass that, or start anew with --init-from"
+                    f"--resume: {self.path} was trained with --{key.replace('_', '-')} {old}, "
+                    f"not {new}; pass that, or start anew with --init-from"
                 )
         if self.head["samples"] != job.samples and not job.args.evaluate:
             raise ValueError(
-                f"--resume: the data had {self.head['samples']} samples and now has {job.samples}; start anew with --init-from"
+                f"--resume: the data had {self.head['samples']} samples and now has {job.samples}; "
+                "start anew with --init-from"
             )
         changes = [
             f"--{key.replace('_', '-')} {new} (was {before[key]})"
             for key, new in vars(job.args).items()
             if before.get(key, new) != new and key not in ("resume", "out", "max_steps", "evaluate")
         ]
-        job.say(
-            f"resuming {self.path} at step {self.head['step']}"
-            + (f" with {', '.join(changes)}" if changes else "")
-        )
+        changed = f" with {', '.join(changes)}" if changes else ""
+        job.say(f"resuming {self.path} at step {self.head['step']}{changed}")
 
     def parameter_names(self) -> list[str]:
         """In the order in which the optimizer's state_dict numbers them."""
@@ -225,8 +201,9 @@ class Checkpoints:
         template = job.optimizer.state_dict()
         if not job.share(head["optimizer_extras"].keys() <= template.keys()):
             raise ValueError(
-                f"--resume: {self.path} holds updates that {head['strategy']} has not sent yet, and {job.strategy} "
-                f"would lose them; continue with train_{head['strategy']}.py, or take the weights with --init-from"
+                f"--resume: {self.path} holds updates that {head['strategy']} has not sent yet, and "
+                f"{job.strategy} would lose them; continue with train_{head['strategy']}.py, "
+                "or take the weights with --init-from"
             )
         numbers = {name: i for i, name in enumerate(self.parameter_names())} if template else {}
         params, states = dict(job.model.named_parameters()), {}

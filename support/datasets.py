@@ -79,7 +79,8 @@ def fetch(name: str, data_dir: Path) -> list[Path]:
                     download(address + file, folder / file)
     except (OSError, http.client.HTTPException) as error:
         raise ValueError(
-            f"--dataset {name}: the download failed ({error}). Put {', '.join(files)} from {address} into {folder}"
+            f"--dataset {name}: the download failed ({error}). "
+            f"Put {', '.join(files)} from {address} into {folder}"
         ) from None
     return [folder / file for file in files]
 
@@ -127,9 +128,8 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
 
         return folder.load(data_dir, args.image_size or 224, args.dataset_size)
     if name not in SOURCES:
-        raise ValueError(
-            f"--dataset {name} is unknown: use synthetic, fake, {', '.join(SOURCES)}, folder or FILE.py:function"
-        )
+        known = ", ".join(["synthetic", "fake", *SOURCES, "folder"])
+        raise ValueError(f"--dataset {name} is unknown: use {known} or FILE.py:function")
     paths, cifar = fetch(name, data_dir), name.startswith("cifar")
     reading = paths[0]
     try:

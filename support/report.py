@@ -136,18 +136,8 @@ def main_table(rows: list[Row]) -> str:
     done = [row for row in rows if row.results]
     alone = next((row["samples_per_second"] for row in done if row.name == ALONE), None)
     goal = min((max(top1 for _, top1 in row.curve) for row in done if row.curve), default=None)
-    head = [
-        "strategy",
-        "link",
-        "ranks",
-        "samples/s (spread)",
-        "speed-up",
-        "waiting",
-        "peak memory",
-        "optimizer",
-        "sent a step",
-        "top-1",
-    ]
+    head = ["strategy", "link", "ranks", "samples/s (spread)", "speed-up", "waiting", "peak memory"]
+    head += ["optimizer", "sent a step", "top-1"]
     cells = [[*head, f"time to {goal:.1f}%" if goal else "time to top-1"]]
     for row in rows:
         if not row.results:
@@ -193,7 +183,8 @@ def verdict(rows: list[Row]) -> list[str]:
         if rest and rest[-1].name not in close:
             slow = rest[-1]
             share = slow["wait_seconds"] / slow["step_seconds"]
-            line += f" {slow.name} sends {size(slow['bytes_sent_per_step'])} a step and waits for {share:.0%} of it."
+            sent = size(slow["bytes_sent_per_step"])
+            line += f" {slow.name} sends {sent} a step and waits for {share:.0%} of it."
         if alone and alone.spread[0] > best.spread[1]:
             line += " One process beats them all."
         lines.append(line)
@@ -201,13 +192,11 @@ def verdict(rows: list[Row]) -> list[str]:
         lean, *rest = sorted(done, key=lambda row: row["peak_memory_bytes"])
         least = lean["peak_memory_bytes"]
         if close := [row.name for row in rest if row["peak_memory_bytes"] <= MEMORY_MARGIN * least]:
-            lines.append(
-                f"The leanest is too close to call: {', '.join([lean.name, *close])}, near {size(least)} a rank."
-            )
+            names = ", ".join([lean.name, *close])
+            lines.append(f"The leanest is too close to call: {names}, near {size(least)} a rank.")
         else:
-            lines.append(
-                f"{lean.name} is leanest: {size(least)} a rank, against {size(rest[0]['peak_memory_bytes'])} for {rest[0].name}."
-            )
+            second = f"{size(rest[0]['peak_memory_bytes'])} for {rest[0].name}"
+            lines.append(f"{lean.name} is leanest: {size(least)} a rank, against {second}.")
     dense = next((row for row in done if row.name == "ddp" and row["bytes_sent_per_step"]), None)
     for row in (row for row in done if dense and row is not dense):
         assert dense is not None
@@ -243,18 +232,10 @@ def estimates(rows: list[Row]) -> list[str]:
     for row in (row for row in done if row.link != "none" and row.name in free):
         result = row.results[0] | {"step_seconds": free[row.name]["step_seconds"]}
         guess = estimate.step_seconds(result, result["world_size"], bits_per_second(row.link))
-        cells.append(
-            [
-                row.name,
-                row.link,
-                f"{guess:.3f}",
-                f"{row['step_seconds']:.3f}",
-                f"{guess / row['step_seconds'] - 1:+.0%}",
-            ]
-        )
-    return parts + (
-        ["The same model, against the shaped runs above:", table(cells)] if len(cells) > 1 else []
-    )
+        actual = row["step_seconds"]
+        cells.append([row.name, row.link, f"{guess:.3f}", f"{actual:.3f}", f"{guess / actual - 1:+.0%}"])
+    check = ["The same model, against the shaped runs above:", table(cells)]
+    return parts + check if len(cells) > 1 else parts
 
 
 def regressions(rows: list[Row], earlier: list[Row]) -> list[str]:
@@ -265,21 +246,17 @@ def regressions(rows: list[Row], earlier: list[Row]) -> list[str]:
     before = {key(row): row for row in earlier if row.results}
     pairs = [(before[key(row)], row) for row in rows if row.results and key(row) in before]
     if not any(new.name != ALONE for _, new in pairs):
-        raise ValueError(
-            "--baseline is of another job: none of its runs has this strategy, link, --nproc, device and --threads"
-        )
+        same = "strategy, link, --nproc, device and --threads"
+        raise ValueError(f"--baseline is of another job: none of its runs has this {same}")
     found = []
     for old, new in pairs:
         require_same_job(old.results[0]["args"], new.results[0]["args"], "--baseline", own=True)
         who = f"{new.name}, link {new.link}:"
+        speeds, memories = ((old[name], new[name]) for name in ("samples_per_second", "peak_memory_bytes"))
         if new.spread[1] < old.spread[0]:
-            found.append(
-                f"{who} speed fell from {old['samples_per_second']:,.1f} to {new['samples_per_second']:,.1f} samples/s."
-            )
-        if new["peak_memory_bytes"] > MEMORY_MARGIN * old["peak_memory_bytes"]:
-            found.append(
-                f"{who} memory grew from {size(old['peak_memory_bytes'])} to {size(new['peak_memory_bytes'])}."
-            )
+            found.append(f"{who} speed fell from {speeds[0]:,.1f} to {speeds[1]:,.1f} samples/s.")
+        if memories[1] > MEMORY_MARGIN * memories[0]:
+            found.append(f"{who} memory grew from {size(memories[0])} to {size(memories[1])}.")
         if old.top1 is not None and new.top1 is not None and new.top1 < old.top1 - ACCURACY_MARGIN:
             found.append(f"{who} top-1 dropped from {old.top1:.2f}% to {new.top1:.2f}%.")
     return found
@@ -297,7 +274,8 @@ def write(rows: list[Row], earlier: list[Row], out: Path) -> bool:
         )
         parts.insert(1, plain(f"{job}, {result['steps']} steps. {machine}."))
         parts += [
-            "The spread is over the repeats, or for one run the quartiles of its steps. Memory is the worst rank's.",
+            "The spread is over the repeats, or for one run the quartiles of its steps. "
+            "Memory is the worst rank's.",
             "## Verdict",
             "\n".join(f"- {line}" for line in verdict(rows)),
             *estimates(rows),

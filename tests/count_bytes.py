@@ -27,20 +27,8 @@ for strategy in STRATEGIES:
     counts.clear()
     out = Path(sys.argv[1], strategy)
     own = ["--compress-ratio", 0.1, "--compress-warmup-epochs", 0] if strategy == "dgc" else []
-    run_main(
-        strategy,
-        "--dataset",
-        "fake",
-        "--max-steps",
-        25,
-        "--image-size",
-        16,
-        "--device",
-        "cpu",
-        "--out",
-        out,
-        *own,
-    )
+    job = ["--dataset", "fake", "--max-steps", 25, "--image-size", 16, "--device", "cpu"]
+    run_main(strategy, *job, *own, "--out", out)
     dist.all_reduce(mean := torch.tensor((counts[24] - counts[4]) / 20 / dist.get_world_size()))
     if dist.get_rank() == 0:
         reported = json.loads((out / "result.json").read_text())["bytes_sent_per_step"]

@@ -16,18 +16,8 @@ USER = ROOT / "tests" / "user_job.py"
 STARTED = []  # launchers, which a failed test must not leave behind
 STRATEGIES = ["ddp", "oss", "pipeline", "dgc"]
 TINY = ["--dataset-size", 96, "--batch-size", 16, "--image-size", 8, "--epochs", 2, "--device", "cpu"]
-TABLE = [
-    "--dataset",
-    f"{USER}:table",
-    "--model",
-    f"{USER}:mlp",
-    "--batch-size",
-    22,
-    "--epochs",
-    2,
-    "--device",
-    "cpu",
-]
+TABLE = ["--dataset", f"{USER}:table", "--model", f"{USER}:mlp", "--batch-size", 22, "--epochs", 2]
+TABLE += ["--device", "cpu"]
 
 
 def read_run(out, printed=""):
@@ -86,11 +76,8 @@ class Torchrun:
     def __init__(self, folder, size, strategy, *flags, launcher=("--standalone",), environment=()):
         self.log = Path(folder) / f"log-{time.monotonic_ns()}"
         self.log.touch()
-        arguments = [
-            "--start-method=fork",
-            "--run-path",
-            *torchrun_command(size, strategy, *flags, launcher=launcher)[3:],
-        ]
+        arguments = ["--start-method=fork", "--run-path"]
+        arguments += [*torchrun_command(size, strategy, *flags, launcher=launcher)[3:]]
         self.process = CONTEXT.Process(target=_launch, args=(arguments, self.log, folder, dict(environment)))
         self.process.start()
         STARTED.append(self.process)

@@ -28,17 +28,8 @@ def figures(run):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("stops", [[3, 7], [5]])
 def test_resume_is_bit_identical(train, strategy, stops):
-    flags = [
-        *NOISY,
-        "--precision",
-        "fp16",
-        "--loss",
-        f"{USER}:overflowing",
-        "--lr",
-        0.002,
-        "--num-workers",
-        len(stops) - 1,
-    ]
+    flags = [*NOISY, "--precision", "fp16", "--loss", f"{USER}:overflowing", "--lr", 0.002]
+    flags += ["--num-workers", len(stops) - 1]
     flags += {"dgc": ["--compress-warmup-epochs", 1.6], "oss": ["--optimizer", "adamw"]}.get(strategy, [])
     fixed = ["--balance", "1,1,5"] if strategy == "pipeline" else []  # no measurement would give it
     whole = train(strategy, 3, "whole", *flags, *fixed)
@@ -68,20 +59,8 @@ def test_resume_under_any_strategy_and_size(train, optimizer):
 
 
 def test_channels_last_state_moves_between_strategies(train):
-    flags = [
-        "--dataset-size",
-        32,
-        "--batch-size",
-        8,
-        "--image-size",
-        8,
-        "--epochs",
-        1,
-        "--micro-batches",
-        1,
-        "--device",
-        "cpu",
-    ]
+    flags = ["--dataset-size", 32, "--batch-size", 8, "--image-size", 8, "--epochs", 1, "--micro-batches", 1]
+    flags += ["--device", "cpu"]
     for stop, strategy in enumerate(["oss", "pipeline", "ddp", "oss"], 1):
         run = train(strategy, 1, "run", *flags, "--resume", "--max-steps", stop)
     assert_same(run.weights, train("ddp", 1, "whole", *flags).weights, 1e-5)

@@ -129,18 +129,8 @@ def test_four_ranks_download_once_and_outwait_the_timeout(server, tmp_path, work
         "    def __getitem__(self, i): return self.part.images[i].float(), self.part.labels[i]\n"
     )
     server.delay, server.files = (8, server.files) if works else (0, {})
-    flags = [
-        "--dataset",
-        "mirror.py:load",
-        "--batch-size",
-        8,
-        "--max-steps",
-        1,
-        "--timeout",
-        6,
-        "--device",
-        "cpu",
-    ]
+    flags = ["--dataset", "mirror.py:load", "--batch-size", 8, "--max-steps", 1, "--timeout", 6]
+    flags += ["--device", "cpu"]
     code, output = Torchrun(tmp_path, 4, "ddp", *flags, environment={"no_proxy": "127.0.0.1"}).wait()
     assert (code == 0) == works and len(server.requests) == 1, output
     assert output.count("error: --dataset cifar10: the download failed (HTTP Error 404") == (not works)

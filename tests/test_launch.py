@@ -28,17 +28,8 @@ from jobs import (
 from support import compare
 
 NOISY = [*TABLE, "--dataset", f"{USER}:slow_data", "--model", f"{USER}:stateful", "--threads", 1]
-FAULTY = [
-    *TABLE,
-    "--model",
-    f"{USER}:stateful",
-    "--loss",
-    f"{USER}:faulty",
-    "--micro-batches",
-    1,
-    "--threads",
-    1,
-]
+FAULTY = [*TABLE, "--model", f"{USER}:stateful", "--loss", f"{USER}:faulty", "--micro-batches", 1]
+FAULTY += ["--threads", 1]
 needs_links = pytest.mark.skipif(compare.link_problem() is not None, reason="no network namespaces")
 
 
@@ -155,16 +146,8 @@ class Cluster:
         meet += ["--rdzv-endpoint=10.77.0.2:29400", f"--local-addr=10.77.0.{machine + 2}"]
         meet += [f"--rdzv-conf=is_host={int(machine == 0)},last_call_timeout=3,keep_alive_interval=1"]
         meet += ["--start-method=fork", "--run-path"]
-        enter = [
-            "nsenter",
-            "-t",
-            str(self.hub.pid),
-            "-U",
-            "-n",
-            "-m",
-            "--preserve-credentials",
-            f"--wd={home}",
-        ]
+        enter = ["nsenter", "-t", str(self.hub.pid), "-U", "-n", "-m"]
+        enter += ["--preserve-credentials", f"--wd={home}"]
         command = [*enter, *compare.LINK, "host", *torchrun_command(1, "oss", *flags, launcher=meet)]
         environment = {
             "RANK": str(machine),

@@ -121,19 +121,8 @@ def test_an_untraceable_model_gets_the_remedy():
 
 @pytest.mark.parametrize("name", ["amoebanet-d:3,16", "resnet18", "mnasnet0_5"])
 def test_the_pipeline_writes_the_model_of_one_process(train, name):
-    flags = [
-        *TINY,
-        "--model",
-        name,
-        "--image-size",
-        32,
-        "--dataset-size",
-        16,
-        "--micro-batches",
-        2,
-        "--epochs",
-        1,
-    ]
+    flags = [*TINY, "--model", name, "--image-size", 32, "--dataset-size", 16, "--micro-batches", 2]
+    flags += ["--epochs", 1]
     piped = train("pipeline", 3, "piped", *flags, "--schedule", "zero-bubble", "--balance", "size")
     if name != "mnasnet0_5":  # it has dropout; it is here as it loads only with its version mark
         assert_same(piped.weights, train("ddp", 1, "alone", *flags).weights, 1e-5)

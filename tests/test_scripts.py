@@ -168,19 +168,8 @@ def test_fine_tuning_replaces_the_head_alone(train, ranks, tmp_path):
 
 
 def test_auxiliary_outputs_train(train):
-    flags = [
-        *TINY,
-        "--model",
-        "googlenet",
-        "--image-size",
-        32,
-        "--dataset-size",
-        8,
-        "--batch-size",
-        8,
-        "--epochs",
-        1,
-    ]
+    flags = [*TINY, "--model", "googlenet", "--image-size", 32, "--dataset-size", 8, "--batch-size", 8]
+    flags += ["--epochs", 1]
     run = train("pipeline", 2, "run", *flags, "--micro-batches", 2, "--weight-decay", 0, "--balance", "30,34")
     assert run.steps[0]["loss"] == pytest.approx(1.6 * math.log(10), rel=0.05)
     assert run.weights["aux1.conv.bn.bias"].any()
@@ -290,18 +279,8 @@ def recipes():
 
 @pytest.mark.parametrize(("strategy", "flags"), recipes())
 def test_each_documented_recipe_runs(ranks, tmp_path, strategy, flags):
-    small = [
-        "--dataset",
-        "synthetic",
-        "--dataset-size",
-        8,
-        "--image-size",
-        32,
-        "--batch-size",
-        8,
-        "--max-steps",
-        2,
-    ]
+    small = ["--dataset", "synthetic", "--dataset-size", 8, "--image-size", 32, "--batch-size", 8]
+    small += ["--max-steps", 2]
     small += ["--micro-batches", 2, "--device", "cpu", "--out", tmp_path]
     small += ["--model", "amoebanet-d:3,16"] if "amoebanet" in flags else []
     ranks(2)(run_main, strategy, *shlex.split(flags), *small)
