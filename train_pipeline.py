@@ -477,12 +477,12 @@ class _Run:
         self.outgoing: Any = None
         self.sending: deque[list[Any]] = deque()
         self.held: dict[int, tuple[Any, Callable[[], Any]]] = {}  # inputs; how to get the outputs
-        self.postponed: dict[int, list[Callable[[], None]]] = {}
+        self.postponed: dict[int, list[Callable[[], None]]] = {i: [] for k, i in self.actions if k == "G"}
+        self.terms: dict[Any, list[Any]] = {}
         self.results: list[Any] = []
         self.loss = torch.zeros((), dtype=torch.float64, device=pipe.device)
 
     def execute(self) -> None:
-        self.postponed = {i: [] for kind, i in self.actions if kind == "G"}
         for action, i in self.actions:
             match action.split():
                 case ["receive", kind]:
@@ -516,7 +516,7 @@ class _Run:
                 self.results.append(outputs)
 
     def call(self, inputs: Any, i: int | None) -> Any:
-        with _PostponeWeightGradients(self.postponed[i]) if i in self.postponed else nullcontext():
+        with _Postpone(self.postponed[i], self.terms) if i in self.postponed else nullcontext():
             return self.pipe.module(_map(Tensor.clone, inputs))  # a first layer may work in place
 
     def replay(self, inputs: Any, i: int) -> Callable[[], Any]:
@@ -614,14 +614,16 @@ class _Run:
                 work.wait()
 
 
-class _PostponeWeightGradients(torch.overrides.TorchFunctionMode):
+class _Postpone(torch.overrides.TorchFunctionMode):
     """Takes convolution and linear weights out of the graph, and queues their gradients instead.
 
-    Backward then computes everything else, once, and each use of a weight adds its own term.
+    Backward then computes everything else, once, and each use of a weight adds its own term. A
+    weight that far outweighs its activations costs about the same for one micro-batch as for
+    several, so its first term takes along all that wait in `terms`.
     """
 
-    def __init__(self, queue: list[Callable[[], None]]) -> None:
-        self.queue = queue
+    def __init__(self, queue: list[Callable[[], None]], terms: dict[Any, list[Any]]) -> None:
+        self.queue, self.terms = queue, terms
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         linear = func is nn.functional.linear
@@ -636,26 +638,33 @@ class _PostponeWeightGradients(torch.overrides.TorchFunctionMode):
         # The hook goes on a real tensor: on a view, an in-place operation would drop it.
         rows = inputs.reshape(-1, inputs.shape[-1]) if linear else inputs
         outputs = func(rows, weight.detach(), *rest)
-        kept = [rows.detach().to(outputs.dtype)]
-        version, queue = kept[0]._version, self.queue
+        kept, queue, terms = rows.detach().to(outputs.dtype), self.queue, self.terms
+        version, heavy = kept._version, weight.numel() > 4 * (rows.numel() + outputs.numel())
+        key = (id(weight), repr(rest[1:]), kept.shape[1:], kept.dtype) if heavy else object()
 
-        def weight_gradient(saved: Tensor, grad: Tensor) -> None:
-            if saved._version != version:
+        def weight_gradient(waiting: list[Any]) -> None:
+            if not waiting:  # an earlier term took this one along
+                return
+            saved, grads, versions = zip(*terms.pop(key), strict=True)
+            waiting.clear()
+            if versions != tuple(tensor._version for tensor in saved):
                 raise RuntimeError("a layer's input was changed in place before its backward")
+            x, grad = (torch.cat(pieces) if pieces[1:] else pieces[0] for pieces in (saved, grads))
             if linear:
-                result = grad.T @ saved
+                result = grad.T @ x
             else:
                 _, stride, padding, dilation, groups = rest
                 spread = [[n] if isinstance(n, int) else n for n in (stride, padding, dilation)]
                 result = torch.ops.aten.convolution_backward(
-                    grad, saved, weight.detach().to(grad.dtype), None, *spread,
+                    grad, x, weight.detach().to(grad.dtype), None, *spread,
                     False, [0], groups, [False, True, False],
                 )[1]  # fmt: skip
             weight.backward(result.to(weight.dtype))
 
         def enqueue(grad: Tensor | None) -> None:
             if grad is not None:
-                queue.append(functools.partial(weight_gradient, kept[0], grad))
+                terms.setdefault(key, []).append((kept, grad, version))
+                queue.append(functools.partial(weight_gradient, terms[key]))
 
         outputs.register_hook(enqueue)
         return outputs.view(*inputs.shape[:-1], -1) if linear else outputs

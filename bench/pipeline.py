@@ -37,7 +37,9 @@ class Stage(nn.Module):
         self.layers, self.first = nn.Sequential(*layers), first
 
     def forward(self, *values):
-        return self.layers(values[0] if self.first else values)
+        outputs = self.layers(values[0] if self.first else values)
+        # Its split backward detaches outputs in place, which a ReLU's own result does not survive.
+        return tuple(map(torch.clone, outputs)) if isinstance(outputs, tuple) else outputs
 
 
 def peer(schedule, cuts, device, inputs, targets):

@@ -316,6 +316,28 @@ def test_zero_bubble_postpones_work_and_does_none_twice(ranks):
     assert total == plain and 0.25 * total < late < 0.34 * total
 
 
+def heavy_weights(count):
+    def build():
+        torch.manual_seed(0)
+        convolutions = [nn.Conv2d(2, 40, 4), nn.Conv2d(40, 40, 1), nn.Flatten()]
+        return nn.Sequential(*convolutions, nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 4)).double()
+
+    balance = [1, 5] if dist.get_world_size() == 2 else [1, 2, 3]
+    pipe = Pipeline(build(), None, micro_batches=count, schedule="zero-bubble", balance=balance)
+    reference, (inputs, targets), terms = build(), batch(9), []
+    if pipe.last:
+        pipe.module[-3].weight.register_hook(terms.append)
+    pipe.train_step(inputs, targets, cross_entropy)
+    cross_entropy(reference(inputs), targets).backward()
+    assert_gradients(pipe, reference)
+    return len(terms)
+
+
+@pytest.mark.parametrize(("size", "count", "joined"), [(2, 4, 2), (2, 5, 3), (3, 6, 2)])
+def test_heavy_weights_take_several_micro_batches_at_once(ranks, size, count, joined):
+    assert ranks(size)(heavy_weights, count)[-1] == joined
+
+
 def half_precision_and_overflow(schedule):
     model, (inputs, targets) = layers().float(), batch(8)
     reference, inputs = copy.deepcopy(model), inputs.float()
