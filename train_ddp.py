@@ -34,7 +34,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
+BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
 
 
 class AllReduceOptimizer(Optimizer):
@@ -120,25 +120,28 @@ class AllReduceOptimizer(Optimizer):
         assert self._works is not None
         self._unused.update(param for param in bucket if param.grad is None)
         pieces = [_flat_gradient(param) for param in bucket]
+        if bucket is self._buckets[-1]:  # it also says which parameters this rank used
+            used = torch.tensor([param not in self._unused for param in self._bucket_of])
+            pieces.append(used.to(pieces[0], non_blocking=True))
         flat = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).div_(self.world_size)
-        for param, piece in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
-            strides = torch.empty_like(param, device="meta").stride()
-            param.grad = self._views[param] = piece.as_strided(param.shape, strides)
+        start = flat.storage_offset()
+        for param in bucket:
+            dense = param if param.is_contiguous() else torch.empty_like(param, device="meta")
+            param.grad = self._views[param] = flat.as_strided(param.shape, dense.stride(), start)
+            start += param.numel()
         self._flats.append(flat)
         self._works.append(dist.all_reduce(flat, group=self.group, async_op=True))
         self.bytes_sent += 2 * flat.nbytes * (self.world_size - 1) / self.world_size
 
     def _finish(self) -> None:
         """Send the buckets that backward left incomplete, and wait for all."""
-        assert self._works is not None
         for bucket in self._buckets[len(self._flats) :]:
             self._launch(bucket)
-        used = torch.tensor([True] + [param not in self._unused for param in self._views])
-        used = used.to(self._params[0].device, torch.uint8, non_blocking=True)
-        self._works.append(dist.all_reduce(used, dist.ReduceOp.MAX, self.group, async_op=True))
         self._wait()
+        if self._flats:
+            self._flats[-1], used = self._flats[-1].tensor_split([-len(self._bucket_of)])
         if self._unused:  # no gradient on any rank is None, not zero: weight decay must skip it
-            for param, anywhere in zip(list(self._views), used[1:].tolist(), strict=True):
+            for param, anywhere in zip(self._bucket_of, used.tolist(), strict=True):
                 if not anywhere:
                     param.grad = None
                     del self._views[param]
@@ -213,7 +216,7 @@ def _make_buckets(params: list[Tensor]) -> list[list[Tensor]]:
     for param in sorted((p for p in params if p.requires_grad), key=lambda p: p.dim() > 1):
         last = buckets[-1][-1] if buckets else param
         if not buckets or param.nbytes > room or (param.dtype, param.device) != (last.dtype, last.device):
-            room = min(BUCKET_BYTES["cpu" if param.is_cpu else "cuda"], 1 << 18 + len(buckets))
+            room = min(BUCKET_BYTES["cpu" if param.is_cpu else "cuda"], 1 << 19 + 2 * len(buckets))
             buckets.append([])
         buckets[-1].append(param)
         room -= param.nbytes
@@ -226,8 +229,9 @@ def _flat_gradient(param: Tensor) -> Tensor:
         return param.new_zeros(param.numel())
     if param.grad.is_sparse:
         raise ValueError("sparse gradients are not supported: build the layer with sparse=False")
-    order = sorted(range(param.dim()), key=param.stride, reverse=True)
-    return param.grad.permute(order).contiguous().view(-1)
+    if param.is_contiguous():
+        return param.grad.ravel()
+    return param.grad.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
 
 
 # ---------------------------------------- The program ----------------------------------------

@@ -42,7 +42,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
 
-BLOCK = 32  # entries that exact selection ranks by their maximum
+BLOCK = 64  # entries that exact selection ranks by their maximum
+MESSAGE_ENTRIES = 1 << 22  # a larger model sends up to three messages, each while it ranks the next
 WARMUP_PHASES = 4
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
 
@@ -53,20 +54,23 @@ class Stack(NamedTuple):
     group: int
     params: list[Tensor]
     start: int  # in the flat buffers
+    stop: int
     width: int  # a row's length, padded to whole blocks
 
 
-def select_exact(rows: Tensor, k: int) -> Tensor:
+def select_exact(rows: Tensor, k: int, block: int = BLOCK) -> Tensor:
     """The positions of the k largest magnitudes in each row."""
-    if 2 * k * BLOCK > rows.shape[1]:
+    if block == 1:
         return rows.abs().topk(k, sorted=False).indices
-    # The k largest entries lie in the k blocks with the largest maxima, so rank those alone.
-    blocks = rows.view(len(rows), -1, BLOCK)
+    if 2 * k * block > rows.shape[1] or rows.shape[1] % block:
+        return select_exact(rows, k, block // 8)
+    # The k largest entries lie in the k blocks with the largest maxima, so search those alone.
+    blocks = rows.view(len(rows), -1, block)
     best = torch.maximum(blocks.amax(2), blocks.amin(2).neg_()).topk(k, sorted=False).indices
     first = torch.arange(len(rows), device=rows.device)[:, None] * blocks.shape[1]
-    candidates = blocks.view(-1, BLOCK).index_select(0, (best + first).view(-1))
-    chosen = candidates.view(len(rows), -1).abs_().topk(k, sorted=False).indices
-    return best.gather(1, chosen // BLOCK) * BLOCK + chosen % BLOCK
+    candidates = blocks.view(-1, block).index_select(0, (best + first).view(-1))
+    chosen = select_exact(candidates.view(len(rows), -1), k, block // 8)
+    return best.gather(1, chosen // block) * block + chosen % block
 
 
 def select_sampled(rows: Tensor, k: int, sample_ratio: float, seed: int) -> Tensor:
@@ -158,21 +162,21 @@ class DGCOptimizer(Optimizer):
         for param in self._all_params():
             dist.broadcast(value := param.contiguous(), group=self.group, group_src=0)
             param.copy_(value)
-        self._stacks: list[Stack] = []
-        size = 0
+        stacks, size = [], 0
         for i, settings in enumerate(self.param_groups):
             params = [p for p in settings["params"] if p.requires_grad and p.dim() > 1 and p.numel()]
-            params = sorted(params, key=Tensor.numel) if self.compress_ratio < 1 else []
+            params = sorted(params, key=Tensor.numel, reverse=True) if self.compress_ratio < 1 else []
             for numel, same in itertools.groupby(params, Tensor.numel):
-                stack = Stack(i, list(same), size, math.ceil(numel / BLOCK) * BLOCK)
-                self._stacks.append(stack)
-                size += len(stack.params) * stack.width
+                rows, width = list(same), math.ceil(numel / BLOCK) * BLOCK
+                stacks.append(Stack(i, rows, size, size := size + len(rows) * width, width))
+        entries = max(MESSAGE_ENTRIES, size // 3 + 1)
+        self._messages = [list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // entries)]
         # One spare entry, always zero, is where the padding of a short payload points.
         first = self._params[0]
         self._weights, self._velocity, self._residual = (first.new_zeros(size + 1) for _ in range(3))
-        zeros = first.new_zeros(max((stack.width for stack in self._stacks), default=0))
+        zeros = first.new_zeros(max((stack.width for stack in stacks), default=0))
         self._zero_grads: dict[Tensor, Tensor] = {}
-        for stack in self._stacks:
+        for stack in stacks:
             for row, param in enumerate(stack.params):
                 start = stack.start + row * stack.width
                 param.data = _shaped(self._weights[start:], param).copy_(param)
@@ -183,6 +187,7 @@ class DGCOptimizer(Optimizer):
             self.state[param]["momentum_buffer"] = torch.zeros_like(param)
         self._dense = [param for param in self._params if param not in self._zero_grads]
         self._addresses = [param.data_ptr() for param in self._params]
+        self._decaying = False  # until then the compressed tensors' momentum buffers are zero
 
     @property
     def ratio(self) -> float:
@@ -203,14 +208,17 @@ class DGCOptimizer(Optimizer):
         self.step_skipped = grads is None
         if grads is None:
             return loss
-        self._accumulate(grads, scale)
-        apply_sparse = self._send(grads)
-        # While the payload travels: plain SGD for the dense tensors, weight decay for the rest.
+        arrivals = [self._send(stacks, grads, scale) for stacks in self._messages]
+        # While the payloads travel: plain SGD for the dense tensors, weight decay for the rest.
+        self._decaying |= any(settings["weight_decay"] for settings in self.param_groups)
         for settings in self.param_groups:
-            params = [param for param in settings["params"] if param in grads]
+            params = [
+                p for p in settings["params"] if p in grads and (self._decaying or p not in self._zero_grads)
+            ]
             buffers = [self.state[param]["momentum_buffer"] for param in params]
             _sgd(params, [grads[param] for param in params], buffers, settings)
-        apply_sparse()
+        for apply in arrivals:
+            apply()
         torch.autograd.graph.increment_version(self._params)
         self.steps += 1
         return loss
@@ -242,19 +250,18 @@ class DGCOptimizer(Optimizer):
         grads |= self._zero_grads
         return None if overflows else {p: grads[p] for p, n in zip(self._params, users, strict=True) if n}
 
-    def _accumulate(self, used: dict[Tensor, Tensor], scale: float) -> None:
+    def _accumulate(self, stack: Stack, used: dict[Tensor, Tensor], scale: float) -> None:
         """Momentum correction. It is an SGD step of rate -1 on the residual, in one fused pass."""
-        for settings in self.param_groups:
-            params = [p for p in settings["params"] if p in used and p in self._zero_grads]
-            grads = [used[p] if p.grad is None else _shaped(_flat(p.grad, p), p) for p in params]
-            residuals = [self.state[param]["residual"] for param in params]
-            velocities = [self.state[param]["velocity"] for param in params]
-            _sgd(residuals, grads, velocities, settings | {"lr": -1.0, "weight_decay": 0.0}, scale)
+        params = [param for param in stack.params if param in used]
+        grads = [used[p] if p.grad is None else _shaped(_flat(p.grad, p), p) for p in params]
+        residuals, velocities = ([self.state[p][key] for p in params] for key in ("residual", "velocity"))
+        settings = self.param_groups[stack.group] | {"lr": -1.0, "weight_decay": 0.0}
+        _sgd(residuals, grads, velocities, settings, scale)
 
     def _select(self, stack: Stack, used: dict[Tensor, Tensor]) -> Tensor:
         """The flat positions that this rank sends from a stack."""
         size, count = stack.params[0].numel(), len(stack.params)
-        rows = self._residual[stack.start :][: count * stack.width].view(count, -1)
+        rows = self._residual[stack.start : stack.stop].view(count, -1)
         k = math.ceil(round(size * self.ratio, 9))  # 3000 * 0.001 must not round up to 4
         starts = stack.start + stack.width * torch.arange(count, device=rows.device)[:, None]
         if self.selection == "exact":
@@ -265,9 +272,12 @@ class DGCOptimizer(Optimizer):
         sending = [row for row, param in enumerate(stack.params) if param in used]
         return (chosen if len(sending) == count else chosen[sending]).view(-1)
 
-    def _send(self, used: dict[Tensor, Tensor]) -> Callable[[], None]:
-        """Take the largest entries out and start to send them. Returns the call that applies all."""
-        chosen = [self._select(stack, used) for stack in self._stacks]
+    def _send(self, stacks: list[Stack], used: dict[Tensor, Tensor], scale: float) -> Callable[[], None]:
+        """Add the gradients, and start to send the largest entries. Returns the call that applies all."""
+        chosen = []
+        for stack in stacks:
+            self._accumulate(stack, used, scale)
+            chosen.append(self._select(stack, used))
         if not any(len(positions) for positions in chosen):
             return lambda: None
         indices = torch.cat(chosen)
@@ -277,19 +287,20 @@ class DGCOptimizer(Optimizer):
         self._residual[indices] = kept - values  # zero, or the rounding error
         if self.momentum_masking:
             self._velocity.index_fill_(0, indices, 0)
-        rates = [-self.param_groups[stack.group]["lr"] / self.world_size for stack in self._stacks]
+        rates = [-self.param_groups[stack.group]["lr"] / self.world_size for stack in stacks]
 
         wire = [indices.int() if len(self._weights) < 2**31 else indices, values]
         sizes = [tensor.nbytes for tensor in wire]
-        if self.world_size * sum(sizes) > 2 * self._weights.nbytes:  # a dense exchange is cheaper
-            total = torch.zeros_like(self._weights).index_put_((indices,), values.to(kept.dtype))
+        start, stop = stacks[0].start, stacks[-1].stop
+        if self.world_size * sum(sizes) > 2 * self._weights[start:stop].nbytes:  # dense is cheaper
+            total = kept.new_zeros(stop - start + 1)
+            total[indices.clamp(max=stop) - start] = values.to(kept.dtype)
             work = self._all_reduce(total)
 
             def apply_dense() -> None:
                 self._await(work)
-                for stack, rate in zip(self._stacks, rates, strict=True):
-                    span = slice(stack.start, stack.start + len(stack.params) * stack.width)
-                    self._weights[span].add_(total[span], alpha=rate)
+                for (_, _, low, high, _), rate in zip(stacks, rates, strict=True):
+                    self._weights[low:high].add_(total[low - start : high - start], alpha=rate)
 
             return apply_dense
 
@@ -372,7 +383,7 @@ class DGCOptimizer(Optimizer):
             raise ValueError("this state has unsent residuals: keep compress_ratio below 1")
         own = self.state
         super().load_state_dict({"state": {}, "param_groups": groups})
-        self.state, self.steps = own, steps
+        self.state, self.steps, self._decaying = own, steps, True
         numbers = [number for settings in groups for number in settings["params"]]
         for number, param in zip(numbers, self._all_params(), strict=True):
             for key, value in own.get(param, {}).items():
@@ -389,7 +400,7 @@ class DGCOptimizer(Optimizer):
                 value.copy_(mine)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_stacks"):
+        if hasattr(self, "_messages"):
             raise RuntimeError("the layout is fixed: build a new DGCOptimizer with all groups")
         super().add_param_group(param_group)
 
@@ -431,13 +442,15 @@ def _sgd(
 
 def _shaped(flat: Tensor, param: Tensor) -> Tensor:
     """A view of the start of `flat` with the parameter's shape and memory order."""
-    return flat.as_strided(param.shape, torch.empty_like(param, device="meta").stride())
+    dense = param if param.is_contiguous() else torch.empty_like(param, device="meta")
+    return flat.as_strided(param.shape, dense.stride())
 
 
 def _flat(tensor: Tensor, param: Tensor) -> Tensor:
     """The elements of `tensor` in the parameter's memory order."""
-    order = sorted(range(param.dim()), key=param.stride, reverse=True)
-    return tensor.permute(order).contiguous().view(-1)
+    if param.is_contiguous():
+        return tensor.ravel()
+    return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
 
 
 def _stamp(grad: Tensor | None) -> tuple[int, int] | None:

@@ -499,8 +499,9 @@ def _flat(tensor: Tensor, param: Tensor) -> Tensor:
     """The elements of `tensor` in the parameter's memory order."""
     if tensor.is_sparse:
         raise ValueError("sparse gradients are not supported: build the layer with sparse=False")
-    order = sorted(range(param.dim()), key=param.stride, reverse=True)
-    return tensor.permute(order).contiguous().view(-1)
+    if param.is_contiguous():
+        return tensor.ravel()
+    return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
 
 
 def _stamp(grad: Tensor | None) -> tuple[int, int] | None:

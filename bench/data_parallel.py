@@ -18,7 +18,7 @@ from train_dgc import DGCOptimizer
 from train_oss import ShardedOptimizer
 
 ADAM = {"lr": 1e-3, "fused": True}
-SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4, "fused": True}
+SGD = {"lr": 0.01, "momentum": 0.9, "fused": True}
 
 
 def wrap(model, megabytes):
@@ -94,6 +94,7 @@ RACES = {
     "dgc": {
         "ours": partial(ours, cls=DGCOptimizer),
         "ours, half values": partial(ours, cls=DGCOptimizer, half_values=True),
+        "ours, with weight decay": partial(ours, cls=DGCOptimizer, weight_decay=1e-4),
         # In one bucket: with several, its chained collectives can deadlock gloo.
         "PowerSGD, rank 1": partial(hooked, hook="powersgd", megabytes=100),
     },

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import defaultdict
+from unittest import mock
 
 import pytest
 import torch
@@ -90,6 +91,32 @@ def transcription(ratio=0.05, warmup=0, nesterov=False, masking=True, half=False
 )
 def test_equals_the_equations(ranks, size, options):
     ranks(size)(transcription, **options)
+
+
+def in_three_messages(**options):
+    with mock.patch("train_dgc.MESSAGE_ENTRIES", 1):
+        assert len(pair(DGCOptimizer)[1]._messages) > 1
+        transcription(**options)
+
+
+@pytest.mark.parametrize("options", [{"half": True}, {"ratio": 0.9}], ids=str)
+def test_a_large_models_several_messages_equal_the_equations(ranks, options):
+    ranks(3)(in_three_messages, **options)
+
+
+def decay_switched_off():
+    """Weight decay that has stopped still coasts on its momentum."""
+    ours, plain = (nn.Parameter(torch.ones(4, 4)) for _ in range(2))
+    for weight, cls in (ours, DGCOptimizer), (plain, torch.optim.SGD):
+        optimizer = cls([weight], lr=0.1, momentum=0.9)
+        for optimizer.param_groups[0]["weight_decay"] in 0, 0.5, 0, 0:
+            (0 * weight).sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours, plain)
+
+
+def test_weight_decay_can_come_and_go(ranks):
+    ranks(2)(decay_switched_off)
 
 
 def ratio_one(nesterov):
