@@ -6,6 +6,7 @@ With one script this is a whole program. `support/` adds named data, models and 
 from __future__ import annotations
 
 import argparse
+import array
 import copy
 import ctypes
 import importlib
@@ -693,7 +694,9 @@ class Job:
         if self.checkpoints and not args.evaluate:
             self.checkpoints.claim()
         self.elapsed = next((line["elapsed"] for line in reversed(self.history)), 0.0)
-        self.timings: list[Tensor] = []  # a step's seconds in all, for data and waiting; bytes sent
+        # For each step and rank: seconds in all, for data and waiting; bytes sent. Small tensors
+        # that last would pin the heap between the large ones, and memory would creep up.
+        self.timings = array.array("d")
         self.timeline: list[tuple[str, float, float]] = []
         self.scores: dict[str, Any] | None = None
         self.scored_at, self.shown, self.peak_memory = -1, time.monotonic(), 0
@@ -817,13 +820,13 @@ class Job:
         self.stopping = int(facts[:, 4].max())
         if self.rank:
             return
-        self.timings.append(facts[:, :4])
+        self.timings.extend(facts[:, :4].flatten().tolist())
         seconds, (loss, top1, _, count) = facts[:, 0].max().item(), facts[:, 5:].sum(0).tolist()
         self.elapsed += seconds
         self.log(line | {"loss": loss / count, "top1": 100 * top1 / count, "seconds": seconds})
         if time.monotonic() - self.shown > (0.2 if (terminal := sys.stdout.isatty()) else 10):
             self.shown = time.monotonic()
-            pace = statistics.median(timing[:, 0].max().item() for timing in self.timings[-20:])
+            pace = statistics.median(past["seconds"] for past in self.history[-20:] if "seconds" in past)
             left = timedelta(seconds=round(pace * (self.last_step - line["step"])))
             text = f"step {line['step']}/{self.last_step}  loss {loss / count:.4f}"
             self.say(f"{text}  {count / pace:,.0f} samples/s  {left} left", end="" if terminal else "\n")
@@ -927,7 +930,7 @@ class Job:
                 "strategy": self.strategy,
                 "world_size": self.world_size,
                 "steps": self.step,
-                **summarize_timings(self.timings, self.args),
+                **summarize_timings(np.reshape(self.timings, (-1, self.world_size, 4)), self.args),
                 "peak_memory_bytes": max(memory),
                 "optimizer_state_bytes": max(state),
                 "weight_bytes": self.weight_bytes,
@@ -955,10 +958,10 @@ SUMMARY = (
 )
 
 
-def summarize_timings(timings: list[Tensor], args: argparse.Namespace) -> dict[str, Any]:
-    if not timings:
+def summarize_timings(timings: np.ndarray, args: argparse.Namespace) -> dict[str, Any]:
+    if not len(timings):
         return dict.fromkeys(["samples_per_second", "step_seconds", "bytes_sent_per_step"])
-    steps = torch.stack(timings[min(args.skip_steps, len(timings) // 2) :]).numpy()
+    steps = timings[min(args.skip_steps, len(timings) // 2) :]
     total, data, wait, sent = steps.transpose(2, 0, 1)  # each is steps by ranks
     fast, median, slow = np.quantile(total.max(1), [0.25, 0.5, 0.75]).tolist()
     split = {"data_seconds": data, "compute_seconds": total - data - wait, "wait_seconds": wait}

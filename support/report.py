@@ -201,7 +201,8 @@ def verdict(rows: list[Row]) -> list[str]:
     for row in (row for row in done if dense and row is not dense):
         assert dense is not None
         costs = [f"{row['peak_memory_bytes'] / dense['peak_memory_bytes']:.2f} times the memory"]
-        costs.append(f"{100 * row['bytes_sent_per_step'] / dense['bytes_sent_per_step']:.3g}% of the traffic")
+        traffic = row["bytes_sent_per_step"] / dense["bytes_sent_per_step"]
+        costs.append(f"{traffic:.2f} times the traffic" if traffic > 0.5 else f"{traffic:.2%} of the traffic")
         if row.top1 is not None and dense.top1 is not None:
             costs.append(f"{row.top1 - dense.top1:+.2f} points of top-1")
         lines.append(f"Against ddp, {row.name} has {', '.join(costs)}.")
