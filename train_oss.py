@@ -42,7 +42,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
-BUCKETS_IN_FLIGHT = 16  # bounds the memory of the receive buffers
+BUCKETS_IN_FLIGHT = 6  # bounds the memory of the copies that are being sent
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # what stock optimizers keep once a tensor
 
@@ -68,7 +68,8 @@ class ShardedOptimizer(Optimizer):
     stays this rank's own gradient and must not be edited. A step with a gradient that is not
     finite changes nothing and sets `step_skipped`. Gradients are divided by `loss_scale`, then
     clipped to `max_grad_norm`; `grad_norm` is the norm before clipping. Other keywords go to
-    `optimizer_class`.
+    `optimizer_class`. `free_gradients` saves memory by setting `param.grad` to None once it is
+    sent: stock clipping then finds nothing to clip, and accumulating needs `no_sync()`.
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
@@ -80,11 +81,12 @@ class ShardedOptimizer(Optimizer):
         *,
         group: dist.ProcessGroup | None = None,
         max_grad_norm: float | None = None,
+        free_gradients: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(params, {})
         self.group, self.world_size = group, dist.get_world_size(group)
-        self.rank = dist.get_rank(group)
+        self.rank, self.free_gradients = dist.get_rank(group), free_gradients
         self.max_grad_norm, self.loss_scale = max_grad_norm, 1.0
         self.step_skipped, self.bytes_sent = False, 0.0
         self.grad_norm: float | None = None
@@ -180,6 +182,11 @@ class ShardedOptimizer(Optimizer):
         self._missing = list(self._buckets[-1].parts)
 
     def _on_gradient(self, param: Tensor) -> None:
+        if self.free_gradients and self._sent and (not self._in_backward or param in self._sent):
+            raise RuntimeError(
+                "the last gradients were sent and freed: accumulate under no_sync(), drop them with "
+                "optimizer.zero_grad(), and checkpoint with use_reentrant=False"
+            )
         if not self._sync:
             self._discard()
             return
@@ -216,6 +223,8 @@ class ShardedOptimizer(Optimizer):
                     pieces.append(param.new_zeros(target.start - end))
                 pieces.append(_flat(param.grad, param)[source])
                 end = target.stop
+                if self.free_gradients and source.start == 0:  # its last part to leave
+                    param.grad = None
         if end < bucket.weights.numel():
             pieces.append(bucket.weights.new_zeros(bucket.weights.numel() - end))
         rows = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view_as(bucket.weights)
@@ -256,7 +265,7 @@ class ShardedOptimizer(Optimizer):
             self._reduced[index] = total
 
     def _discard(self) -> None:
-        """Forget what was sent. `param.grad` is untouched, so it can all be sent again."""
+        """Forget what was sent. What is still in `param.grad` can be sent again."""
         self._collect()
         self._reduced, self._sent, self._in_backward = {}, None, False
 
@@ -272,13 +281,13 @@ class ShardedOptimizer(Optimizer):
             self._finish()
         self._collect()
         self._refuse_misuse()
-        reduced = self._reduced
+        reduced, sent = self._reduced, self._sent or {}
         self._discard()
 
         for total in reduced.values():
             total /= self.world_size * self.loss_scale
         square = nn.utils.get_total_norm(list(reduced.values())).double().square()
-        used = torch.tensor([float(param.grad is not None) for param in self._params])
+        used = torch.tensor([float(sent.get(param) is not None) for param in self._params])
         facts = torch.cat([square.view(1), used.to(square.device, non_blocking=True)])
         self._await([dist.all_reduce(facts, group=self.group, async_op=True)])
         squares, *users = facts.tolist()
@@ -308,7 +317,7 @@ class ShardedOptimizer(Optimizer):
         assert self._sent is not None
         if hasattr(self, "found_inf"):
             raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
-        if any(_stamp(param.grad) != stamp for param, stamp in self._sent.items()):
+        if not self.free_gradients and any(_stamp(p.grad) != stamp for p, stamp in self._sent.items()):
             raise RuntimeError(
                 "gradients changed after they were sent: clip with max_grad_norm=, unscale with "
                 "optimizer.loss_scale, not GradScaler, and checkpoint with use_reentrant=False"
@@ -561,6 +570,7 @@ def main(argv: list[str] | None = None) -> None:
             job.param_groups(model),
             job.optimizer_class,
             max_grad_norm=args.clip_grad,
+            free_gradients=True,
             **job.optimizer_options,
         )
         optimizer.overlap_forward(model)

@@ -22,6 +22,7 @@ from train_pipeline import SCHEDULES, Pipeline
 
 SHARDERS = {
     "ours": partial(data_parallel.ours, cls=ShardedOptimizer),
+    "ours-free_gradients": partial(data_parallel.ours, cls=ShardedOptimizer, free_gradients=True),
     "ZeroRedundancyOptimizer": partial(data_parallel.torch_zero, views=False),
     "fairscale-OSS": data_parallel.fairscale,
     "FSDP2": partial(data_parallel.fsdp2, reshard=True),
@@ -102,6 +103,7 @@ def main():
         bare = common.peak_memory(device)
         {"oss": oss, "amoebanet": amoebanet}[kind](device, *case)
         report(f"{' '.join(case)}, above the bare interpreter", common.peak_memory(device) - bare, device)
+    dist.barrier()  # or a peer's last collective can outlive the interpreter, and abort it
     dist.destroy_process_group()
 
 

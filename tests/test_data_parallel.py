@@ -155,6 +155,24 @@ def test_forward_waits_for_a_late_rank(ranks):
     ranks(2)(forward_waits_for_a_late_rank)
 
 
+def freed_gradients():
+    model, optimizer, reference, plain = pair(ShardedOptimizer, free_gradients=True, max_grad_norm=0.05)
+    for step in range(4):
+        our_step(model, optimizer, step, pieces=2)
+        plain_step(reference, plain, step, pieces=2, clip=0.05)
+    assert_equal(model, reference)
+    loss_of(model, 0, dist.get_rank()).backward()
+    assert all(param.grad is None for param in model.parameters())
+    with pytest.raises(RuntimeError, match="no_sync"):
+        loss_of(model, 1, dist.get_rank()).backward()
+    optimizer.close()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_freed_gradients(ranks, size):
+    ranks(size)(freed_gradients)
+
+
 def unusual_loops(cls):
     options = {"compress_ratio": 1} if cls is DGCOptimizer else {}
     model, optimizer, reference, plain = pair(cls, **options)
