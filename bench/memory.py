@@ -27,6 +27,7 @@ SHARDERS = {
     "fairscale-OSS": data_parallel.fairscale,
     "FSDP2": partial(data_parallel.fsdp2, reshard=True),
 }
+SETTINGS = [("1f1b", "never"), ("1f1b", "always"), ("gpipe", "never")]
 
 
 def oss(device, model, name):
@@ -37,12 +38,13 @@ def oss(device, model, name):
         step()
 
 
-def amoebanet(device, recompute):
+def amoebanet(device, schedule, recompute):
     inputs, targets = harness.batch(16, 224, device, 0)
     pipe = Pipeline(
         amoebanet_d(18, 256, 1000),
         inputs,
         micro_batches=8,
+        schedule=schedule,
         balance="size",
         recompute=recompute,
         device=device,
@@ -90,7 +92,7 @@ def main():
     if "RANK" not in os.environ:
         for ranks, *flags in {
             "oss": [(n, model, name) for model in ("resnet50", "vgg16") for n in (2, 4) for name in SHARDERS],
-            "amoebanet": [(n, recompute) for recompute in ("never", "always") for n in (1, 2, 4)],
+            "amoebanet": [(n, *setting) for setting in SETTINGS for n in (1, 2, 4)],
             "activations": [(2,)],
         }[kind]:
             harness.launch("bench.memory", ranks, "none", [kind, *flags])

@@ -46,6 +46,8 @@ def run_examples(folder, examples):
 def test_the_docstrings_and_the_readme_run_from_copied_files(tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     assert len(examples) >= 4
+    loop = examples[0][examples[0].index("for inputs") :]  # the next ones show only what changes
+    examples = [example if "for inputs" in example else example + loop for example in examples]
     for strategy in STRATEGIES:
         path = ROOT / f"train_{strategy}.py"
         shutil.copy(path, tmp_path)
