@@ -162,8 +162,9 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
 
 
 def main(argv: list[str] | None = None) -> None:
-    for number in signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, signal.default_int_handler)
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         options, flags = make_parser().parse_known_args(argv)
         options.out = (

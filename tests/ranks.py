@@ -9,6 +9,7 @@ import tempfile
 import traceback
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -35,6 +36,7 @@ def serve(connection, rank, size, backend, folder):
             reply = True, function(*args, **kwargs)
         except BaseException:
             reply = False, traceback.format_exc()
+        mock.patch.stopall()
         connection.send_bytes(pickle.dumps(reply))
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -81,8 +82,8 @@ def our_step(model, optimizer, step, pieces=1):
 def pair(cls, rule=SGD, device="cpu", **options):
     """Our model and optimizer, from this rank's own seed, and the reference's, from rank 0's."""
     for module in train_ddp, train_oss:  # many buckets, which cut through tensors
-        module.BUCKET_BYTES.update(cpu=400, cuda=400)
-    train_oss.BUCKETS_IN_FLIGHT = 3
+        mock.patch.object(module, "BUCKET_BYTES", {"cpu": 400, "cuda": 400}).start()
+    mock.patch.object(train_oss, "BUCKETS_IN_FLIGHT", 3).start()
     model, reference = Net(dist.get_rank(), device), Net(0, device)
     return (
         model,
@@ -304,7 +305,7 @@ def test_thawed_added_and_sparse_parameters(ranks, cls):
 
 
 def equal_shards():
-    train_oss.BUCKET_BYTES.update(cpu=1 << 20)
+    mock.patch.object(train_oss, "BUCKET_BYTES", {"cpu": 1 << 20}).start()
     params = [nn.Parameter(torch.ones(750, 1001)), nn.Parameter(torch.ones(250_003))]
     sent = []
     for cls in AllReduceOptimizer, ShardedOptimizer:  # fewer tensors than ranks

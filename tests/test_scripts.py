@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 from argparse import Namespace
+from unittest import mock
 
 import pytest
 import torch
@@ -277,14 +278,22 @@ def recipes():
     )
 
 
+def run_unsaved(strategy, *flags):
+    """VGG's files would be gigabytes."""
+    with mock.patch("common.Job.save_weights"), mock.patch("support.checkpoints.Checkpoints.save"):
+        run_main(strategy, *flags)
+
+
+def test_the_recipes_are_found():
+    assert {strategy for strategy, _ in recipes()} == set(STRATEGIES)
+
+
 @pytest.mark.parametrize(("strategy", "flags"), recipes())
 def test_each_documented_recipe_runs(ranks, tmp_path, strategy, flags):
-    small = ["--dataset", "synthetic", "--dataset-size", 8, "--image-size", 32, "--batch-size", 8]
-    small += ["--max-steps", 2]
-    small += ["--micro-batches", 2, "--device", "cpu", "--out", tmp_path]
+    small = ["--dataset", "synthetic", "--dataset-size", 16, "--image-size", 32, "--batch-size", 8]
+    small += ["--max-steps", 2, "--micro-batches", 2, "--device", "cpu", "--threads", 1, "--out", tmp_path]
     small += ["--model", "amoebanet-d:3,16"] if "amoebanet" in flags else []
-    ranks(2)(run_main, strategy, *shlex.split(flags), *small)
+    small += ["--compress-warmup-epochs", 0] if "vgg" in flags else []
+    ranks(2)(run_unsaved, strategy, *shlex.split(flags.replace("docs/", f"'{ROOT}'/docs/")), *small)
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["steps"] == 2 and math.isfinite(result["train_loss"])
-    for path in tmp_path.rglob("*.pt"):
-        path.unlink()  # VGG's are gigabytes
