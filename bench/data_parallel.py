@@ -129,7 +129,7 @@ def main():
     contenders = {"floor": lambda model: (model, None)} | RACES[args.race]
     made = {name: make(harness.build(args.model, device)) for name, make in contenders.items()}
     times = harness.race({name: stepper(*pair, *data) for name, pair in made.items()}, args.rounds, device)
-    dense = sum(p.nbytes for p in made["floor"][0].parameters()) * 2 * (1 - 1 / args.nproc)
+    dense = sum(p.nbytes for p in made["floor"][0].parameters()) * 2 * (1 - 1 / args.ranks)
     remarks = {
         name: f"{dense / optimizer.bytes_sent:.0f} times fewer bytes than DDP"
         for name, (_, optimizer) in made.items()

@@ -24,11 +24,11 @@ def launch(module: str, ranks: int, link: str, flags: list[str]) -> None:
 def start(module: str, parser: argparse.ArgumentParser, rounds: int = 15):
     """Start the ranks and exit; or, in a rank, join the group and return flags and device."""
     parser.add_argument("--link", default="none")
-    parser.add_argument("--nproc", type=int, default=2)
+    parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=rounds)
     args = parser.parse_args()
     if "RANK" not in os.environ:
-        launch(module, args.nproc, args.link, sys.argv[1:])
+        launch(module, args.ranks, args.link, sys.argv[1:])
         sys.exit()
     return args, join()
 

@@ -1,7 +1,7 @@
 """What the scripts add to a step, and how the strategies' own work grows.
 
 python -m bench.overhead script             loading, logging and bookkeeping in a ResNet-18 step
-python -m bench.overhead growth --nproc 8   CPU time by tensors and micro-batches, at any size
+python -m bench.overhead growth --ranks 8   CPU time by tensors and micro-batches, at any size
 """
 
 import argparse
