@@ -14,6 +14,7 @@ import importlib.util
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import platform
 import random
@@ -21,6 +22,7 @@ import resource
 import signal
 import statistics
 import sys
+import threading
 import time
 import traceback
 import uuid
@@ -457,10 +459,12 @@ class Clock:
         return since(end), [(label, since(a), since(b)) for label, a, b in spans]
 
 
-def ignore_signals(_: int) -> None:
-    """A loader worker must outlive a signal, as its rank still needs a batch or two."""
+def follow_rank(_: int) -> None:
+    """A loader worker must outlive a signal, as its rank still needs a batch or two, but not its rank."""
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)
+    rank: Any = multiprocessing.parent_process()  # torch would watch the fork server, if there is one
+    threading.Thread(target=lambda: rank.join() or os._exit(1), daemon=True).start()
 
 
 # ------------------------------------------ The job ------------------------------------------
@@ -710,7 +714,7 @@ class Job:
             return
         workers = (4 if args.dataset == "folder" else 0) if args.num_workers is None else args.num_workers
         slices: Any = Slices(data, count, args, self.replica, self.replicas, shuffle)
-        options: Any = {"worker_init_fn": ignore_signals, "pin_memory": self.device.type == "cuda"}
+        options: Any = {"worker_init_fn": follow_rank, "pin_memory": self.device.type == "cuda"}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             loader = iter(DataLoader(slices, None, sampler=numbers, num_workers=workers, **options))
