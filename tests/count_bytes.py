@@ -16,8 +16,12 @@ end_step = common.Job.end_step
 
 
 def count_then_end_step(job):
-    line = next(line for line in Path("/proc/net/dev").read_text().splitlines() if "uplink" in line)
-    counts.append(int(line.split(":")[1].split()[8]))
+    if job.step in (4, 24):
+        # Nothing may be in flight, or it would count in one reading and not in the other.
+        getattr(job.optimizer, "wait", lambda: None)()
+        dist.barrier(job.control)
+        line = next(line for line in Path("/proc/net/dev").read_text().splitlines() if "uplink" in line)
+        counts.append(int(line.split(":")[1].split()[8]))
     end_step(job)
 
 
@@ -29,7 +33,7 @@ for strategy in STRATEGIES:
     own = ["--compress-ratio", 0.1, "--compress-warmup-epochs", 0] if strategy == "dgc" else []
     job = ["--dataset", "fake", "--max-steps", 25, "--image-size", 16, "--device", "cpu"]
     run_main(strategy, *job, *own, "--out", out)
-    dist.all_reduce(mean := torch.tensor((counts[24] - counts[4]) / 20 / dist.get_world_size()))
+    dist.all_reduce(mean := torch.tensor((counts[1] - counts[0]) / 20 / dist.get_world_size()))
     if dist.get_rank() == 0:
         reported = json.loads((out / "result.json").read_text())["bytes_sent_per_step"]
         print(f"{strategy} reported {reported} counted {mean.item()}")
