@@ -43,6 +43,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
 
 BLOCK = 64  # entries that exact selection ranks by their maximum
+CACHED_BLOCKS = 1 << 12  # a CPU takes the maxima of this many at a time
 MESSAGE_ENTRIES = 1 << 22  # a larger model sends up to three messages, each while it ranks the next
 WARMUP_PHASES = 4
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
@@ -58,19 +59,36 @@ class Stack(NamedTuple):
     width: int  # a row's length, padded to whole blocks
 
 
-def select_exact(rows: Tensor, k: int, block: int = BLOCK) -> Tensor:
-    """The positions of the k largest magnitudes in each row."""
-    if block == 1:
-        return rows.abs().topk(k, sorted=False).indices
-    if 2 * k * block > rows.shape[1] or rows.shape[1] % block:
-        return select_exact(rows, k, block // 8)
-    # The k largest entries lie in the k blocks with the largest maxima, so search those alone.
-    blocks = rows.view(len(rows), -1, block)
-    best = torch.maximum(blocks.amax(2), blocks.amin(2).neg_()).topk(k, sorted=False).indices
-    first = torch.arange(len(rows), device=rows.device)[:, None] * blocks.shape[1]
-    candidates = blocks.view(-1, block).index_select(0, (best + first).view(-1))
-    chosen = select_exact(candidates.view(len(rows), -1), k, block // 8)
-    return best.gather(1, chosen // block) * block + chosen % block
+def select_exact(rows: Tensor, k: int) -> Tensor:
+    """The positions of the k largest magnitudes in each row.
+
+    They lie in the k blocks with the largest maxima, so only those are searched.
+    """
+    if 2 * k * BLOCK > rows.shape[1] or rows.shape[1] % BLOCK:
+        return _largest(_magnitudes(rows), k)
+    blocks = rows.view(-1, BLOCK)
+    pieces = blocks.split(CACHED_BLOCKS) if rows.is_cpu else [blocks]
+    maxima = torch.cat([_magnitudes(piece).amax(1) for piece in pieces]).view(len(rows), -1)
+    best = _largest(maxima, k)
+    first = torch.arange(0, len(blocks), maxima.shape[1], device=rows.device)[:, None]
+    candidates = blocks.index_select(0, (best + first).view(-1))
+    chosen = _largest(_magnitudes(candidates).view(len(rows), -1), k)
+    return best.gather(1, chosen // BLOCK) * BLOCK + chosen % BLOCK
+
+
+def _magnitudes(values: Tensor) -> Tensor:
+    """As integers, which rank alike and are quicker to compare."""
+    return values.abs().view(torch.int32 if values.dtype == torch.float32 else torch.int64)
+
+
+def _largest(rows: Tensor, k: int, fold: int = 8) -> Tensor:
+    """The same idea for rows that are in cache, where a block may as well be strided."""
+    if 2 * k * fold > rows.shape[1] or rows.shape[1] % fold:
+        return rows.topk(k, sorted=False).indices
+    columns = rows.view(len(rows), fold, -1)
+    best = columns.amax(1).topk(k, sorted=False).indices
+    chosen = columns.gather(2, best[:, None].expand(-1, fold, -1)).flatten(1).topk(k, sorted=False).indices
+    return chosen // k * columns.shape[2] + best.gather(1, chosen % k)
 
 
 def select_sampled(rows: Tensor, k: int, sample_ratio: float, seed: int) -> Tensor:
@@ -185,7 +203,6 @@ class DGCOptimizer(Optimizer):
                 self.state[param]["residual"] = _shaped(self._residual[start:], param)
         for param in self._params:
             self.state[param]["momentum_buffer"] = torch.zeros_like(param)
-        self._dense = [param for param in self._params if param not in self._zero_grads]
         self._addresses = [param.data_ptr() for param in self._params]
         self._decaying = False  # until then the compressed tensors' momentum buffers are zero
 
@@ -204,20 +221,23 @@ class DGCOptimizer(Optimizer):
         self._refuse_misuse()
         self._stamps = {}
         scale, finite = self._measure_gradient()
-        grads = self._average_dense(scale, finite)
-        self.step_skipped = grads is None
-        if grads is None:
+        facts = torch.tensor([not finite] + [param.grad is not None for param in self._params])
+        self._await(self._all_reduce(facts := facts.to(self._weights)))
+        overflows, *users = facts.tolist()
+        self.step_skipped = overflows > 0
+        if self.step_skipped:
             return loss
-        arrivals = [self._send(stacks, grads, scale) for stacks in self._messages]
-        # While the payloads travel: plain SGD for the dense tensors, weight decay for the rest.
-        self._decaying |= any(settings["weight_decay"] for settings in self.param_groups)
-        for settings in self.param_groups:
-            params = [
-                p for p in settings["params"] if p in grads and (self._decaying or p not in self._zero_grads)
-            ]
-            buffers = [self.state[param]["momentum_buffer"] for param in params]
-            _sgd(params, [grads[param] for param in params], buffers, settings)
-        for apply in arrivals:
+        used = {param for param, count in zip(self._params, users, strict=True) if count}
+        # Each message travels while the next is prepared.
+        applications = [self._send_dense(used, scale)]
+        for stacks in self._messages:
+            chosen = []
+            for stack in stacks:
+                self._accumulate(stack, used, scale)
+                chosen.append(self._select(stack, used))
+            if any(len(positions) for positions in chosen):
+                applications.append(self._send(stacks, chosen))
+        for apply in applications:
             apply()
         torch.autograd.graph.increment_version(self._params)
         self.steps += 1
@@ -234,31 +254,35 @@ class DGCOptimizer(Optimizer):
             self.grad_norm, clip = norm, min(1.0, self.local_grad_norm / (norm + 1e-6))
         return clip / self.loss_scale, math.isfinite(norm)
 
-    def _average_dense(self, scale: float, finite: bool) -> dict[Tensor, Tensor] | None:
-        """One all-reduce: the dense gradients, which parameters were used, and any overflow.
+    def _send_dense(self, used: set[Tensor], scale: float) -> Callable[[], None]:
+        """Start to average the dense gradients. Returns the call that applies them, and all decay."""
+        dense = [param for param in self._params if param in used and param not in self._zero_grads]
+        pieces = [_flat(torch.zeros_like(p) if p.grad is None else p.grad, p) for p in dense]
+        flat = torch.cat([self._weights[:0], *pieces]).mul_(scale / self.world_size)
+        work = self._all_reduce(flat) if len(flat) else None
 
-        Returns None on overflow. Else each used parameter's dense gradient: zero if compressed.
-        """
-        pieces = [_flat(torch.zeros_like(p) if p.grad is None else p.grad, p) for p in self._dense]
-        facts = torch.tensor([not finite] + [param.grad is not None for param in self._params])
-        flat = torch.cat([*pieces, facts.to(self._weights, non_blocking=True)])
-        flat[: -len(facts)] *= scale / self.world_size
-        self._await(self._all_reduce(flat))
-        *means, counts = flat.split([len(piece) for piece in pieces] + [len(facts)])
-        overflows, *users = counts.tolist()
-        grads = {p: _shaped(mean, p) for p, mean in zip(self._dense, means, strict=True)}
-        grads |= self._zero_grads
-        return None if overflows else {p: grads[p] for p, n in zip(self._params, users, strict=True) if n}
+        def apply() -> None:
+            self._await(work)
+            means = flat.split([len(piece) for piece in pieces]) if pieces else []
+            grads = {param: _shaped(mean, param) for param, mean in zip(dense, means, strict=True)}
+            self._decaying |= any(settings["weight_decay"] for settings in self.param_groups)
+            grads |= self._zero_grads if self._decaying else {}
+            for settings in self.param_groups:
+                params = [param for param in settings["params"] if param in used and param in grads]
+                buffers = [self.state[param]["momentum_buffer"] for param in params]
+                _sgd(params, [grads[param] for param in params], buffers, settings)
 
-    def _accumulate(self, stack: Stack, used: dict[Tensor, Tensor], scale: float) -> None:
+        return apply
+
+    def _accumulate(self, stack: Stack, used: set[Tensor], scale: float) -> None:
         """Momentum correction. It is an SGD step of rate -1 on the residual, in one fused pass."""
         params = [param for param in stack.params if param in used]
-        grads = [used[p] if p.grad is None else _shaped(_flat(p.grad, p), p) for p in params]
+        grads = [self._zero_grads[p] if p.grad is None else _shaped(_flat(p.grad, p), p) for p in params]
         residuals, velocities = ([self.state[p][key] for p in params] for key in ("residual", "velocity"))
         settings = self.param_groups[stack.group] | {"lr": -1.0, "weight_decay": 0.0}
         _sgd(residuals, grads, velocities, settings, scale)
 
-    def _select(self, stack: Stack, used: dict[Tensor, Tensor]) -> Tensor:
+    def _select(self, stack: Stack, used: set[Tensor]) -> Tensor:
         """The flat positions that this rank sends from a stack."""
         size, count = stack.params[0].numel(), len(stack.params)
         rows = self._residual[stack.start : stack.stop].view(count, -1)
@@ -272,14 +296,8 @@ class DGCOptimizer(Optimizer):
         sending = [row for row, param in enumerate(stack.params) if param in used]
         return (chosen if len(sending) == count else chosen[sending]).view(-1)
 
-    def _send(self, stacks: list[Stack], used: dict[Tensor, Tensor], scale: float) -> Callable[[], None]:
-        """Add the gradients, and start to send the largest entries. Returns the call that applies all."""
-        chosen = []
-        for stack in stacks:
-            self._accumulate(stack, used, scale)
-            chosen.append(self._select(stack, used))
-        if not any(len(positions) for positions in chosen):
-            return lambda: None
+    def _send(self, stacks: list[Stack], chosen: list[Tensor]) -> Callable[[], None]:
+        """Start to send each stack's chosen entries. Returns the call that applies all ranks'."""
         indices = torch.cat(chosen)
         values = kept = self._residual[indices]
         if self.half_values:
@@ -327,7 +345,8 @@ class DGCOptimizer(Optimizer):
 
     def _await(self, work: Any) -> None:
         with self.timer("wait"):
-            work.wait()
+            if work is not None:
+                work.wait()
 
     def _refuse_misuse(self) -> None:
         if hasattr(self, "found_inf"):
