@@ -118,6 +118,7 @@ class ShardedOptimizer(Optimizer):
         self._reducing: deque[tuple[int, list[Any], Tensor, list[Tensor]]] = deque()
         self._arriving: deque[list[Any]] = deque()  # the last buckets' weights, still in flight
         self._reduced: dict[int, Tensor] = {}
+        self._norms: list[Tensor] = []
         self._sent: dict[Tensor, tuple[int, int] | None] | None = None
         owner = weakref.ref(self)
 
@@ -256,18 +257,19 @@ class ShardedOptimizer(Optimizer):
                 work.wait()
 
     def _collect(self, keep: int = 0) -> None:
-        """Sum the slices of the oldest buckets in flight, until `keep` are left."""
+        """Average the slices of the oldest buckets in flight, until `keep` are left."""
         while len(self._reducing) > keep:
             index, works, total, others = self._reducing.popleft()
             self._await(works)
             for other in others:
                 total += other
-            self._reduced[index] = total
+            self._reduced[index] = total.div_(self.world_size)
+            self._norms.append(torch.linalg.vector_norm(total))  # while it is in cache
 
     def _discard(self) -> None:
         """Forget what was sent. What is still in `param.grad` can be sent again."""
         self._collect()
-        self._reduced, self._sent, self._in_backward = {}, None, False
+        self._reduced, self._norms, self._sent, self._in_backward = {}, [], None, False
 
     # Phase 2: the ranks agree on overflow and the norm, and each steps its own slices.
 
@@ -281,12 +283,10 @@ class ShardedOptimizer(Optimizer):
             self._finish()
         self._collect()
         self._refuse_misuse()
-        reduced, sent = self._reduced, self._sent or {}
+        reduced, norms, sent = self._reduced, self._norms, self._sent or {}
         self._discard()
 
-        for total in reduced.values():
-            total /= self.world_size * self.loss_scale
-        square = nn.utils.get_total_norm(list(reduced.values())).double().square()
+        square = (torch.stack(norms).double() / self.loss_scale).square().sum()
         used = torch.tensor([float(sent.get(param) is not None) for param in self._params])
         facts = torch.cat([square.view(1), used.to(square.device, non_blocking=True)])
         self._await([dist.all_reduce(facts, group=self.group, async_op=True)])
@@ -295,9 +295,10 @@ class ShardedOptimizer(Optimizer):
         self.grad_norm = None if self.max_grad_norm is None else norm
         if self.step_skipped:
             return loss
-        if self.max_grad_norm is not None and norm + 1e-6 > self.max_grad_norm:
+        clip = 1.0 if self.max_grad_norm is None else min(1.0, self.max_grad_norm / (norm + 1e-6))
+        if (factor := clip / self.loss_scale) != 1:
             for total in reduced.values():
-                total *= self.max_grad_norm / (norm + 1e-6)
+                total *= factor
 
         unused = {param for param, count in zip(self._params, users, strict=True) if not count}
         for index, bucket in enumerate(self._buckets):
