@@ -78,7 +78,7 @@ def select_exact(rows: Tensor, k: int) -> Tensor:
 
 def _magnitudes(values: Tensor) -> Tensor:
     """As integers, which rank alike and are quicker to compare."""
-    return values.abs().view(torch.int32 if values.dtype == torch.float32 else torch.int64)
+    return values.abs().view(getattr(torch, f"int{8 * values.element_size()}"))
 
 
 def _largest(rows: Tensor, k: int, fold: int = 8) -> Tensor:
@@ -259,7 +259,7 @@ class DGCOptimizer(Optimizer):
         dense = [param for param in self._params if param in used and param not in self._zero_grads]
         pieces = [_flat(torch.zeros_like(p) if p.grad is None else p.grad, p) for p in dense]
         flat = torch.cat([self._weights[:0], *pieces]).mul_(scale / self.world_size)
-        work = self._all_reduce(flat) if len(flat) else None
+        work = self._all_reduce(flat) if len(flat) else None  # an empty one can hang gloo
 
         def apply() -> None:
             self._await(work)
