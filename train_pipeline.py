@@ -11,8 +11,9 @@ upstream at once, and the weight gradients, G, fill what would be idle time. Two
                   .. F0 B0 F1 B1 G0 F2 B2 G1 F3 B3 G2 G3
 
 A rank keeps only its stage's weights, gradients and optimizer state, and the activations of all
-micro-batches (gpipe) or of at most one for each stage. It sends the activations at its cuts and
-their gradients, never weights. Papers: Huang et al., arXiv 1811.06965; Qi et al., 2401.10241.
+micro-batches (gpipe) or of at most one for each stage (zero-bubble-h2: two). It sends the
+activations at its cuts and their gradients, never weights.
+Papers: Huang et al., arXiv 1811.06965; Qi et al., 2401.10241.
 
     torchrun --nproc_per_node=2 train_pipeline.py
 
@@ -71,11 +72,21 @@ def zero_bubble(stage: int, stages: int, count: int) -> list[Action]:
     return actions + [("G", i) for i in range(max(0, count - stage), count)]
 
 
+def zero_bubble_h2(stage: int, stages: int, count: int) -> list[Action]:
+    """Memory for speed: each stage acts as every second one of a pipeline twice as deep."""
+    return zero_bubble(2 * stage, 2 * stages - 1, count)
+
+
 def forward_only(stage: int, stages: int, count: int) -> list[Action]:
     return [("F", i) for i in range(count)]
 
 
-SCHEDULES = {"gpipe": gpipe, "1f1b": one_f_one_b, "zero-bubble": zero_bubble}
+SCHEDULES = {
+    "gpipe": gpipe,
+    "1f1b": one_f_one_b,
+    "zero-bubble": zero_bubble,
+    "zero-bubble-h2": zero_bubble_h2,
+}
 RECOMPUTE = ["never", "always", "except-last"]
 DIRECTION = {"F": 1, "B": -1}
 
@@ -137,8 +148,7 @@ def measure(layers: nn.Sequential, values: Any, device: torch.device) -> list[Co
 
     for original in layers:
         layer = _materialize(copy.deepcopy(original), device).train()
-        seconds = []
-        for _ in range(3):  # the first allocates the gradients and picks the kernels
+        for _ in range(2):  # the first allocates the gradients and picks the kernels
             saved.clear()
             inputs = _map(lambda t: t.detach().to(device).requires_grad_(t.requires_grad).clone(), values)
             start = _now(device)
@@ -146,11 +156,11 @@ def measure(layers: nn.Sequential, values: Any, device: torch.device) -> list[Co
                 outputs = layer(inputs)
             roots = [tensor for tensor in _tensors(outputs) if tensor.requires_grad]
             torch.autograd.backward(roots, [root.detach() for root in roots])
-            seconds.append(_now(device) - start)
+            seconds = _now(device) - start
         for param in layer.parameters():
             saved.pop(param.untyped_storage().data_ptr(), None)
         weight_bytes = sum(param.nbytes for param in layer.parameters())
-        costs.append(Cost(min(seconds[1:]), weight_bytes, sum(saved.values())))
+        costs.append(Cost(seconds, weight_bytes, sum(saved.values())))
         values = _map(_leaf, outputs)
     return costs
 
@@ -278,12 +288,18 @@ class Pipeline:
         if self.rank == 0:
             chunk = _split(sample, _sizes(_length(sample), self.micro_batches))[0]
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                found = [measure(layers, chunk, self.device)]
+                # A layer's trials lie a sweep apart, so that a slow spell cannot spoil them all.
+                sweeps = [measure(layers, chunk, self.device) for _ in range(1 if by_size else 3)]
+            found = [[min(trials) for trials in zip(*sweeps, strict=True)]]
         dist.broadcast_object_list(found, group=self.group, group_src=0)
         self.costs = costs = found[0]
         if not by_size:
             return partition([[cost.seconds for cost in costs]] * self.stages)
-        held = {"gpipe": self.micro_batches, "zero-bubble": self.stages}
+        held = {
+            "gpipe": self.micro_batches,
+            "zero-bubble": self.stages,
+            "zero-bubble-h2": 2 * self.stages - 1,
+        }
         rows = []
         for stage in range(self.stages):  # a weight also has a gradient and, mostly, a momentum
             live = min(self.micro_batches, held.get(self.schedule, self.stages - stage))

@@ -67,7 +67,7 @@ def main():
 
     steps = {"one rank": optimize(whole.parameters(), alone) if dist.get_rank() == 0 else lambda: None}
     remarks = {}
-    for name in "zero-bubble", "1f1b":
+    for name in "zero-bubble-h2", "zero-bubble", "1f1b":
         pipe = Pipeline(
             cut(harness.build("resnet50", device)), inputs, micro_batches=COUNT, schedule=name, device=device
         )
@@ -98,6 +98,7 @@ def main():
         steps | {name: peers[name] for name in finalists}, args.rounds, device, lead_in=0, timed=1
     )
     harness.show(times, "one rank", "ours, zero-bubble", remarks)
+    harness.show(times, "one rank", "ours, zero-bubble-h2")
     dist.destroy_process_group()
 
 

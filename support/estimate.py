@@ -35,6 +35,7 @@ def step_seconds(result: dict[str, Any], ranks: float, bits_per_second: float) -
     hop = activations * stages / max(1, 2 * (stages - 1)) / count / rate  # one message
     if args["schedule"] == "gpipe":
         waits = (count - 1) * (max(0, hop - forward) + max(0, hop - backward))
-    else:  # a stage runs `stages` micro-batches, then waits for the first one's round trip
-        waits = 2 * hop * (stages - 1) * (count - 1) / stages
+    else:  # a stage runs as many micro-batches as it holds, then waits for the first one's round trip
+        held = 2 * stages - 1 if args["schedule"] == "zero-bubble-h2" else stages
+        waits = 2 * hop * (stages - 1) * (count - 1) / held
     return compute + 2 * hop * (stages - 1) + waits + averaging

@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -223,6 +224,18 @@ def test_balance_by_size(ranks):
     assert ranks(2)(lopsided)[0] == [3, 1]
 
 
+def slow_spell(start):
+    """Six layers of one second each, on a clock that runs five times slower for a while."""
+    ticks = (5.0 if start <= reading < start + 16 else 1.0 for reading in itertools.count())
+    mock.patch("train_pipeline._now", side_effect=itertools.accumulate(ticks)).start()
+    return Pipeline(nn.Sequential(*(nn.Linear(6, 6) for _ in range(6))), rows(2)[0]).balance
+
+
+@pytest.mark.parametrize("start", [0, 20, 60])
+def test_a_slow_spell_does_not_move_the_cut(ranks, start):
+    assert ranks(2)(slow_spell, start)[0] == [3, 3]
+
+
 class Ragged(nn.Module):
     def forward(self, x):
         return x[:, : int(x[0, 0])]
@@ -289,6 +302,7 @@ def test_live_activations(ranks):
     assert ranks(3)(live_activations, "gpipe") == [[4, 32]] * 3
     assert ranks(3)(live_activations, "1f1b") == [[3, 3], [2, 2], [1, 1]]
     assert ranks(3)(live_activations, "zero-bubble") == [[3, 3]] * 3
+    assert ranks(3)(live_activations, "zero-bubble-h2") == [[4, 5]] * 3
 
 
 def work_done(schedule):

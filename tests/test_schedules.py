@@ -15,6 +15,7 @@ from train_pipeline import SCHEDULES, forward_only, partition, plan
         ("gpipe", ["F0 F1 F2 B0 B1 B2"] * 3),
         ("1f1b", ["F0 F1 F2 B0 B1 B2", "F0 F1 B0 F2 B1 B2", "F0 B0 F1 B1 F2 B2"]),
         ("zero-bubble", ["F0 F1 F2 B0 B1 B2", "F0 F1 B0 F2 B1 G0 B2 G1 G2", "F0 B0 F1 B1 F2 B2 G0 G1 G2"]),
+        ("zero-bubble-h2", ["F0 F1 F2 B0 B1 B2", "F0 F1 F2 B0 B1 B2 G0 G1 G2", "F0 B0 F1 B1 F2 B2 G0 G1 G2"]),
     ],
 )
 def test_tables(name, rows):
