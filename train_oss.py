@@ -264,7 +264,8 @@ class ShardedOptimizer(Optimizer):
             for other in others:
                 total += other
             self._reduced[index] = total.div_(self.world_size)
-            self._norms.append(torch.linalg.vector_norm(total))  # while it is in cache
+            wide = torch.promote_types(total.dtype, torch.float32)  # it still holds the loss scale
+            self._norms.append(torch.linalg.vector_norm(total, dtype=wide))  # while it is in cache
 
     def _discard(self) -> None:
         """Forget what was sent. What is still in `param.grad` can be sent again."""

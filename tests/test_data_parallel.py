@@ -235,6 +235,20 @@ def test_one_infinite_gradient_is_skipped_by_all(ranks, cls):
     ranks(3)(overflow, cls)
 
 
+def half_weights(cls):
+    weight = nn.Parameter(torch.zeros(100, 100, dtype=torch.float16))
+    optimizer = cls([weight], optim.SGD, lr=1.0)
+    optimizer.loss_scale = 4096.0
+    weight.backward(torch.full_like(weight, 4096.0))
+    optimizer.step()
+    assert not optimizer.step_skipped and (weight == -1).all()
+
+
+@BOTH
+def test_a_scaled_norm_beyond_float16_is_no_overflow(ranks, cls):
+    ranks(2)(half_weights, cls)
+
+
 def stock_tools(cls, tool):
     model, optimizer, reference, plain = pair(cls)
     scaler = torch.amp.GradScaler("cpu", enabled=tool != "clip")
