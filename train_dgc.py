@@ -43,7 +43,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
 
 BLOCK = 64  # entries that exact selection ranks by their maximum
-CACHED_BLOCKS = 1 << 12  # a CPU takes the maxima of this many at a time
+BLOCKS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}  # their magnitudes are a copy, best kept in cache
 MESSAGE_ENTRIES = 1 << 22  # a larger model sends up to three messages, each while it ranks the next
 WARMUP_PHASES = 4
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
@@ -67,7 +67,7 @@ def select_exact(rows: Tensor, k: int) -> Tensor:
     if 2 * k * BLOCK > rows.shape[1] or rows.shape[1] % BLOCK:
         return _largest(_magnitudes(rows), k)
     blocks = rows.view(-1, BLOCK)
-    pieces = blocks.split(CACHED_BLOCKS) if rows.is_cpu else [blocks]
+    pieces = blocks.split(BLOCKS_AT_ONCE["cpu" if rows.is_cpu else "cuda"])
     maxima = torch.cat([_magnitudes(piece).amax(1) for piece in pieces]).view(len(rows), -1)
     best = _largest(maxima, k)
     first = torch.arange(0, len(blocks), maxima.shape[1], device=rows.device)[:, None]

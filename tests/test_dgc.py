@@ -175,7 +175,7 @@ def test_repeated_indices_add_and_traffic_is_counted(ranks, size, half):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_selection(seed, monkeypatch):
-    monkeypatch.setattr("train_dgc.CACHED_BLOCKS", 100)  # pieces that end inside a row
+    monkeypatch.setattr("train_dgc.BLOCKS_AT_ONCE", {"cpu": 100})  # pieces that end inside a row
     torch.manual_seed(seed)
     rows = torch.randn(3, 32 * int(torch.randint(100, 900, ()))) ** 3
     rows = rows.double() if seed % 3 == 0 else rows
