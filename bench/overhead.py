@@ -5,9 +5,11 @@ python -m bench.overhead growth --ranks 8   CPU time by tensors and micro-batche
 """
 
 import argparse
+import copy
 import statistics
 import tempfile
 import time
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -64,38 +66,38 @@ def script():
                 print(f"=> {module.__name__}: {chores * 1e3:.1f} ms, {chores / step:.1%} of a step")
 
 
-def cpu_time(step, device):
-    """Of this process, so that more ranks than cores do not distort it."""
-    seconds = []
-    for _ in range(7):
-        begin = time.process_time()
-        step()
-        seconds.append(time.process_time() - begin)
-    dist.all_reduce(mean := torch.tensor(statistics.median(seconds), device=device))
-    return 1e3 * mean.item() / dist.get_world_size()
+def cpu_times(steps, rounds, device):
+    """Milliseconds of this process, so that more ranks than cores do not distort them."""
+    times = torch.zeros(len(steps), rounds)
+    for number in range(rounds):
+        for row, step in zip(times, steps.values(), strict=True):
+            begin = time.process_time()
+            step()
+            row[number] = 1e3 * (time.process_time() - begin) / dist.get_world_size()
+    dist.all_reduce(times := times.to(device))
+    return dict(zip(steps, times, strict=True))
 
 
-def growth(device):
-    lines = []
+def growth(rounds, device):
+    lines, data = [], harness.batch(2, 8, device, 0)
     for depth in 20, 110:
-        costs = {}
-        for cls in None, train_ddp.AllReduceOptimizer, train_oss.ShardedOptimizer, train_dgc.DGCOptimizer:
-            model = models.cifar_resnet(depth, 10).to(device)
-            pair = data_parallel.ours(model, cls) if cls else (model, None)
-            costs[cls.__name__ if cls else "floor"] = cpu_time(
-                data_parallel.stepper(*pair, *harness.batch(2, 8, device, 0)), device
-            )
-        lines.append(
-            f"ResNet-{depth}, {len(list(model.parameters()))} tensors: "
-            + ", ".join(f"{k} {v:.1f} ms" for k, v in costs.items())
-        )
+        model = models.cifar_resnet(depth, 10).to(device)
+        steps = {"floor": data_parallel.stepper(model, None, *data)}
+        for cls in train_ddp.AllReduceOptimizer, train_oss.ShardedOptimizer, train_dgc.DGCOptimizer:
+            steps[cls.__name__] = data_parallel.stepper(*data_parallel.ours(copy.deepcopy(model), cls), *data)
+        times = cpu_times(steps, rounds, device)
+        floor = times.pop("floor")
+        extra = ", ".join(f"{name} {(row - floor).median():.1f} ms" for name, row in times.items())
+        lines.append(f"ResNet-{depth}, {len(list(model.parameters()))} tensors, above the floor: {extra}")
+    steps = {}
     for count in 8, 64:
         data = harness.batch(2 * count, 8, device, 0)
         pipe = train_pipeline.Pipeline(
             models.cifar_resnet(110, 10), data[0], micro_batches=count, schedule="zero-bubble", device=device
         )
-        cost = cpu_time(lambda: pipe.train_step(*data, common.cross_entropy), device)  # noqa: B023
-        lines.append(f"ResNet-110, Pipeline, {count} micro-batches: {cost / count:.2f} ms each")
+        steps[count] = partial(pipe.train_step, *data, common.cross_entropy)
+    for count, row in cpu_times(steps, 5, device).items():
+        lines.append(f"ResNet-110, Pipeline, {count} micro-batches: {row.median() / count:.2f} ms each")
     if dist.get_rank() == 0:
         print(*lines, sep="\n")
 
@@ -104,5 +106,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["script", "growth"])
     args, device = harness.start("bench.overhead", parser)
-    script() if args.what == "script" else growth(device)
+    script() if args.what == "script" else growth(args.rounds, device)
     dist.destroy_process_group()
