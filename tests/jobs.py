@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from ranks import CONTEXT, run_main
 
@@ -18,6 +19,9 @@ STRATEGIES = ["ddp", "oss", "pipeline", "dgc"]
 TINY = ["--dataset-size", 96, "--batch-size", 16, "--image-size", 8, "--epochs", 2, "--device", "cpu"]
 TABLE = ["--dataset", f"{USER}:table", "--model", f"{USER}:mlp", "--batch-size", 22, "--epochs", 2]
 TABLE += ["--device", "cpu"]
+NOISY = [*TABLE, "--dataset", f"{USER}:jittered", "--model", f"{USER}:stateful", "--micro-batches", 2]
+SLOW = [*TABLE, "--dataset", f"{USER}:slow_data", "--model", f"{USER}:stateful", "--threads", 1]
+EVERY = pytest.mark.parametrize("strategy", STRATEGIES)
 
 
 def read_run(out, printed=""):
@@ -93,6 +97,10 @@ class Torchrun:
 def children(pid):
     found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True)
     return [int(word) for word in found.stdout.split()]
+
+
+def family(pid):
+    return [member for child in children(pid) for member in (child, *family(child))]
 
 
 def is_running(pid):

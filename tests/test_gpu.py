@@ -1,12 +1,11 @@
 """The central checks again, on CUDA: `bash tests/run.sh -m gpu`."""
 
+import data_parallel
+import pipelines
 import pytest
-import test_data_parallel
-import test_dgc
-import test_pipeline
 import torch
-from jobs import STRATEGIES, TABLE, assert_same
-from test_checkpoints import NOISY
+from dgc_equations import transcription
+from jobs import NOISY, STRATEGIES, TABLE, assert_same
 
 pytestmark = pytest.mark.gpu
 
@@ -17,28 +16,28 @@ def shape(request):
     return min(4, torch.cuda.device_count()) if request.param == "nccl" else 2, request.param
 
 
-@test_data_parallel.BOTH
-@pytest.mark.parametrize("rule", test_data_parallel.RULES)
+@data_parallel.BOTH
+@pytest.mark.parametrize("rule", data_parallel.RULES)
 def test_data_parallel_equals_one_process(ranks, shape, cls, rule):
     options = {"overlap": cls.__name__ == "ShardedOptimizer", "device": "cuda"}
-    ranks(*shape)(test_data_parallel.equivalence, cls, rule, clip=0.05, pieces=2, scale=64.0, **options)
+    ranks(*shape)(data_parallel.equivalence, cls, rule, clip=0.05, pieces=2, scale=64.0, **options)
 
 
-@test_data_parallel.ALL
+@data_parallel.ALL
 def test_overflow(ranks, shape, cls):
-    ranks(*shape)(test_data_parallel.overflow, cls, device="cuda")
+    ranks(*shape)(data_parallel.overflow, cls, device="cuda")
 
 
 @pytest.mark.parametrize("options", [{}, {"nesterov": True, "half": True, "warmup": 8}], ids=str)
 def test_dgc_equals_the_equations(ranks, shape, options):
-    ranks(*shape)(test_dgc.transcription, device="cuda", **options)
+    ranks(*shape)(transcription, device="cuda", **options)
 
 
-@test_pipeline.EVERY_SCHEDULE
+@pipelines.EVERY_SCHEDULE
 def test_pipeline_equals_one_process(ranks, shape, schedule):
-    ranks(*shape)(test_pipeline.equivalence, schedule, 3, clip=0.05, device="cuda")
+    ranks(*shape)(pipelines.equivalence, schedule, 3, clip=0.05, device="cuda")
     if shape[0] <= 2:
-        ranks(*shape)(test_pipeline.recomputation, schedule, True, False, device="cuda")
+        ranks(*shape)(pipelines.recomputation, schedule, True, False, device="cuda")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

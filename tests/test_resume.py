@@ -1,17 +1,9 @@
-"""Resuming: exact, portable and safe."""
-
-import errno
-import shutil
+"""A resumed run ends where an unbroken one does, under any strategy and size."""
 
 import pytest
 import torch
-from jobs import ROOT, STRATEGIES, TABLE, USER, assert_same
+from jobs import NOISY, STRATEGIES, TABLE, USER, assert_same
 from ranks import refusal
-
-import common
-from support import report
-
-NOISY = [*TABLE, "--dataset", f"{USER}:jittered", "--model", f"{USER}:stateful", "--micro-batches", 2]
 
 
 def newest(run):
@@ -88,38 +80,6 @@ def test_between_dgc_and_the_dense_strategies(train, ranks, tmp_path):
     assert train("dgc", 2, "sparse", *TABLE, "--resume").result["steps"] == 10
 
 
-def test_three_are_kept_and_a_damaged_one_is_passed_over(train, ranks):
-    whole = train("oss", 2, "run", *NOISY, "--save-every", 2)
-    files = sorted((whole.out / "checkpoints").iterdir())
-    assert [file.name for file in files] == [f"step-{step:09d}.pt" for step in (6, 8, 10)]
-    files[2].write_bytes(files[2].read_bytes()[:-100])
-    weight = torch.load(files[1], weights_only=True)["model"]["3.weight"].numpy().tobytes()
-    files[1].write_bytes(files[1].read_bytes().replace(weight[:8], bytes(8)))  # it still loads
-    again = train("oss", 2, "run", *NOISY, "--resume")
-    assert again.printed.count("is damaged; using the checkpoint of step 6") == 2
-    assert_same(again.weights, whole.weights)
-    for file in files:
-        file.write_bytes(b"?")
-    assert (
-        "every checkpoint is damaged" in ranks(2)(refusal, "oss", *NOISY, "--resume", "--out", whole.out)[1]
-    )
-
-
-def test_a_full_disk_leaves_the_old_file(tmp_path):
-    class Full:
-        def __init__(self, file):
-            self.file, self.flush = file, file.flush
-
-        def write(self, data):
-            self.file.write(data[:5])
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    (path := tmp_path / "model.pt").write_text("old")
-    with pytest.raises(OSError, match="cannot write .*model.pt .*No space left"):
-        common.write_atomically(path, lambda file: torch.save(torch.ones(9), Full(file)))
-    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
-
-
 def test_what_a_resume_refuses_and_honours(train, ranks, tmp_path):
     run = train("ddp", 1, "run", *TABLE, "--max-steps", 6)
     before = {path: path.read_bytes() for path in run.out.rglob("*") if path.is_file()}
@@ -146,11 +106,3 @@ def test_what_a_resume_refuses_and_honours(train, ranks, tmp_path):
 def test_resuming_a_finished_run_keeps_its_result(train):
     first, again = train("ddp", 2, "run", *TABLE), train("ddp", 2, "run", *TABLE, "--resume")
     assert again.result == first.result and figures(again) == figures(first)
-
-
-@pytest.mark.parametrize("strategy", ["oss", "dgc"])
-def test_format_1_files_still_open(train, tmp_path, strategy):
-    stored = shutil.copytree(ROOT / "tests" / "format-1" / strategy, tmp_path / "stored")
-    assert report.read([stored])[0]["steps"] == 4
-    run = train(strategy, 2, "stored", *TABLE, "--resume")
-    assert_same(run.weights, torch.load(stored / "after-10-steps.pt", weights_only=True), 1e-5)

@@ -1,0 +1,71 @@
+"""DGC's equations, transcribed, and the check that holds DGCOptimizer to them."""
+
+import math
+from collections import defaultdict
+
+import torch
+import torch.distributed as dist
+from data_parallel import SGD, assert_equal, loss_of, our_step, pair
+from torch import nn
+
+from train_dgc import DGCOptimizer
+
+
+class Transcription:
+    """All ranks in one process, a tensor at a time."""
+
+    def __init__(self, model, size, ratio, warmup, nesterov, masking, half, clip):
+        self.__dict__.update(locals())
+        self.u, self.v, self.b = (defaultdict(float) for _ in range(3))
+
+    def gradients(self, step, rank):
+        self.model.zero_grad()
+        loss_of(self.model, step, rank).backward()
+        if self.clip:
+            assert nn.utils.clip_grad_norm_(self.model.parameters(), self.clip) > self.clip
+        return {p: p.grad for p in self.model.parameters() if p.grad is not None}
+
+    def step(self, step):
+        everyone, mu = [self.gradients(step, rank) for rank in range(self.size)], 0.9
+        rho = self.ratio ** ((step * 4 // self.warmup + 1) / 5) if step < self.warmup else self.ratio
+        for w in set().union(*everyone):
+            eta, decay = (0.1, 0.05) if w.dim() >= 2 else (0.03, 0.0)
+            grads = [found.get(w, torch.zeros_like(w)).flatten() for found in everyone]
+            if w.dim() < 2:
+                mean = sum(grads) / self.size
+                self.u[w] = mu * self.u[w] + mean
+                update = mean + mu * self.u[w] if self.nesterov else self.u[w]
+            else:
+                update = torch.zeros_like(grads[0])
+                for rank, g in enumerate(grads):
+                    u = self.u[w, rank] = mu * self.u[w, rank] + g
+                    v = self.v[w, rank] = self.v[w, rank] + (g + mu * u if self.nesterov else u)
+                    top = v.abs().argsort(descending=True)[: math.ceil(len(v) * rho)]
+                    top = top[v[top] != 0]
+                    sent = v[top].half().double() if self.half else v[top]
+                    update[top] += sent / self.size
+                    v[top] -= sent
+                    if self.masking:
+                        u[top] = 0
+            d = decay * w.detach()
+            self.b[w] = mu * self.b[w] + d
+            w.data -= eta * (update.view(w.shape) + (d + mu * self.b[w] if self.nesterov else self.b[w]))
+
+
+def transcription(ratio=0.05, warmup=0, nesterov=False, masking=True, half=False, clip=None, device="cpu"):
+    model, optimizer, reference, _ = pair(
+        DGCOptimizer,
+        (SGD[0], SGD[1] | {"nesterov": nesterov}),
+        device,
+        compress_ratio=ratio,
+        warmup_steps=warmup,
+        momentum_masking=masking,
+        half_values=half,
+        local_grad_norm=clip,
+    )
+    optimizer.loss_scale = 64.0 if clip else 1.0
+    direct = Transcription(reference, dist.get_world_size(), ratio, warmup, nesterov, masking, half, clip)
+    for step in range(10):
+        our_step(model, optimizer, step)
+        direct.step(step)
+    assert_equal(model, reference)

@@ -1,0 +1,79 @@
+"""Bad flags are named, and good ones are documented and reach the script."""
+
+import re
+from argparse import Namespace
+
+import pytest
+import torch
+import user_job
+from jobs import ROOT, STRATEGIES, TINY, USER, Torchrun
+from ranks import refusal
+
+import common
+from support import compare
+
+
+def test_tensorboard_missing(monkeypatch):
+    monkeypatch.setattr(common.importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(ValueError, match="pip install tensorboard"):
+        common.parse(common.make_parser("", "")[0], ["--tensorboard"])
+
+
+@pytest.mark.parametrize(("strategy", "flags", "reason"), [
+    ("ddp", ["--batch-size", 0], "--batch-size"),
+    ("ddp", ["--lr", "nan"], "--lr"),
+    ("ddp", ["--batch-size", 500], "exceeds the 96 training samples"),
+    ("ddp", ["--batch-size", 1], "cannot feed 2 ranks"),
+    ("ddp", ["--image-size", 100000], "at most 4096"),
+    ("ddp", ["--model", "resnet19"], "resnet18"),
+    ("ddp", ["--model", "alexnet"], "--image-size 224"),
+    ("ddp", ["--model", "amoebanet-d:4,16"], "L of 3"),
+    ("ddp", ["--model", "gone.py:make"], "no such file"),
+    ("ddp", ["--model", f"{USER}:gone"], "no function called 'gone'"),
+    ("ddp", ["--dataset", "imagenet"], "--dataset imagenet is unknown"),
+    ("ddp", ["--optimizer", "adam", "--nesterov"], "--nesterov"),
+    ("ddp", ["--evaluate"], "--init-from"),
+    ("ddp", ["--schedule", "gpipe"], "unrecognized"),
+    ("dgc", ["--optimizer", "adam"], "SGD only"),
+    ("pipeline", ["--balance", "1,2"], "add up to 13"),
+    ("pipeline", ["--stages", 3], "must divide 2"),
+])  # fmt: skip
+def test_bad_flags_are_named_and_leave_nothing(ranks, tmp_path, strategy, flags, reason):
+    for why in ranks(2)(refusal, strategy, *TINY, *flags, "--out", tmp_path / "run"):
+        assert reason in why and "\n" not in why
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_file_that_is_no_state_dict_is_named(ranks, tmp_path):
+    torch.save(user_job.mlp(2), tmp_path / "pickled.pt")
+    for name, reason in ("pickled.pt", "not a state_dict"), ("gone.pt", "No such file"):
+        (why,) = ranks(1)(refusal, "ddp", *TINY, "--init-from", tmp_path / name, "--out", tmp_path)
+        assert name in why and reason in why
+
+
+def test_more_ranks_than_cards(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert common.choose_device(Namespace(device="auto", backend="auto")) == (torch.device("cpu"), "gloo")
+    with pytest.raises(ValueError, match="4 ranks and 2 GPUs; start fewer"):
+        common.choose_device(Namespace(device="cuda", backend="auto"))
+
+
+def test_a_bad_flag_is_reported_once(tmp_path):
+    for flags in ["--batch-size", "many"], ["--model", "resnet19"]:
+        code, output = Torchrun(tmp_path, 3, "ddp", *flags).wait()
+        assert code and len(re.findall(f"^error: .*{flags[0]}", output, re.M)) == 1, output
+        assert "common.py" not in output
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_torchrun_takes_no_flag_for_its_own(strategy, capsys):
+    from torch.distributed.run import parse_args
+
+    with pytest.raises(SystemExit):
+        __import__(f"train_{strategy}").main(["--help"])
+    flags = re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.M)
+    assert parse_args(["--nproc_per_node=2", "script.py", *flags]).training_script_args == flags
+    shared = re.findall(r"^  (--[\w-]+)", compare.common.make_parser("", "")[0].format_help(), re.M)
+    assert set(flags) - set(shared) == set(compare.OWN_FLAGS[strategy].replace("=", "").split())
+    assert all(f"`{flag}" in (ROOT / "docs" / "reference.md").read_text() for flag in flags)

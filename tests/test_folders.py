@@ -1,0 +1,124 @@
+"""Folders of images."""
+
+import shutil
+import tracemalloc
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from ranks import refusal
+
+import common
+from support import folder
+
+
+def picture(seed):
+    blocks = np.random.default_rng(seed).integers(0, 256, (2, 3, 3), dtype=np.uint8)
+    return Image.fromarray(blocks).resize((48, 32), Image.Resampling.NEAREST)
+
+
+def tree(root, splits=("train", "val"), classes=("cat", "café au lait", "dog"), count=4):
+    for split in splits:
+        for label, name in enumerate(classes):
+            (root / split / name).mkdir(parents=True)
+            for i in range(count):
+                picture(10 * label + i).save(root / split / name / f"photo {i}.png")
+    return root
+
+
+def contents(photos):
+    return [photos[i] for i in range(len(photos))]
+
+
+@pytest.mark.parametrize("name", ["val", "Valid", "VALIDATION", "test"])
+def test_a_messy_folder_is_a_clean_one(tmp_path, name):
+    clean, messy = tree(tmp_path / "clean"), tree(tmp_path / "messy", ("Train", name))
+    cats = messy / name / "cat"
+    (messy / name / "café au lait").rename(messy / name / unicodedata.normalize("NFD", "café au lait"))
+    for junk in messy / "Train" / ".ipynb_checkpoints", messy / name / "__MACOSX", cats / ".thumbnails":
+        junk.mkdir()
+        picture(0).save(junk / "junk.png")
+    for junk in ".DS_Store", "._photo 0.png", "Thumbs.db", "notes.txt":
+        (cats / junk).write_text("no image")
+    (exif := Image.Exif())[0x0112] = 6
+    picture(0).transpose(Image.Transpose.ROTATE_90).save(cats / "photo 0.png", exif=exif)
+    picture(1).convert("RGBA").save(cats / "photo 1.png")
+    picture(2).quantize().save(cats / "photo 2.png")
+    (cats / "photo 3.png").unlink()
+    picture(3).convert("CMYK").save(cats / "photo 3.TIF")
+    expected, actual = folder.load(clean, 16, None), folder.load(messy, 16, None)
+    assert actual[0].classes == expected[0].classes and len(actual[0]) == 12
+    torch.testing.assert_close(contents(actual[1]), contents(expected[1]))
+
+
+def test_grey_deep_and_jpeg_images(tmp_path):
+    Image.new("L", (9, 70), 128).save(tmp_path / "grey.JPG")
+    Image.fromarray(np.full((5, 5), 128 << 8, np.uint16)).save(tmp_path / "deep.png")
+    Image.new("RGB", (9, 9), (128,) * 3).convert("CMYK").save(tmp_path / "print.jpeg")
+    for path in tmp_path.iterdir():
+        assert path.suffix.lower() in folder.SUFFIXES
+        assert folder.read_image(str(path)).getpixel((2, 2)) == pytest.approx((128,) * 3, abs=1)
+
+
+def test_classes_that_one_split_lacks(tmp_path):
+    shutil.rmtree(tree(tmp_path) / "val" / "cat")
+    train, validation = folder.load(tmp_path, 16, None)
+    assert {train.classes[label] for label in validation.labels} == {"café au lait", "dog"}
+    shutil.rmtree(tmp_path / "train" / "dog")
+    with pytest.raises(ValueError, match="the class 'dog' is in"):
+        folder.load(tmp_path, 16, None)
+
+
+def test_no_split_gives_a_stated_hold_out(train, tmp_path):
+    root = tree(tmp_path / "photos", ["."], ["a", "b"], count=20)
+    first, second = folder.load(root, 16, None), folder.load(root, 16, None)
+    assert list(first[1].paths) == list(second[1].paths) and not set(first[0].paths) & set(first[1].paths)
+    run = train(
+        "oss",
+        2,
+        "run",
+        "--dataset",
+        "folder",
+        "--data-dir",
+        root,
+        "--image-size",
+        16,
+        "--batch-size",
+        12,
+        "--epochs",
+        1,
+        "--device",
+        "cpu",
+    )
+    assert "a tenth of each class is held out" in run.printed
+    assert (run.result["validation"]["samples"], run.result["validation"]["top5"]) == (4, 100)
+
+
+@pytest.mark.parametrize("fault", ["truncated", "huge"])
+def test_a_bad_image_is_named(ranks, tmp_path, fault):
+    path = tree(tmp_path / "photos") / "train" / "dog" / "photo 1.png"
+    if fault == "huge":
+        Image.new("1", (10_000, 10_000)).save(path)
+    else:
+        path.write_bytes(path.read_bytes()[:70])
+    flags = ["--dataset", "folder", "--data-dir", tmp_path / "photos", "--image-size", 16, "--batch-size", 12]
+    (why,) = ranks(1)(refusal, "ddp", *flags, "--num-workers", 1, "--out", tmp_path / "run")
+    assert why.startswith(f"cannot use the image {path}") and "\n" not in why
+
+
+def test_memory_grows_by_the_index_alone(tmp_path):
+    def held(make):
+        tracemalloc.start()
+        data = make()
+        traced = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return traced + sum(v.nbytes for v in vars(data).values() if isinstance(v, torch.Tensor))
+
+    for learnable in False, True:
+        small, large = (held(lambda: common.Generated(n, 224, 10, learnable, 0)) for n in (1000, 10_000))  # noqa: B023
+        assert large - small < 9000 * 32
+    roots = [tree(tmp_path / str(count), count=count) for count in (5, 50)]
+    small, large = (held(lambda: folder.load(root, 224, None)[0]) for root in roots)  # noqa: B023
+    assert large - small < 135 * 400

@@ -1,0 +1,128 @@
+"""The scripts train a user's model as a one-process loop would."""
+
+import math
+from argparse import Namespace
+
+import pytest
+import torch
+import user_job
+from jobs import TABLE, TINY, USER, assert_same
+from ranks import refusal
+from torch import nn
+
+import common
+
+
+def plain_loop(rule, options, epochs=2):
+    """The job of TABLE with clipping, warm-up and no decay on norms, with no code of the scripts."""
+    torch.manual_seed(common.derive_seed(0, "model"))
+    model, (inputs, labels) = user_job.mlp(7), user_job.table()[0].tensors
+    groups = [
+        {"params": [p for p in model.parameters() if (p.dim() > 1) == big], "weight_decay": 0.05 * big}
+        for big in (True, False)
+    ]
+    optimizer, losses = rule(groups, **options), []
+    for epoch in range(epochs):
+        order = torch.randperm(
+            110, generator=torch.Generator().manual_seed(common.derive_seed(0, "order", epoch))
+        )
+        for step, indices in enumerate(order.split(22), 5 * epoch):
+            for group in optimizer.param_groups:
+                factor = (step + 1) / 5 if step < 5 else (1 + math.cos(math.pi * (step - 5) / 5)) / 2
+                group["lr"] = options["lr"] * factor
+            optimizer.zero_grad()
+            losses.append(nn.functional.cross_entropy(model(inputs[indices]), labels[indices]))
+            losses[-1].backward()
+            assert nn.utils.clip_grad_norm_(model.parameters(), 0.3) > 0.3
+            optimizer.step()
+    return model, [loss.item() for loss in losses]
+
+
+@pytest.mark.parametrize(("strategy", "size", "own"), [
+    ("ddp", 1, []), ("ddp", 3, []), ("ddp", 3, ["--stock"]), ("oss", 3, []), ("pipeline", 3, []),
+    ("pipeline", 3, ["--schedule", "zero-bubble", "--recompute", "except-last"]),
+    ("pipeline", 4, ["--stages", 2]), ("pipeline", 3, ["--stages", 1]),
+])  # fmt: skip
+@pytest.mark.parametrize(("name", "options"), [
+    ("sgd", {"lr": 0.1, "momentum": 0.9}), ("adam", {"lr": 0.01}), ("adamw", {"lr": 0.01}),
+    ("rmsprop", {"lr": 0.001, "momentum": 0.9}),
+])  # fmt: skip
+def test_model_equals_a_plain_loop(train, strategy, size, own, name, options):
+    recipe = ["--clip-grad", 0.3, "--weight-decay", 0.05, "--no-decay-norm", "--warmup-epochs", 1]
+    run = train(
+        strategy,
+        size,
+        "run",
+        *TABLE,
+        *recipe,
+        "--micro-batches",
+        3,
+        "--optimizer",
+        name,
+        "--lr",
+        options["lr"],
+        *own,
+    )
+    model, losses = plain_loop(common.OPTIMIZERS[name], options)
+    assert_same(run.weights, model.state_dict(), 1e-5)
+    assert [line["loss"] for line in run.steps] == pytest.approx(losses, abs=1e-5)
+    assert run.result["train_loss"] == pytest.approx(sum(losses[5:]) / 5, abs=1e-5)
+
+
+def test_dgc_at_ratio_one_is_ddp_and_a_short_run_says_so(train):
+    dense = train("dgc", 3, "dense", *TABLE, "--compress-ratio", 1, "--micro-batches", 2)
+    assert_same(dense.weights, train("ddp", 1, "ddp", *TABLE).weights, 1e-5)
+    short = train("dgc", 2, "short", *TABLE, "--max-steps", 2, "--selection", "sampled", "--half-values")
+    assert short.result["ended_in_warmup"] and not dense.result["ended_in_warmup"]
+    assert "--compress-warmup-epochs 0" in short.printed
+
+
+def test_images_and_labels_pair_across_three_stages(train):
+    job = ["--dataset", f"{USER}:painted", "--model", f"{USER}:reader", "--batch-size", 12]
+    run = train("pipeline", 3, "run", *job, "--num-workers", 2, "--epochs", 2, "--device", "cpu")
+    assert {line["top1"] for line in run.steps} == {100} == {run.result["validation"]["top1"]}
+
+
+def test_no_validation_set_regression_and_a_late_layer(train):
+    run = train("oss", 2, "alone", *TABLE, "--dataset", f"{USER}:table_alone", "--model", f"{USER}:late")
+    assert run.result["validation"] is None and "no validation set" in run.printed
+    run = train("pipeline", 2, "fit", *TABLE, "--dataset", f"{USER}:regression", "--loss", f"{USER}:squared")
+    assert run.result["validation"]["top1"] is None and len(run.weights["head.bias"]) == 2
+
+
+def test_fine_tuning_replaces_the_head_alone(train, ranks, tmp_path):
+    first = train("ddp", 1, "first", *TINY, "--max-steps", 2)
+    flags = [*TINY, "--init-from", first.out / "model.pt", "--lr", 0, "--max-steps", 1]
+    for strategy in "oss", "pipeline":
+        tuned = train(strategy, 2, strategy, *flags, "--num-classes", 2)
+        assert "new head for 2 classes replaces 12.weight, 12.bias" in tuned.printed
+        assert torch.equal(tuned.weights["10.weight"], first.weights["10.weight"])
+    why = ranks(2)(refusal, "ddp", *flags, "--model", "resnet20", "--out", tmp_path / "other")
+    assert "--init-from" in why[1] and "another model" in why[1]
+
+
+def test_auxiliary_outputs_train(train):
+    flags = [*TINY, "--model", "googlenet", "--image-size", 32, "--dataset-size", 8, "--batch-size", 8]
+    flags += ["--epochs", 1]
+    run = train("pipeline", 2, "run", *flags, "--micro-batches", 2, "--weight-decay", 0, "--balance", "30,34")
+    assert run.steps[0]["loss"] == pytest.approx(1.6 * math.log(10), rel=0.05)
+    assert run.weights["aux1.conv.bn.bias"].any()
+
+
+def test_step_schedule():
+    args = Namespace(lr=1, epochs=4, warmup_epochs=1, lr_schedule="step", lr_milestones=[2, 3.5])
+    rates = [common.learning_rate(args, step, 2) for step in range(8)]
+    assert rates == pytest.approx([0.5, 1, 1, 1, 0.1, 0.1, 0.1, 0.01])
+
+
+def test_max_steps_keeps_the_schedule(train):
+    short, whole = train("ddp", 1, "short", *TABLE, "--max-steps", 7), train("ddp", 1, "whole", *TABLE)
+    assert [(line["lr"], line["loss"]) for line in short.steps] == [
+        (line["lr"], line["loss"]) for line in whole.steps[:7]
+    ]
+
+
+def test_synthetic_data_tells_a_good_run_from_a_bad_one(train):
+    flags = ["--image-size", 12, "--epochs", 1, "--device", "cpu"]
+    good, bad = train("ddp", 2, "good", *flags), train("ddp", 2, "bad", *flags, "--lr", 1e-4)
+    assert bad.result["validation"]["top1"] + 20 < good.result["validation"]["top1"] < 95
