@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from ranks import CONTEXT, run_main
+from torch.distributed import run as torchrun
 
 ROOT = Path(__file__).resolve().parent.parent
 USER = ROOT / "tests" / "user_job.py"
@@ -21,6 +23,7 @@ TABLE = ["--dataset", f"{USER}:table", "--model", f"{USER}:mlp", "--batch-size",
 TABLE += ["--device", "cpu"]
 NOISY = [*TABLE, "--dataset", f"{USER}:jittered", "--model", f"{USER}:stateful", "--micro-batches", 2]
 SLOW = [*TABLE, "--dataset", f"{USER}:slow_data", "--model", f"{USER}:stateful", "--threads", 1]
+FORK_WORKERS = ["--start-method=fork", "--run-path"]
 EVERY = pytest.mark.parametrize("strategy", STRATEGIES)
 
 
@@ -63,26 +66,33 @@ def run(command, timeout=150, **options):
     return process.returncode, output
 
 
-def _launch(arguments, log, folder, environment):
-    from torch.distributed import run as torchrun
-
+def _python(arguments, log, folder, environment, path):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     os.chdir(folder)
     os.environ.update(environment, OMP_NUM_THREADS="1")
-    torchrun.main(arguments)
+    if path is not None:
+        foreign = [entry for entry in sys.path if Path(entry).resolve() not in (ROOT, ROOT / "tests")]
+        sys.path[:] = [*map(str, path), *foreign]
+    sys.argv[:] = map(str, arguments)
+    if sys.argv[0] == "torchrun":
+        torchrun.main(sys.argv[1:])
+    else:
+        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-class Torchrun:
-    """Real torchrun, with its workers forked, which spares each the import of torch."""
+class Forked:
+    """`python FILE ...` or `torchrun ...`, forked from the server, which spares it the import of torch.
 
-    def __init__(self, folder, size, strategy, *flags, launcher=("--standalone",), environment=()):
+    With `path`, it can import from those folders and not from the checkout.
+    """
+
+    def __init__(self, folder, *arguments, environment=(), path=None):
         self.log = Path(folder) / f"log-{time.monotonic_ns()}"
         self.log.touch()
-        arguments = ["--start-method=fork", "--run-path"]
-        arguments += [*torchrun_command(size, strategy, *flags, launcher=launcher)[3:]]
-        self.process = CONTEXT.Process(target=_launch, args=(arguments, self.log, folder, dict(environment)))
+        work = arguments, self.log, folder, dict(environment), path
+        self.process = CONTEXT.Process(target=_python, args=work)
         self.process.start()
         STARTED.append(self.process)
 
@@ -92,6 +102,14 @@ class Torchrun:
             self.process.terminate()
             raise AssertionError("the job hangs:\n" + self.log.read_text())
         return self.process.exitcode, self.log.read_text()
+
+
+class Torchrun(Forked):
+    """One of the scripts under real torchrun, with its workers forked too."""
+
+    def __init__(self, folder, size, strategy, *flags, launcher=("--standalone",), environment=()):
+        arguments = torchrun_command(size, strategy, *flags, launcher=launcher)[3:]
+        super().__init__(folder, "torchrun", *FORK_WORKERS, *arguments, environment=environment)
 
 
 def children(pid):

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from jobs import ROOT, torchrun_command
+from jobs import FORK_WORKERS, ROOT, torchrun_command
 
 from support import compare
 
@@ -27,7 +27,7 @@ class Cluster:
         meet = [f"--nnodes={nodes}", f"--max-restarts={restarts}", "--rdzv-backend=c10d", "--rdzv-id=job"]
         meet += ["--rdzv-endpoint=10.77.0.2:29400", f"--local-addr=10.77.0.{machine + 2}"]
         meet += [f"--rdzv-conf=is_host={int(machine == 0)},last_call_timeout=3,keep_alive_interval=1"]
-        meet += ["--start-method=fork", "--run-path"]
+        meet += FORK_WORKERS
         enter = ["nsenter", "-t", str(self.hub.pid), "-U", "-n", "-m"]
         enter += ["--preserve-credentials", f"--wd={home}"]
         command = [*enter, *compare.LINK, "host", *torchrun_command(1, "oss", *flags, launcher=meet)]

@@ -23,6 +23,8 @@ TIMEOUT = 90
 def serve(connection, rank, size, backend, folder):
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    # Loader workers would otherwise start a fork server for each rank, and it would import torch again.
+    multiprocessing.set_start_method("fork", force=True)
     warnings.simplefilter("error")  # a good run has no warnings, deprecations included
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     if backend == "nccl":

@@ -7,25 +7,12 @@ import unicodedata
 import numpy as np
 import pytest
 import torch
+from photos import picture, tree
 from PIL import Image
 from ranks import refusal
 
 import common
 from support import folder
-
-
-def picture(seed):
-    blocks = np.random.default_rng(seed).integers(0, 256, (2, 3, 3), dtype=np.uint8)
-    return Image.fromarray(blocks).resize((48, 32), Image.Resampling.NEAREST)
-
-
-def tree(root, splits=("train", "val"), classes=("cat", "café au lait", "dog"), count=4):
-    for split in splits:
-        for label, name in enumerate(classes):
-            (root / split / name).mkdir(parents=True)
-            for i in range(count):
-                picture(10 * label + i).save(root / split / name / f"photo {i}.png")
-    return root
 
 
 def contents(photos):

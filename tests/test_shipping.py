@@ -1,13 +1,12 @@
 """Copying a script with common.py, and installing the wheel."""
 
-import os
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from jobs import ROOT, STRATEGIES, TINY, read_run, run
+from jobs import FORK_WORKERS, ROOT, STRATEGIES, TINY, Forked, read_run
 
 from support import report
 
@@ -16,7 +15,7 @@ from support import report
 def test_a_script_and_common_are_a_whole_program(tmp_path, strategy):
     for name in f"train_{strategy}.py", "common.py":
         shutil.copy(ROOT / name, tmp_path)
-    code, output = run([sys.executable, f"train_{strategy}.py", *TINY, "--out", "run"], cwd=tmp_path)
+    code, output = Forked(tmp_path, f"train_{strategy}.py", *TINY, "--out", "run", path=[tmp_path]).wait()
     assert code == 0 and output.count("checkpoints are off") == 1, output
     assert read_run(tmp_path / "run").result["steps"] == 12
 
@@ -35,19 +34,23 @@ def test_the_wheel_works_beside_a_users_own_common(tmp_path):
     home.mkdir()
     for name in "common", "support":
         (home / f"{name}.py").write_text("raise SystemExit('this belongs to the user')")
-    options = {"cwd": home, "env": os.environ | {"PYTHONPATH": str(site)}}
+    environment = {"PYTHONPATH": str(site)}
     (home / "each.py").write_text(
         "import sys, torch.distributed as dist\nfrom fourways.__main__ import main\n"
         "from fourways.train_oss import ShardedOptimizer\ndist.init_process_group('gloo')\n"
         f"for name in {STRATEGIES}:\n    sys.argv[1] = name\n    main()\ndist.destroy_process_group()\n"
     )
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-    for command in [
-        [*torchrun, "-m", "fourways", "oss", *TINY, "--model", "resnet20"],
-        [*torchrun, "each.py", "-", *TINY],
-        [site / "bin" / "fourways", "compare", *TINY, "--only", "dgc", "--out", "compared"],
-    ]:
-        code, output = run(command, **options)
+    torchrun = ["torchrun", "--standalone", "--nproc_per_node=2"]
+    options = {"environment": environment, "path": [home, site]}
+    jobs = [
+        Forked(home, *torchrun, "-m", "fourways", "oss", *TINY, "--model", "resnet20", **options),
+        Forked(home, *torchrun, *FORK_WORKERS, "each.py", "-", *TINY, **options),
+        Forked(
+            home, site / "bin" / "fourways", "compare", *TINY, "--only", "dgc", "--out", "compared", **options
+        ),
+    ]
+    for job in jobs:
+        code, output = job.wait(timeout=150)
         assert code == 0, output
     assert len(list(home.glob("runs/*/checkpoints"))) == 5
     assert [row.name for row in report.read([home / "compared"])] == ["one-process", "dgc"]
