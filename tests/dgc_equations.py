@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -11,25 +13,42 @@ from torch import nn
 from train_dgc import DGCOptimizer
 
 
+def two_groups(weight, step):
+    """The rate and weight decay that `data_parallel.groups` gives."""
+    return (0.1, 0.05) if weight.dim() >= 2 else (0.03, 0.0)
+
+
+@dataclass
 class Transcription:
     """All ranks in one process, a tensor at a time."""
 
-    def __init__(self, model, size, ratio, warmup, nesterov, masking, half, clip):
-        self.__dict__.update(locals())
+    model: nn.Module
+    size: int
+    ratio: float
+    warmup: int = 0
+    nesterov: bool = False
+    masking: bool = True
+    half: bool = False
+    clip: float | None = None
+    momentum: float = 0.9
+    loss: Callable = loss_of  # of the model, the step and the rank
+    rate_and_decay: Callable = two_groups
+
+    def __post_init__(self):
         self.u, self.v, self.b = (defaultdict(float) for _ in range(3))
 
     def gradients(self, step, rank):
         self.model.zero_grad()
-        loss_of(self.model, step, rank).backward()
+        self.loss(self.model, step, rank).backward()
         if self.clip:
             assert nn.utils.clip_grad_norm_(self.model.parameters(), self.clip) > self.clip
         return {p: p.grad for p in self.model.parameters() if p.grad is not None}
 
     def step(self, step):
-        everyone, mu = [self.gradients(step, rank) for rank in range(self.size)], 0.9
+        everyone, mu = [self.gradients(step, rank) for rank in range(self.size)], self.momentum
         rho = self.ratio ** ((step * 4 // self.warmup + 1) / 5) if step < self.warmup else self.ratio
         for w in set().union(*everyone):
-            eta, decay = (0.1, 0.05) if w.dim() >= 2 else (0.03, 0.0)
+            eta, decay = self.rate_and_decay(w, step)
             grads = [found.get(w, torch.zeros_like(w)).flatten() for found in everyone]
             if w.dim() < 2:
                 mean = sum(grads) / self.size

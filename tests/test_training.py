@@ -8,12 +8,15 @@ import torch
 import user_job
 from jobs import TABLE, TINY, USER, assert_same
 from ranks import refusal
-from torch import nn
+from references import dgc_weights, one_batch_epochs
+from torch import nn, optim
 
 import common
 
+RULES = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW, "rmsprop": optim.RMSprop}
 
-def plain_loop(rule, options, epochs=2):
+
+def one_process(rule, options, epochs=2):
     """The job of TABLE with clipping, warm-up and no decay on norms, with no code of the scripts."""
     torch.manual_seed(common.derive_seed(0, "model"))
     model, (inputs, labels) = user_job.mlp(7), user_job.table()[0].tensors
@@ -63,7 +66,7 @@ def test_model_equals_a_plain_loop(train, strategy, size, own, name, options):
         options["lr"],
         *own,
     )
-    model, losses = plain_loop(common.OPTIMIZERS[name], options)
+    model, losses = one_process(RULES[name], options)
     assert_same(run.weights, model.state_dict(), 1e-5)
     assert [line["loss"] for line in run.steps] == pytest.approx(losses, abs=1e-5)
     assert run.result["train_loss"] == pytest.approx(sum(losses[5:]) / 5, abs=1e-5)
@@ -77,6 +80,21 @@ def test_dgc_at_ratio_one_is_ddp_and_a_short_run_says_so(train):
     assert "--compress-warmup-epochs 0" in short.printed
 
 
+@pytest.mark.parametrize(("flags", "options"), [
+    (["--clip-grad", 0.02], {"clip": 0.02 * math.sqrt(3)}), (["--no-momentum-masking"], {"masking": False}),
+    (["--half-values"], {"half": True}), (["--compress-warmup-epochs", 6], {"warmup": 6}),
+])  # fmt: skip
+def test_dgcs_flags_reach_its_equations(train, flags, options):
+    job = ["--dataset", f"{USER}:doubles", "--model", f"{USER}:double_mlp", "--device", "cpu"]
+    job += ["--dataset-size", 24, "--batch-size", 24, "--epochs", 8, "--lr-schedule", "constant"]
+    run = train("dgc", 3, "run", *job, "--save-every", 0, "--compress-ratio", 0.1, *flags)
+    torch.manual_seed(common.derive_seed(0, "model"))
+    model = user_job.double_mlp(7)
+    batches = one_batch_epochs(user_job.doubles(), 24, 8)
+    options = {"ratio": 0.1, "warmup": 2} | options
+    assert_same(run.weights, dgc_weights(model, batches, 3, [0.05] * 8, 5e-4, **options), 1e-7)
+
+
 def test_images_and_labels_pair_across_three_stages(train):
     job = ["--dataset", f"{USER}:painted", "--model", f"{USER}:reader", "--batch-size", 12]
     run = train("pipeline", 3, "run", *job, "--num-workers", 2, "--epochs", 2, "--device", "cpu")
@@ -86,6 +104,10 @@ def test_images_and_labels_pair_across_three_stages(train):
 def test_no_validation_set_regression_and_a_late_layer(train):
     run = train("oss", 2, "alone", *TABLE, "--dataset", f"{USER}:table_alone", "--model", f"{USER}:late")
     assert run.result["validation"] is None and "no validation set" in run.printed
+    torch.manual_seed(common.derive_seed(0, "model"))
+    assert not torch.equal(run.weights["late.weight"], user_job.late(7).late.weight)
+    alone = train("ddp", 1, "ddp", *TABLE, "--dataset", f"{USER}:table_alone", "--model", f"{USER}:late")
+    assert_same(run.weights, alone.weights, 1e-5)
     run = train("pipeline", 2, "fit", *TABLE, "--dataset", f"{USER}:regression", "--loss", f"{USER}:squared")
     assert run.result["validation"]["top1"] is None and len(run.weights["head.bias"]) == 2
 

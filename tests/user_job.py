@@ -23,6 +23,20 @@ def table_alone():
     return table()[0]
 
 
+def doubles():
+    """In float64, and enough for any recipe's batch."""
+    generator = torch.Generator().manual_seed(6)
+    inputs = torch.randn(1024, 6, generator=generator, dtype=torch.float64)
+    data = Batched(inputs, torch.randint(7, (1024,), generator=generator))
+    data.classes = range(7)
+    return data
+
+
+class Batched(TensorDataset):
+    def load_batch(self, indices, draws):
+        return self[indices]
+
+
 def regression():
     inputs = table()[0].tensors[0]
     return TensorDataset(inputs, inputs[:, :2] * 2), TensorDataset(inputs, inputs[:, :2] * 2)
@@ -55,6 +69,10 @@ class Mlp(nn.Module):
 
 def mlp(num_classes):
     return Mlp(num_classes)
+
+
+def double_mlp(num_classes):
+    return Mlp(num_classes).double()
 
 
 def stateful(num_classes):
