@@ -1,6 +1,7 @@
 """Saving and loading an optimizer's state."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -13,15 +14,17 @@ from train_oss import ShardedOptimizer
 
 
 def state_moves(source, target):
-    rule = RULES["fused-adamw"]
-    model, optimizer, reference, plain = pair(source, rule)
+    """The target starts from nothing but what the source saved, its changed rate included."""
+    rule, options = RULES["fused-adamw"]
+    model, optimizer, reference, plain = pair(source, (rule, options))
     for step in range(4):
         if step == 2:
             optimizer.param_groups[0]["lr"] = plain.param_groups[0]["lr"] = 0.02
-            state = copy.deepcopy(optimizer.state_dict() if source is target else plain.state_dict())
+            saved = [copy.deepcopy(optimizer.state_dict())]
+            dist.broadcast_object_list(saved)  # as if every rank read rank 0's file
             optimizer.close()
-            optimizer = target(groups(model), rule[0], **rule[1])
-            optimizer.load_state_dict({} if target is ShardedOptimizer and dist.get_rank() else state)
+            optimizer = target(groups(model), rule, **options)
+            optimizer.load_state_dict({} if target is ShardedOptimizer and dist.get_rank() else saved[0])
         our_step(model, optimizer, step)
         plain_step(reference, plain, step)
     assert_equal(model, reference)
@@ -33,14 +36,32 @@ def test_state_dict_moves_between_classes(ranks, source, cls):
     ranks(3)(state_moves, source, cls)
 
 
+def stock_state_loads(cls):
+    model, optimizer, reference, plain = pair(cls, RULES["fused-adamw"])
+    for step in range(2):
+        plain_step(reference, plain, step)
+    plain.param_groups[0]["lr"] = 0.02
+    model.load_state_dict(reference.state_dict())
+    state = copy.deepcopy(plain.state_dict())
+    optimizer.load_state_dict({} if cls is ShardedOptimizer and dist.get_rank() else state)
+    for step in range(2, 4):
+        our_step(model, optimizer, step)
+        plain_step(reference, plain, step)
+    assert_equal(model, reference)
+
+
+@BOTH
+def test_a_stock_optimizers_state_loads(ranks, cls):
+    ranks(3)(stock_state_loads, cls)
+
+
 def lonely_call(cls):
     module = __import__(cls.__module__)
     model, optimizer, _, _ = pair(cls)
     if dist.get_rank() == 0:
-        module.PATIENCE = 0.2
-        with pytest.raises(RuntimeError, match="every rank must call state_dict"):
+        impatient = mock.patch.object(module, "PATIENCE", 0.2)
+        with impatient, pytest.raises(RuntimeError, match="every rank must call state_dict"):
             optimizer.state_dict()
-        module.PATIENCE = 30.0
     dist.barrier()
     assert bool(optimizer.state_dict()) == (dist.get_rank() == 0)
 
