@@ -12,9 +12,32 @@ from ranks import refusal
 import common
 from support import compare
 
+OWN_FLAGS = {
+    "ddp": "--stock",
+    "oss": "",
+    "pipeline": "--schedule --balance --recompute --stages --deferred-batch-norm",
+    "dgc": "--compress-ratio --compress-warmup-epochs --selection --sample-ratio "
+    "--half-values --no-momentum-masking",
+}
+
+
+def test_run_all_gives_each_script_its_own_flags():
+    own = {
+        "ddp": "--stock",
+        "oss": "",
+        "pipeline": "--schedule=gpipe --balance=3,4 --recompute=always --stages=2 --deferred-batch-norm",
+        "dgc": "--compress-ratio=0.5 --compress-warmup-epochs=0 --selection=sampled --sample-ratio=0.5 "
+        "--half-values --no-momentum-masking",
+    }
+    shared, found = compare.sort_flags(["--lr", "0.5", *" ".join(own.values()).split()])
+    assert shared == ["--lr", "0.5"]
+    assert {name: set(flags) for name, flags in found.items()} == {
+        name: set(flags.split()) for name, flags in own.items()
+    }
+
 
 def test_tensorboard_missing(monkeypatch):
-    monkeypatch.setattr(common.importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     with pytest.raises(ValueError, match="pip install tensorboard"):
         common.parse(common.make_parser("", "")[0], ["--tensorboard"])
 
@@ -74,6 +97,6 @@ def test_torchrun_takes_no_flag_for_its_own(strategy, capsys):
         __import__(f"train_{strategy}").main(["--help"])
     flags = re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.M)
     assert parse_args(["--nproc_per_node=2", "script.py", *flags]).training_script_args == flags
-    shared = re.findall(r"^  (--[\w-]+)", compare.common.make_parser("", "")[0].format_help(), re.M)
-    assert set(flags) - set(shared) == set(compare.OWN_FLAGS[strategy].replace("=", "").split())
+    shared = re.findall(r"^  (--[\w-]+)", common.make_parser("", "")[0].format_help(), re.M)
+    assert set(flags) - set(shared) == set(OWN_FLAGS[strategy].split())
     assert all(f"`{flag}" in (ROOT / "docs" / "reference.md").read_text() for flag in flags)

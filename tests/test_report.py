@@ -38,7 +38,7 @@ def test_the_verdict_follows_the_figures(runs, monkeypatch):
     edit(runs / "dgc", 150)
     for strategy in STRATEGIES:
         edit(runs / strategy, args={"dataset": "fake", "model": "<b>|[x](y)\n"})
-    monkeypatch.setattr(report.importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     text = make_report(runs)
     assert "oss is fastest: 1.33 times dgc, 2.00 times ddp, 4.00 times pipeline" in text
     assert "accuracy is not ranked" in text and "points of top-1" not in text and ".png" not in text
@@ -53,7 +53,7 @@ def test_repeats_give_the_median_and_the_spread(runs):
 
 
 def test_the_gate(runs, monkeypatch, capsys):
-    monkeypatch.setattr(report.importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     baseline = shutil.copytree(runs, runs.parent / "baseline")
     edit(runs / "ddp", 90, peak_memory_bytes=940e6)
     assert "Nothing is worse" in make_report(runs, "--baseline", baseline)
