@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from jobs import NOISY, ROOT, TABLE, assert_same
+from jobs import EVERY, NOISY, ROOT, TABLE, assert_same
 from ranks import refusal
 
 import common
@@ -44,7 +44,7 @@ def test_a_full_disk_leaves_the_old_file(tmp_path):
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
-@pytest.mark.parametrize("strategy", ["oss", "dgc"])
+@EVERY
 def test_format_1_files_still_open(train, tmp_path, strategy):
     stored = shutil.copytree(ROOT / "tests" / "format-1" / strategy, tmp_path / "stored")
     assert report.read([stored])[0]["steps"] == 4
