@@ -1,6 +1,7 @@
 """Ranks for the tests. They are forked from a server that has imported torch, so they start fast."""
 
 import contextlib
+import gc
 import io
 import multiprocessing
 import os
@@ -25,6 +26,8 @@ def serve(connection, rank, size, backend, folder):
     torch.set_num_threads(1)
     # Loader workers would otherwise start a fork server for each rank, and it would import torch again.
     multiprocessing.set_start_method("fork", force=True)
+    # A worker that collected an earlier job's process group would wait for threads that it lacks.
+    os.register_at_fork(after_in_child=gc.freeze)
     warnings.simplefilter("error")  # a good run has no warnings, deprecations included
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     if backend == "nccl":
