@@ -34,6 +34,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
+if TYPE_CHECKING:
+    from common import Parser
+
 BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
 
 
@@ -248,7 +251,7 @@ class _StockOptimizer(AllReduceOptimizer):
         self.bytes_sent += 2 * size * (self.world_size - 1) / self.world_size
 
 
-def main(argv: list[str] | None = None) -> None:
+def make_parser() -> Parser:
     if TYPE_CHECKING or not __package__:
         import common
     else:
@@ -256,8 +259,16 @@ def main(argv: list[str] | None = None) -> None:
 
     parser, own = common.make_parser("ddp", __doc__)
     own.add_argument("--stock", action="store_true", help="use torch's DistributedDataParallel")
+    return parser
 
-    with common.open_job("ddp", parser, argv) as job:
+
+def main(argv: list[str] | None = None) -> None:
+    if TYPE_CHECKING or not __package__:
+        import common
+    else:
+        from . import common
+
+    with common.open_job("ddp", make_parser(), argv) as job:
         args = job.args
         model = job.build_model()
         optimizer = (_StockOptimizer if args.stock else AllReduceOptimizer)(

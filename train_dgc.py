@@ -42,6 +42,9 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
 
+if TYPE_CHECKING:
+    from common import Parser
+
 BLOCK = 64  # entries that exact selection ranks by their maximum
 BLOCKS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}  # their magnitudes are a copy, best kept in cache
 MESSAGE_ENTRIES = 1 << 22  # a larger model sends up to three messages, each while it ranks the next
@@ -491,7 +494,7 @@ def _meet(group: dist.ProcessGroup | None, call: str) -> None:
 # ---------------------------------------- The program ----------------------------------------
 
 
-def main(argv: list[str] | None = None) -> None:
+def make_parser() -> Parser:
     if TYPE_CHECKING or not __package__:
         import common
     else:
@@ -505,8 +508,16 @@ def main(argv: list[str] | None = None) -> None:
     own.add_argument("--sample-ratio", type=share, default=0.01, help="for --selection sampled")
     own.add_argument("--half-values", action="store_true", help="send values as float16")
     own.add_argument("--no-momentum-masking", action="store_true", help="keep sent entries' velocity")
+    return parser
 
-    with common.open_job("dgc", parser, argv) as job:
+
+def main(argv: list[str] | None = None) -> None:
+    if TYPE_CHECKING or not __package__:
+        import common
+    else:
+        from . import common
+
+    with common.open_job("dgc", make_parser(), argv) as job:
         args = job.args
         model = job.build_model()
         warmup = args.compress_warmup_epochs

@@ -41,6 +41,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
+if TYPE_CHECKING:
+    from common import Parser
+
 BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 BUCKETS_IN_FLIGHT = 6  # bounds the memory of the copies that are being sent
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
@@ -557,15 +560,23 @@ def _meet(group: dist.ProcessGroup | None, call: str) -> None:
 # ---------------------------------------- The program ----------------------------------------
 
 
-def main(argv: list[str] | None = None) -> None:
+def make_parser() -> Parser:
     if TYPE_CHECKING or not __package__:
         import common
     else:
         from . import common
 
     parser, _ = common.make_parser("oss", __doc__)
+    return parser
 
-    with common.open_job("oss", parser, argv) as job:
+
+def main(argv: list[str] | None = None) -> None:
+    if TYPE_CHECKING or not __package__:
+        import common
+    else:
+        from . import common
+
+    with common.open_job("oss", make_parser(), argv) as job:
         args = job.args
         model = job.build_model()
         optimizer = ShardedOptimizer(

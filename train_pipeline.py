@@ -47,6 +47,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+if TYPE_CHECKING:
+    from common import Parser
+
 Action = tuple[str, int]  # "F", "B" or "G", and a micro-batch; a plan adds "send F", "receive B"...
 
 # Schedules list only what a stage computes. The messages are derived from them.
@@ -741,7 +744,7 @@ def _now(device: torch.device) -> float:
 # ---------------------------------------- The program ----------------------------------------
 
 
-def main(argv: list[str] | None = None) -> None:
+def make_parser() -> Parser:
     if TYPE_CHECKING or not __package__:
         import common
     else:
@@ -757,8 +760,16 @@ def main(argv: list[str] | None = None) -> None:
     own.add_argument("--recompute", choices=RECOMPUTE, default="never", help="repeat forwards, for memory")
     own.add_argument("--stages", type=common.number(int, least=1), help="(default: one a rank)")
     own.add_argument("--deferred-batch-norm", action="store_true", help="update statistics once a step")
+    return parser
 
-    with common.open_job("pipeline", parser, argv) as job:
+
+def main(argv: list[str] | None = None) -> None:
+    if TYPE_CHECKING or not __package__:
+        import common
+    else:
+        from . import common
+
+    with common.open_job("pipeline", make_parser(), argv) as job:
         args = job.args
         stages = args.stages or job.world_size
         saved = job.saved_layout.get("balance", [])
