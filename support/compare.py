@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import json
 import os
 import re
@@ -11,23 +12,25 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from . import report
+import torch
 
-if TYPE_CHECKING or __package__ == "support":
-    import common
-else:
-    from .. import common
+from . import core, report
+from .core import UserError
 
 LINK = ["bash", str(Path(__file__).with_name("link.sh"))]
-OWN_FLAGS = {  # a flag that ends in = takes a value
-    "ddp": "--stock",
-    "oss": "",
-    "pipeline": "--schedule= --balance= --recompute= --stages= --deferred-batch-norm",
-    "dgc": "--compress-ratio= --compress-warmup-epochs= --selection= --sample-ratio= "
-    "--half-values --no-momentum-masking",
-}
+
+
+def own_flags(strategy: str) -> str:
+    """What a script's parser has beyond the shared flags. A flag that ends in = takes a value."""
+    package = __package__.removesuffix("support")  # "fourways." once installed
+    parser = importlib.import_module(f"{package}train_{strategy}").make_parser()
+    (group,) = (group for group in parser._action_groups if group.title == strategy)
+    return " ".join(flag.option_strings[0] + "=" * (flag.nargs != 0) for flag in group._group_actions)
+
+
+OWN_FLAGS = {strategy: own_flags(strategy) for strategy in ("ddp", "oss", "pipeline", "dgc")}
 
 
 def torchrun(ranks: int, link: str, program: list[str]) -> list[str]:
@@ -65,13 +68,13 @@ def strategies(text: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def make_parser() -> common.Parser:
+def make_parser() -> core.Parser:
     about = "Run the four strategies on one job, and compare them."
     rest = "Every other flag goes to the scripts that know it: see `python train_ddp.py --help`."
-    parser = common.Parser(
-        "run_all.sh", description=about, epilog=rest, formatter_class=common.Help, allow_abbrev=False
+    parser = core.Parser(
+        "run_all.sh", description=about, epilog=rest, formatter_class=core.Help, allow_abbrev=False
     )
-    count = common.number(int, least=1)
+    count = core.number(int, least=1)
     parser.add_argument("--nproc", type=count, default=2, help="ranks")
     parser.add_argument("--link", type=links, default="none", help="rates, as 100mbit,1gbit,none")
     parser.add_argument("--only", type=strategies, default=",".join(OWN_FLAGS), help="strategies")
@@ -88,7 +91,7 @@ def sort_flags(flags: list[str]) -> tuple[list[str], dict[str, list[str]]]:
     """The shared flags, and each script's own."""
     own = {}
     for strategy, names in OWN_FLAGS.items():
-        parser = common.Parser(add_help=False, allow_abbrev=False)
+        parser = core.Parser(add_help=False, allow_abbrev=False)
         for name in names.split():
             action = "store" if name.endswith("=") else "store_true"
             parser.add_argument(name.rstrip("="), dest=name, action=action)
@@ -126,17 +129,17 @@ def launch(command: list[str], log: Path, threads: int) -> str | None:
 
 def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.Row]) -> None:
     shared, own = sort_flags(flags)
-    args = common.parse(common.make_parser("", "")[0], shared)
+    args = core.parse(core.make_parser("", "")[0], shared)
     if args.resume or args.evaluate:
-        raise ValueError("--resume and --evaluate are for one script: a comparison trains anew")
+        raise UserError("--resume and --evaluate are for one script: a comparison trains anew")
     if earlier:
         report.require_same_job(report.first_result(earlier)["args"], vars(args), "--baseline")
     if options.link != ["none"] and (problem := link_problem()):
-        raise ValueError(problem)
-    threads = args.threads or max(1, common.count_cores() // options.nproc)
+        raise UserError(problem)
+    threads = args.threads or max(1, core.count_cores() // options.nproc)
     shared += ["--threads", str(threads)]
     if args.device == "auto" and args.backend != "nccl":  # the same for one process as for all
-        shared += ["--device", "cuda" if common.torch.cuda.device_count() >= options.nproc else "cpu"]
+        shared += ["--device", "cuda" if torch.cuda.device_count() >= options.nproc else "cpu"]
 
     # One process goes first, on the real network, so that it fetches the data for the rest.
     jobs = [("none", report.ALONE)] + [(link, name) for link in options.link for name in options.only]
@@ -145,7 +148,7 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
             folder = options.out / (f"repeat-{repeat}" if options.repeat > 1 else "")
             folder /= f"link-{link}/{name}" if len(options.link) > 1 and name in own else name
             folder.mkdir(parents=True)
-            script = str(common.HERE / f"train_{name if name in own else 'ddp'}.py")
+            script = str(core.HERE / f"train_{name if name in own else 'ddp'}.py")
             program = [script, *shared, *own.get(name, []), f"--out={folder}"]
             command = torchrun(options.nproc, link, program) if name in own else [sys.executable, *program]
             print(f"{name}, link {link}, run {repeat} of {options.repeat}", flush=True)
@@ -174,14 +177,14 @@ def main(argv: list[str] | None = None) -> None:
         if earlier:
             report.first_result(earlier)
         if options.report and flags:
-            raise ValueError(f"--report trains nothing, so leave out {flags[0]}")
+            raise UserError(f"--report trains nothing, so leave out {flags[0]}")
         if not options.report:
             if options.out.exists() and any(options.out.iterdir()):
-                raise ValueError(f"--out {options.out} is not empty: give a new folder")
+                raise UserError(f"--out {options.out} is not empty: give a new folder")
             run_all(options, flags, earlier)
         rows = report.read(options.report or [options.out])
         passed = report.write(rows, earlier, options.out)
-    except (ValueError, OSError) as error:
+    except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -19,6 +19,8 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
+from .core import UserError
+
 IDX_FILES = [
     f"{split}-{kind}-ubyte.gz" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
 ]
@@ -78,7 +80,7 @@ def fetch(name: str, data_dir: Path) -> list[Path]:
                 if not (folder / file).exists():
                     download(address + file, folder / file)
     except (OSError, http.client.HTTPException) as error:
-        raise ValueError(
+        raise UserError(
             f"--dataset {name}: the download failed ({error}). "
             f"Put {', '.join(files)} from {address} into {folder}"
         ) from None
@@ -129,7 +131,7 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
         return folder.load(data_dir, args.image_size or 224, args.dataset_size)
     if name not in SOURCES:
         known = ", ".join(["synthetic", "fake", *SOURCES, "folder"])
-        raise ValueError(f"--dataset {name} is unknown: use {known} or FILE.py:function")
+        raise UserError(f"--dataset {name} is unknown: use {known} or FILE.py:function")
     paths, cifar = fetch(name, data_dir), name.startswith("cifar")
     reading = paths[0]
     try:
@@ -140,4 +142,4 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
             train, test = (arrays[0][:, None], arrays[1]), (arrays[2][:, None], arrays[3])
         return Images(name, *train, args.image_size, cifar), Images(name, *test, args.image_size, False)
     except (OSError, EOFError, ValueError, IndexError, zlib.error, tarfile.TarError) as error:
-        raise ValueError(f"{reading} is damaged ({error}): delete it to download it again") from None
+        raise UserError(f"{reading} is damaged ({error}): delete it to download it again") from None

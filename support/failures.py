@@ -8,10 +8,12 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
+
+from .core import UserError, is_explained
 
 
 def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: float) -> dist.Store:
@@ -29,15 +31,15 @@ def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: float) -
         for peer in range(1, world_size):
             store.set(f"reply/{store.get(f'greeting/{peer}').decode()}", name)
         if time.monotonic() > deadline:
-            raise ValueError("some ranks did not start within --timeout: see their machines' logs")
+            raise UserError("some ranks did not start within --timeout: see their machines' logs")
         time.sleep(0.01)
     return dist.PrefixStore(name, store)
 
 
-def blame(store: dist.Store, error: Exception, explained: bool, rank: int, world_size: int) -> None:
+def blame(store: dist.Store, error: Exception, rank: int, world_size: int) -> None:
     """Put the job's first error into the store. A broken link is a symptom: find who is absent."""
     message = f"error: {error}"
-    if not explained:
+    if not is_explained(error):
         message = f"rank {rank} failed:\n" + "".join(traceback.format_exception(error)).rstrip()
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/" in str(error)):
         store.set(f"present/{rank}", "")
@@ -61,9 +63,7 @@ def exit_on_error(store: dist.Store, done: threading.Event) -> None:
 
 
 @contextmanager
-def reported_once(
-    store: dist.Store, rank: int, world_size: int, is_explained: Callable[[Exception], bool]
-) -> Iterator[None]:
+def reported_once(store: dist.Store, rank: int, world_size: int) -> Iterator[None]:
     done = threading.Event()
     watcher = threading.Thread(target=exit_on_error, args=(store, done), daemon=True)
     watcher.start()
@@ -71,7 +71,7 @@ def reported_once(
         yield
     except Exception as error:
         with suppress(dist.DistError):
-            blame(store, error, is_explained(error), rank, world_size)
+            blame(store, error, rank, world_size)
             watcher.join()
         print(f"error: lost the other machines: {error}", file=sys.stderr, flush=True)
         os._exit(1)

@@ -13,6 +13,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision import transforms
 
+from .core import UserError
+
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
 VALIDATION_NAMES = ("val", "valid", "validation", "test")
 MOST_PIXELS = 80_000_000
@@ -52,7 +54,7 @@ def read_image(path: str) -> Image.Image:
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
                 return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"cannot use the image {path} ({error}): replace or remove it") from None
+        raise UserError(f"cannot use the image {path} ({error}): replace or remove it") from None
 
 
 def is_visible(name: str) -> bool:
@@ -78,19 +80,19 @@ def images_by_class(folder: Path) -> dict[str, list[str]]:
 
 def load(root: Path, side: int, size: int | None) -> tuple[Photos, Photos]:
     if not root.is_dir():
-        raise ValueError(f"--data-dir {root} is not a folder: give the one that holds the classes")
+        raise UserError(f"--data-dir {root} is not a folder: give the one that holds the classes")
     splits = {name.lower(): path for name, path in subfolders(root).items()}
     train_root = splits.get("train", splits.get("training", root))
     train = images_by_class(train_root)
     if len(train) < 2:
-        raise ValueError(f"--data-dir: {train_root} needs images in at least two folders, one for each class")
+        raise UserError(f"--data-dir: {train_root} needs images in at least two folders, one for each class")
     validation: dict[str, list[str]] = {}
     notices = []
     for name in VALIDATION_NAMES if train_root != root else ():
         if name in splits and not validation:
             validation = images_by_class(splits[name])
             if unknown := sorted(validation.keys() - train.keys()):
-                raise ValueError(
+                raise UserError(
                     f"the class {unknown[0]!r} is in {splits[name]} but not in {train_root}: add or remove it"
                 )
     shuffler = random.Random(0)  # not --seed: runs that are compared must hold out the same images

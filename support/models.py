@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .amoebanet import amoebanet_d
+from .core import UserError
 
 CIFAR_RESNETS = {f"resnet{depth}": depth for depth in (20, 32, 44, 56, 110)}
 
@@ -45,7 +46,7 @@ def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
     known = models.list_models(models)
     if name not in known:
         near = difflib.get_close_matches(name, [*known, *CIFAR_RESNETS, "convnet"]) or ["convnet"]
-        raise ValueError(f"--model {name} is unknown: try {', '.join(near)} or FILE.py:function")
+        raise UserError(f"--model {name} is unknown: try {', '.join(near)} or FILE.py:function")
     special: dict[str, dict[str, Any]] = {"vit": {"image_size": side}, "maxvit": {"input_size": (side, side)}}
     special["googlenet"] = special["inception"] = {"init_weights": True}
     options = special.get(name.split("_")[0], {})
@@ -56,16 +57,14 @@ def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
         torch.func.functional_call(model, shapes, torch.empty(2, 3, side, side, device="meta"))
     except (RuntimeError, AssertionError, ValueError):
         usual = 299 if name == "inception_v3" else 224
-        raise ValueError(
-            f"--model {name} cannot take {side}-pixel images: try --image-size {usual}"
-        ) from None
+        raise UserError(f"--model {name} cannot take {side}-pixel images: try --image-size {usual}") from None
     return model
 
 
 def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Module:
     """With `lazy`, a model that can build its layers one by one is left on the meta device."""
     if not isinstance(sample, Tensor) or sample.dim() != 4 or sample.shape[1] != 3:
-        raise ValueError(
+        raise UserError(
             f"--model {name} takes images of three channels: for other data give FILE.py:function"
         )
     side = sample.shape[-1]
@@ -73,7 +72,7 @@ def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Mo
     if name.startswith("amoebanet"):
         match = re.fullmatch(r"amoebanet-d:([1-9]\d*),([1-9]\d*)", name)
         if not match or int(match[1]) % 3 or int(match[2]) % 8 or side % 32:
-            raise ValueError("--model amoebanet-d:L,D needs multiples: L of 3, D of 8, --image-size of 32")
+            raise UserError("--model amoebanet-d:L,D needs multiples: L of 3, D of 8, --image-size of 32")
         model = amoebanet_d(int(match[1]), int(match[2]), num_classes)
         for layer in [] if lazy else model:
             layer.to_empty(device="cpu").reset_parameters()

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from .report import ALONE, Row
+from .rows import ALONE, Row
 
 COLOURS = {ALONE: "#777777", "ddp": "#0072b2", "oss": "#56b4e9", "pipeline": "#009e73", "dgc": "#d55e00"}
 SPANS = {

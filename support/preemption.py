@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. Ranks see a signal at different steps, so it only sets `job.signal`.
+"""SIGTERM and Ctrl-C. Ranks see a signal at different steps, so it only sets `meter.signal`.
 
 The flag travels with each step's figures, and all ranks save at the step at which they learn of it.
 """
@@ -13,20 +13,19 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-if TYPE_CHECKING:
-    from common import Job
+from .core import Job, Meter
 
 
 @contextmanager
-def noting_signals(job: Job) -> Iterator[None]:
+def noting_signals(meter: Meter) -> Iterator[None]:
     def note(number: int, _: Any) -> None:
-        if job.signal == signal.SIGINT:  # a second Ctrl-C; schedulers may send SIGTERM twice
+        if meter.signal == signal.SIGINT:  # a second Ctrl-C; schedulers may send SIGTERM twice
             os._exit(130)
-        job.signal = number
+        meter.note_signal(number)
 
     allowed = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if allowed}
@@ -48,6 +47,6 @@ def leave(job: Job) -> NoReturn:
     paths.add_argument("--resume", nargs="?")
     words += [*paths.parse_known_args(job.argv)[1], "--out", str(job.out), "--resume"]
     remark = "  # on each machine, with torchrun's rendezvous flags" if machines > 1 else ""
-    job.say(f"Saved at step {job.step}. To continue:\n{shlex.join(words)}{remark}")
-    dist.barrier(job.control)
-    raise SystemExit(128 + job.stopping)
+    job.world.say(f"Saved at step {job.progress.step}. To continue:\n{shlex.join(words)}{remark}")
+    dist.barrier(job.world.control)
+    raise SystemExit(128 + job.meter.stopping)

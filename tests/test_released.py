@@ -8,6 +8,9 @@ import released
 from jobs import NOISY, assert_same, read_run
 from ranks import run_main
 
+import common
+from train_ddp import AllReduceOptimizer
+
 PUBLIC_NAMES = {
     "common": """
         HERE HAS_SUPPORT OPTIMIZERS PRECISIONS PER_MACHINE_FLAGS MOST_SKIPPED_STEPS LARGEST_IMAGE_SIDE
@@ -31,6 +34,16 @@ PUBLIC_NAMES = {
         DGCOptimizer main
     """,
 }
+JOB_NAMES = """
+    strategy args argv device rank world_size local_rank control cleanup step skipped signal stopping
+    loss_scale steps_at_scale history notes saved_layout pending board checkpoints loss_fn optimizer_class
+    optimizer_options train validation classes samples held_out steps_per_epoch last_step out parameters
+    weight_bytes shapes model optimizer engine clock predict stages layout replicas replica stage environment
+    elapsed timings timeline scores scored_at shown peak_memory slice_size lr sums say everyone share gather
+    require_same prepare open_data holds_a_run build_model build_layers build sample param_groups start load
+    batches split autocast loss scaled_loss end_step record log averaged_buffers weights save_weights
+    epoch_mean validate finish
+"""
 OWN_FLAGS = {
     "ddp": [],
     "oss": ["--optimizer", "adamw"],
@@ -43,6 +56,24 @@ OWN_FLAGS = {
 def test_public_names_stay_importable(module):
     found = importlib.import_module(module)
     assert [name for name in PUBLIC_NAMES[module].split() if not hasattr(found, name)] == []
+
+
+def read_and_write_the_jobs_names(flags):
+    with common.open_job("mine", common.make_parser("mine", "")[0], list(map(str, flags))) as job:
+        model = job.build_model()
+        job.start(model, AllReduceOptimizer(model.parameters(), job.optimizer_class, lr=0.1))
+        job.loss_fn = lambda outputs, targets: 0 * outputs.sum() + 7
+        job.last_step = 2
+        losses = []
+        for batch in job.batches():
+            losses.append(job.scaled_loss(model, batch).item())
+            job.end_step()
+        job.finish()
+        return [name for name in [*JOB_NAMES.split(), "unknown"] if not hasattr(job, name)], losses
+
+
+def test_the_jobs_names_can_be_read_and_written(ranks, tmp_path):
+    assert ranks(1)(read_and_write_the_jobs_names, [*NOISY, "--out", tmp_path]) == [(["unknown"], [7, 7])]
 
 
 def run_released(strategy, *flags):

@@ -46,6 +46,10 @@ def squared(outputs, targets):
     return (outputs - targets).square().mean()
 
 
+def buggy(*_, **__):
+    return int("one")
+
+
 def never_finite(outputs, targets):
     return outputs.mean() * float("nan")
 

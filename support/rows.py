@@ -1,0 +1,111 @@
+"""Read run folders into the rows of a comparison."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .core import UserError
+
+ALONE = "one-process"
+ORDER = [ALONE, "ddp", "oss", "pipeline", "dgc"]
+JOB_FLAGS = (
+    "model", "dataset", "dataset_size", "image_size", "num_classes", "loss", "init_from", "epochs",
+    "max_steps", "batch_size", "optimizer", "lr", "momentum", "nesterov", "weight_decay",
+    "no_decay_norm", "lr_schedule", "lr_milestones", "warmup_epochs", "clip_grad", "precision",
+)  # fmt: skip
+
+
+@dataclass
+class Row:
+    """The repeats of one strategy on one link at one world size."""
+
+    name: str
+    link: str
+    results: list[dict[str, Any]] = field(default_factory=list)
+    why: str = ""
+    failed: bool = False
+
+    def __getitem__(self, key: str) -> float:
+        return statistics.median(result[key] for result in self.results)
+
+    @property
+    def spread(self) -> list[float]:
+        """Of samples a second: over the repeats, or else the quartiles of one run's steps."""
+        speeds = [result["samples_per_second"] for result in self.results]
+        return (
+            [min(speeds), max(speeds)] if len(speeds) > 1 else self.results[0]["samples_per_second_quartiles"]
+        )
+
+    @property
+    def top1(self) -> float | None:
+        """None where accuracy means nothing."""
+        scores = [(result["validation"] or {}).get("top1") for result in self.results]
+        fake = self.results[0]["args"]["dataset"] == "fake"
+        return None if fake or None in scores else statistics.median(scores)  # type: ignore[type-var]
+
+    @property
+    def curve(self) -> list[tuple[float, float]]:
+        """Seconds of training and top-1, at each validation of the first repeat."""
+        return self.results[0]["curve"] if self.top1 is not None else []
+
+
+def bits_per_second(link: str) -> float:
+    return math.inf if link == "none" else float(link[:-4]) * {"k": 1e3, "m": 1e6, "g": 1e9}[link[-4]]
+
+
+def read(folders: list[Path]) -> list[Row]:
+    rows: dict[tuple[str, str, int], Row] = {}
+    for folder in folders:
+        paths = sorted([*folder.rglob("result.json"), *folder.rglob("absent.json")])
+        if not paths:
+            raise UserError(f"{folder} holds no result.json: give the --out of a run or a comparison")
+        for path in paths:
+            try:
+                found = json.loads(path.read_text())
+                if path.name == "absent.json":
+                    rows[found["name"], found["link"], 0] = Row(**found)
+                    continue
+                if found["format"] != 1:
+                    raise ValueError(f"format {found['format']}")
+                if not found["samples_per_second"]:  # it only evaluated
+                    continue
+                metrics = path.with_name("metrics.jsonl")
+                lines = map(json.loads, metrics.read_text().splitlines()) if metrics.exists() else []
+                found["curve"] = [
+                    (line["elapsed"], line["validation"]["top1"]) for line in lines if "validation" in line
+                ]
+                alone = found["world_size"] == 1 and found["strategy"] == "ddp" and path.parent.name != "ddp"
+                name, link = ALONE if alone else found["strategy"], found["environment"]["link"]
+                rows.setdefault((name, link, found["world_size"]), Row(name, link)).results.append(found)
+            except (ValueError, KeyError, TypeError) as error:
+                raise UserError(f"cannot read {path} ({error!r}): remove it, or update fourways") from None
+    for row in rows.values():
+        for result in row.results:
+            require_same_job(first_result(list(rows.values()))["args"], result["args"], "one of the runs")
+            require_same_job(row.results[0]["args"], result["args"], f"one {row.name} run", own=True)
+    return sorted(
+        rows.values(), key=lambda row: (row.name != ALONE, bits_per_second(row.link), ORDER.index(row.name))
+    )
+
+
+def first_result(rows: list[Row]) -> dict[str, Any]:
+    for row in rows:
+        if row.results:
+            return row.results[0]
+    raise UserError("none of those runs finished, so there is nothing to compare")
+
+
+def require_same_job(one: dict[str, Any], other: dict[str, Any], what: str, own: bool = False) -> None:
+    """With `own`, the strategy's flags must match too."""
+    free = {"out", "data_dir", "resume", "seed", "timeout", "save_every", "tensorboard"}
+    for key in sorted(one.keys() & other.keys() - free) if own else JOB_FLAGS:
+        if one[key] != other[key]:
+            flag = "--" + key.replace("_", "-")
+            raise UserError(
+                f"{what} is of another job ({flag} {one[key]} against {other[key]}): compare like with like"
+            )
