@@ -1,7 +1,9 @@
-"""Pipeline parallel: each rank holds a run of layers, and micro-batches flow through them.
+"""Pipeline parallel: each rank holds a run of layers, its stage, and micro-batches flow through them.
 
-F is a micro-batch's forward and B its backward. Zero-bubble splits B: the input gradient goes
-upstream at once, and the weight gradients, G, fill what would be idle time. Two stages:
+A stage needs the one before it for a forward (F), and the one after it for a backward (B). With the
+batch in pieces, the stages can work on different pieces at once. A schedule is the order of that
+work. Zero-bubble splits B: the input gradient goes upstream at once, and the weight gradients (G)
+fill what would be idle time (..). Two stages and four micro-batches, with time running right:
 
     gpipe         F0 F1 F2 F3 .. .. .. B0 -- B1 -- B2 -- B3 --
                   .. F0 F1 F2 F3 B0 -- B1 -- B2 -- B3 -- .. ..
@@ -32,13 +34,20 @@ In your own loop, after `dist.init_process_group()`, with the model as an `nn.Se
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
+import io
 import itertools
 import math
+import pickle
+import threading
 import time
+import warnings
+import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -46,13 +55,249 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 if TYPE_CHECKING:
     from common import Parser
 
-Action = tuple[str, int]  # "F", "B" or "G", and a micro-batch; a plan adds "send F", "receive B"...
 
-# Schedules list only what a stage computes. The messages are derived from them.
+def plain_loop(
+    model: nn.Sequential,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    loss_fn: Callable[[Tensor, Tensor], Tensor],
+    *,
+    lr: float,
+    momentum: float = 0.9,
+    micro_batches: int = 4,
+) -> None:
+    """GPipe. Every rank passes the same model and whole batches, and trains its own run of layers.
+
+    The model is a chain of stages f_s with weights w_s. Micro-batch i has n_i of the n samples.
+    """
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    first, last = rank == 0, rank == world_size - 1
+    stage = model[len(model) * rank // world_size : len(model) * (rank + 1) // world_size]
+    optimizer = torch.optim.SGD([{"params": stage.parameters()}], lr=lr, momentum=momentum)
+
+    for inputs, targets in batches:
+        count = min(micro_batches, len(inputs))
+        held = []
+        for x, labels in zip(inputs.tensor_split(count), targets.tensor_split(count), strict=True):
+            if not first:
+                header: list[Any] = [None, None]  # a receiver must know what to allocate
+                dist.recv_object_list(header, rank - 1)
+                x = torch.empty(header[0], dtype=header[1], device=inputs.device)
+                dist.recv(x, rank - 1)  # x_s = y_(s-1)
+                x.requires_grad_()  # this rank's graph starts here
+            y = stage(x.clone())  # y_s = f_s(x_s; w_s), on a copy, as a layer may work in place
+            if last:
+                y = loss_fn(y, labels) * len(labels) / len(targets)  # L = Σ_i (n_i / n) L_i
+            else:
+                dist.send_object_list([y.shape, y.dtype], rank + 1)
+                dist.send(y.detach().contiguous(), rank + 1)
+            held.append((x, y))
+
+        optimizer.zero_grad()
+        for x, y in held:
+            gradient = y.new_ones(y.shape)  # ∂L/∂y_s is 1 for a term of the loss
+            if not last:
+                dist.recv(gradient, rank + 1)  # ∂L/∂y_s = ∂L/∂x_(s+1)
+            if y.requires_grad:
+                y.backward(gradient)  # ∂L/∂w_s += ∂L/∂y_s · ∂y_s/∂w_s, and ∂L/∂x_s likewise
+            if not first:
+                assert x.grad is not None
+                dist.send(x.grad.contiguous(), rank - 1)
+        optimizer.step()  # the sum over micro-batches is the batch's gradient, so this is plain SGD
+
+
+Values = Any  # a tensor, or tensors and plain values inside tuples, lists, mappings and dataclasses
+Loss = Callable[[Values, Values], Tensor | tuple[Tensor, Tensor | float]]  # a mean, or (mean, count)
+
+
+class Pipeline:
+    """This rank's stage of `layers`. All ranks make every call. From `plain_loop` to here:
+
+    1. Schedules (`SCHEDULES`, run by `_Run`). 1F1B starts the backwards early, so that a stage holds
+       few micro-batches. Zero-bubble puts off the weight gradients (`_backward_for_inputs`).
+    2. Messages travel while the stages compute (`_Link`), in an order that cannot deadlock (`plan`).
+    3. The cuts even out the stages' measured time (`measure`, `partition`). `balance` may instead be
+       "size", to even out memory, or the number of layers in each stage.
+    4. Less memory: `recompute` keeps only a stage's input (`_replay`), and a layer on the meta device
+       is built only where it is needed (`_materialize`). Drop your own reference to `layers`.
+    5. A weight may have copies (`_Copies`): on stages that share it, and on the replicas that
+       consecutive ranks form when `stages` is below the world size. Each replica takes its own batch.
+
+    Stock clipping and GradScaler would see one stage only. Use `max_grad_norm` (`grad_norm` is
+    the norm before clipping) and `loss_scale`. If a gradient is not finite, `step_skipped` is set
+    and all gradients are None, so the optimizer's step does nothing.
+    """
+
+    def __init__(
+        self,
+        layers: nn.Sequential,
+        sample: Values,
+        *,
+        micro_batches: int = 8,
+        schedule: str = "1f1b",
+        balance: Sequence[int] | str | None = None,
+        recompute: str = "never",
+        device: torch.device | str | None = None,
+        group: dist.ProcessGroup | None = None,
+        max_grad_norm: float | None = None,
+        stages: int | None = None,
+        deferred_batch_norm: bool = False,
+        timeout: timedelta | None = None,  # of the process groups that we make
+    ) -> None:
+        self.micro_batches = micro_batches
+        self.schedule = schedule
+        self.recompute = recompute
+        self.max_grad_norm = max_grad_norm
+        self.deferred_batch_norm = deferred_batch_norm
+        self.loss_scale = 1.0
+        self.grad_norm: float | None = None
+        self.bytes_sent = 0.0
+        self.timer: Callable[[str], AbstractContextManager[object]] = nullcontext
+
+        self.group = group
+        self.rank, world_size = dist.get_rank(group), dist.get_world_size(group)
+        self.stages = world_size if stages is None else stages
+        layers = _check_arguments(self, layers, world_size)
+        self.replicas = world_size // self.stages
+        self.replica, self.stage = divmod(self.rank, self.stages)
+        self.first, self.last = self.stage == 0, self.stage == self.stages - 1
+        self._network = _Network(self, layers, device, timeout)
+        self.device = self._network.device
+
+        self._split_inputs, self._split_targets = _Splitter(), _Splitter()
+        sample = self._split_inputs(sample, _sizes(_length(sample) or 1, micro_batches))[0]
+        self.costs: list[Cost] | None = None
+        if balance is None or balance == "size":
+            self.costs, balance = _find_balance(self, layers, sample, by_size=balance == "size")
+        self.balance = _check_balance(self, balance, len(layers))
+        pieces = _cut(layers, self.balance, sample)
+        self._shapes = [_shapes(piece) for piece in pieces]
+        self._parameter_counts = [sum(p.numel() for p in piece.parameters()) for piece in pieces]
+        self.module: nn.Module = pieces[self.stage]
+        _materialize(self.module, self.device, start=sum(self.balance[: self.stage]))
+        self._copies = _find_copies(self, pieces)
+        self._placeholder = nn.Parameter(torch.zeros(1, device=self.device))
+
+        self._sync = True
+        self._replaying = False
+        self._step = _Step(self.module)
+        self._denominator = _Denominator(may_warn=self.replica == 0)
+
+    def train_step(self, inputs: Values, targets: Values, loss_fn: Loss) -> Tensor:
+        """Add the batch's gradients to the parameters, and return its mean loss on every rank.
+
+        Only the first stage reads `inputs`, and only the last `targets`. `loss_fn` returns a mean
+        over samples or over the targets other than -100, or else `(mean, count)`.
+        """
+        batch = _agree(self, inputs, targets, loss_fn)
+        earlier = self._step.set_gradients_aside(batch.continues)
+        run = _Run(self, SCHEDULES[self.schedule], batch, inputs, targets, loss_fn)
+        with _deferred_statistics(self) if self.deferred_batch_norm else nullcontext():
+            run.execute()
+
+        with torch.no_grad():
+            # Only now is it known what the shares of all micro-batches, on all replicas, add up to.
+            loss, total = self._network.sum(torch.stack([run.loss, run.total_share]))
+            total = torch.where(total > 0, total, 1)
+            for copies in self._copies:  # the mean of the copies' gradients will then be their sum
+                _scale_gradients(copies.params, copies.holders / (total * self.loss_scale))
+            for param, grad in earlier.items():
+                param.grad = grad if param.grad is None else grad.add_(param.grad)
+            if self._sync:
+                self._finish_gradients()
+        self._step.note_gradients()
+        return (loss / total).float()
+
+    def _finish_gradients(self) -> None:
+        """Average the copies, then clip by one norm over all stages, or skip the step."""
+        squares = torch.zeros((), dtype=torch.float64, device=self.device)
+        drift = torch.zeros_like(squares)
+        uses: dict[nn.Parameter, Tensor] = {}
+        for copies in self._copies:
+            if copies.holders > 1:
+                drift += _average(self, copies, uses)
+            norms = [_wide(param.grad).norm() for param in copies.params if param.grad is not None]
+            if norms:
+                squares += torch.stack(norms).double().square().sum() / copies.holders
+        sums = self._network.sum(torch.stack([squares, drift]))
+        with self._network.waiting():  # the one wait for the device
+            square, drifted, *used = torch.stack([*sums, *uses.values()]).tolist()
+        if drifted:
+            raise RuntimeError(DRIFTED)
+        for param, anywhere in zip(uses, used, strict=True):
+            if not anywhere:
+                param.grad = None  # as in one process, where weight decay would leave it alone
+
+        norm = math.sqrt(square)
+        if self.max_grad_norm is not None:
+            self.grad_norm = norm
+        if self._step.overflowed or not math.isfinite(norm):
+            self._step.skip()
+        elif self.max_grad_norm is not None and norm > self.max_grad_norm:
+            self._step.clip(self.max_grad_norm / (norm + 1e-6))
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Accumulate: averaging, clipping and skipping wait for the next `train_step` outside."""
+        before, self._sync = self._sync, False
+        try:
+            yield
+        finally:
+            self._sync = before
+
+    @property
+    def step_skipped(self) -> bool:
+        self._step.skip_noticed = self._step.overflowed
+        return self._step.skipped
+
+    @torch.no_grad()
+    def evaluate(self, inputs: Values, targets: Values, function: Callable[[Values, Values], Any]) -> None:
+        """In eval mode, call `function(outputs, targets)` on the last stage for each micro-batch."""
+        with ExitStack() as undo:
+            for module in self.module.modules():
+                undo.callback(setattr, module, "training", module.training)
+            self.module.eval()
+            _Run(self, forward_only, _agree(self, inputs, targets), inputs, targets, function).execute()
+
+    def predict(self, inputs: Values) -> Values:
+        """The model's outputs in eval mode on the last stage, and None on the others."""
+        pieces: list[Values] = []
+        self.evaluate(inputs, None, lambda outputs, _: pieces.append(outputs))
+        return _join(pieces) if self.last else None
+
+    def parameters(self) -> list[nn.Parameter]:
+        """This stage's parameters, or a placeholder, as an optimizer refuses an empty list."""
+        return list(self.module.parameters()) or [self._placeholder]
+
+    def describe(self) -> list[str]:
+        """A line for each stage."""
+        lines = []
+        for stage, (start, stop) in enumerate(_spans(self.balance)):
+            count = self._parameter_counts[stage]
+            lines.append(f"stage {stage}: layers {start} to {stop - 1}, {count:,} parameters")
+            if self.costs:
+                seconds = sum(cost.seconds for cost in self.costs[start:stop])
+                lines[-1] += f", {seconds * 1e3:.1f} ms a micro-batch"
+        return lines
+
+    def gather_state_dict(self) -> dict[str, Tensor]:
+        """The whole model's state on rank 0's CPU, and {} on the other ranks."""
+        return _gather_state(self)
+
+    def load_state_dict(self, weights: dict[str, Tensor]) -> None:
+        """Load the whole model's state, as rank 0 passes it."""
+        _load_state(self, weights)
+
+
+# ---------------------------------- Schedules and their executor ----------------------------------
+
+# A schedule lists only what a stage computes. `plan` adds "send F", "receive B" and so on.
+Action = tuple[str, int]  # "F", "B" or "G", and a micro-batch
+Schedule = Callable[[int, int, int], list[Action]]
 
 
 def gpipe(stage: int, stages: int, count: int) -> list[Action]:
@@ -60,18 +305,21 @@ def gpipe(stage: int, stages: int, count: int) -> list[Action]:
 
 
 def one_f_one_b(stage: int, stages: int, count: int) -> list[Action]:
+    """Warm up with a forward for each later stage, alternate, then drain."""
     warmup = min(stages - 1 - stage, count)
     actions = [("F", i) for i in range(warmup)]
-    for i in range(count):  # steady while forwards remain, then the drain
-        actions += [("F", i + warmup), ("B", i)] if i + warmup < count else [("B", i)]
-    return actions
+    for i in range(count - warmup):
+        actions += [("F", i + warmup), ("B", i)]
+    return actions + [("B", i) for i in range(count - warmup, count)]
 
 
 def zero_bubble(stage: int, stages: int, count: int) -> list[Action]:
     """1F1B with the weight gradients `stage` micro-batches late. Stage 0 needs no split."""
     actions = []
     for kind, i in one_f_one_b(stage, stages, count):
-        actions += [(kind, i), ("G", i - stage)] if kind == "B" and 0 < stage <= i else [(kind, i)]
+        actions.append((kind, i))
+        if kind == "B" and 0 < stage <= i:
+            actions.append(("G", i - stage))
     return actions + [("G", i) for i in range(max(0, count - stage), count)]
 
 
@@ -84,7 +332,7 @@ def forward_only(stage: int, stages: int, count: int) -> list[Action]:
     return [("F", i) for i in range(count)]
 
 
-SCHEDULES = {
+SCHEDULES: dict[str, Schedule] = {
     "gpipe": gpipe,
     "1f1b": one_f_one_b,
     "zero-bubble": zero_bubble,
@@ -94,44 +342,442 @@ RECOMPUTE = ["never", "always", "except-last"]
 DIRECTION = {"F": 1, "B": -1}
 
 
-@functools.cache
-def plan(schedule: Callable[..., list[Action]], stages: int, count: int, ahead: str) -> list[list[Action]]:
+class _Run:
+    """One pass of a batch through this stage: the executor of every schedule."""
+
+    def __init__(
+        self,
+        pipe: Pipeline,
+        schedule: Schedule,
+        batch: _Batch,
+        inputs: Values,
+        targets: Values,
+        loss_fn: Loss,
+    ) -> None:
+        self.pipe, self.batch, self.loss_fn = pipe, batch, loss_fn
+        self.training = schedule is not forward_only
+        self.sizes = _sizes(batch.rows, pipe.micro_batches)
+        self.inputs = pipe._split_inputs(inputs, self.sizes) if pipe.first else []
+        self.targets = pipe._split_targets(targets, self.sizes) if pipe.last else []
+        ahead = "free" if pipe._network.on_host else "none"
+        self.actions = plan(schedule, pipe.stages, len(self.sizes), ahead)[pipe.stage]
+        self.links = {kind: _Link(pipe, kind) for kind in DIRECTION}
+        self.held: dict[int, tuple[Values, Callable[[], Values]]] = {}  # inputs; how to get the outputs
+        self.postponed: dict[int, list[_Term]] = {i: [] for kind, i in self.actions if kind == "G"}
+        self.loss = torch.zeros((), dtype=torch.float64, device=pipe.device)
+        self.total_share = torch.zeros_like(self.loss)
+
+    def execute(self) -> None:
+        outgoing = None
+        for action, i in self.actions:
+            match action.split():
+                case ["F"]:
+                    outgoing = self.forward(i)
+                case ["B"]:
+                    outgoing = self.backward(i)
+                case ["G"]:
+                    with self.pipe.timer("G"), _no_autocast(self.pipe.device):
+                        _backward_for_weights(self.postponed.pop(i), self.postponed.values())
+                case ["send", kind]:
+                    self.links[kind].send(i, outgoing)
+                    outgoing = None
+                case ["receive", kind]:
+                    self.links[kind].expect(i)
+        for link in self.links.values():
+            link.flush()
+
+    def forward(self, i: int) -> Values:
+        """Run micro-batch i through the stage, and return what the next stage needs."""
+        pipe = self.pipe
+        inputs = _move(self.inputs[i], pipe.device) if pipe.first else self.links["F"].take(i)
+
+        def call() -> Values:
+            with pipe.timer("F"):
+                return pipe.module(_map(Tensor.clone, inputs))  # a first layer may work in place
+
+        spared = pipe.recompute == "except-last" and i == len(self.sizes) - 1
+        again = _replay(pipe, call) if self.training and pipe.recompute != "never" and not spared else None
+        outputs = call()
+        if self.training:
+            self.held[i] = inputs, again or (lambda: outputs)
+        elif pipe.last:
+            self.loss_fn(outputs, _move(self.targets[i], pipe.device))
+        return None if pipe.last else _map(_leaf, outputs)
+
+    def backward(self, i: int) -> list[Tensor | None]:
+        """Carry micro-batch i's gradient back through the stage, and return that of its inputs."""
+        pipe = self.pipe
+        inputs, get_outputs = self.held.pop(i)
+        outputs = get_outputs()  # a recomputation runs before we wait for the gradient
+        grads = None if pipe.last else self.links["B"].take(i)
+        with pipe.timer("B"):
+            if grads is None:
+                outputs = self.weighted_loss(outputs, i)
+                grads = [torch.full_like(outputs, pipe.loss_scale)]
+            pairs = zip(_tensors(outputs), grads, strict=True)
+            live = [(root, grad) for root, grad in pairs if root.requires_grad and grad is not None]
+            roots, grads = [root for root, _ in live], [grad for _, grad in live]
+            with _no_autocast(pipe.device):
+                if i in self.postponed:
+                    self.postponed[i] = _backward_for_inputs(roots, grads)
+                else:
+                    torch.autograd.backward(roots, grads)
+        return [] if pipe.first else [tensor.grad for tensor in _tensors(inputs)]
+
+    def weighted_loss(self, outputs: Values, i: int) -> Tensor:
+        """Micro-batch i's mean loss, times a share in proportion to what that mean divides by."""
+        targets = _move(self.targets[i], self.pipe.device)
+        mean, count = self.pipe._denominator.mean_and_count(self, outputs, targets)
+        share = self.sizes[i] / self.batch.rows if count is None else count / self.batch.unit
+        loss = _times(mean, share, outputs)
+        self.loss += loss.detach()
+        self.total_share += share
+        return loss
+
+
+# -------------------------------------------- Messages --------------------------------------------
+
+HEADER_BYTES = 1 << 20  # at most, for the layouts and plain values of one message
+SENDS_IN_FLIGHT = 2  # each keeps its tensors alive
+
+
+class Layout(NamedTuple):
+    """What a receiver must know to allocate a tensor."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # of the dimensions in memory
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class _Link:
+    """One direction of a stage's traffic: activations ("F") or gradients ("B").
+
+    A message is a header, which goes from host to host, then the tensors that it describes. So
+    shapes may differ each time, and learning them never waits for a device.
+    """
+
+    def __init__(self, pipe: Pipeline, kind: str) -> None:
+        self.pipe, self.network = pipe, pipe._network
+        self.group = self.network.directions[kind]
+        self.source, self.destination = pipe.rank - DIRECTION[kind], pipe.rank + DIRECTION[kind]
+        self.sending: deque[list[dist.Work]] = deque()
+        self.arriving: dict[int, Callable[[], tuple[Values, list[dist.Work]]]] = {}
+
+    def send(self, i: int, values: Values) -> None:
+        header = torch.frombuffer(_pickle(_map(_layout, values)), dtype=torch.uint8)
+        tensors = [t.detach().permute(_layout(t).order).contiguous() for t in _tensors(values)]
+        self.pipe.bytes_sent += sum(tensor.nbytes for tensor in tensors)
+        works = self.post(dist.isend, [header], self.network.host, self.destination, i)
+        works += self.post(dist.isend, _move(tensors, self.network.wire), self.group, self.destination, i)
+        self.sending.append(works)
+        self.flush(keep=SENDS_IN_FLIGHT)
+
+    def expect(self, i: int) -> None:
+        """Start to receive. Gloo needs a thread to wait for the header; a device's host runs ahead."""
+        if self.network.on_host:
+            self.arriving[i] = _in_background(lambda: self.receive(i)).result
+        else:
+            with self.network.waiting():
+                posted = self.receive(i)
+            self.arriving[i] = lambda: posted
+
+    def receive(self, i: int) -> tuple[Values, list[dist.Work]]:
+        header = torch.empty(HEADER_BYTES, dtype=torch.uint8)  # gloo lets a message be shorter
+        for work in self.post(dist.irecv, [header], self.network.host, self.source, i):
+            work.wait()
+        buffers = []
+
+        def allocate(layout: Layout) -> Tensor:
+            wire = self.network.wire
+            tensor = torch.empty_permuted(layout.shape, layout.order, dtype=layout.dtype, device=wire)
+            buffers.append(tensor.permute(layout.order))
+            return tensor.detach().requires_grad_(layout.requires_grad)
+
+        values = _map(allocate, pickle.loads(header.numpy().data), Layout)
+        return values, self.post(dist.irecv, buffers, self.group, self.source, i)
+
+    def take(self, i: int) -> Values:
+        with self.network.waiting():
+            values, works = self.arriving.pop(i)()
+            for work in works:
+                work.wait()
+        device = self.pipe.device
+        values = _map(lambda _: device, values, torch.device)  # a traced `x.device` means ours
+        return _map(lambda tensor: _leaf(tensor.to(device)), values)
+
+    def flush(self, keep: int = 0) -> None:
+        while len(self.sending) > keep:
+            with self.network.waiting():
+                for work in self.sending.popleft():
+                    work.wait()
+
+    def post(
+        self, call: Callable[..., Any], tensors: list[Tensor], group: _Group, peer: int, i: int
+    ) -> list[dist.Work]:
+        tag = i if self.network.on_host else 0  # NCCL has no tags: its messages match by order
+        batch = [dist.P2POp(call, t, group=group, tag=tag, group_peer=peer) for t in tensors if t.numel()]
+        return dist.batch_isend_irecv(batch) if batch else []
+
+
+@functools.lru_cache
+def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[Action]]:
     """Each stage's actions, with its sends and receives put in.
 
     We play the schedule at one action a tick. That orders all messages, by tick and then by
-    sender. If every rank posts its own in that order, then none can deadlock, even under NCCL,
-    where a rank's messages share one queue. `ahead` says how early a receive is posted: "none";
-    "ordered", before the tick's computation if the order allows; or "free", two ticks early,
-    for gloo, where a waiting receive holds up nothing.
+    sender. If every rank posts its own in that order, then none can deadlock, even if each blocks
+    the next, as under NCCL. `ahead` says how early a receive is posted: "none"; "ordered", before
+    the tick's computation if the order allows; or "free", two ticks early, for gloo, where a
+    waiting receive holds up nothing.
     """
     queues = [deque(schedule(stage, stages, count)) for stage in range(stages)]
-    timed: list[list[tuple[tuple[int, int], Action]]] = [[] for _ in queues]
-    arrived: set[tuple[int, str, int]] = set()
-    for tick in itertools.count():
-        if not any(queues):
-            return [[action for _, action in sorted(actions)] for actions in timed]
-        running = {}
-        for stage, queue in enumerate(queues):
-            if queue:
-                kind, i = queue[0]
-                fed = kind != "G" and 0 <= stage - DIRECTION[kind] < stages
-                if not fed or (stage, kind, i) in arrived:
-                    running[stage] = queue.popleft()
+    timed: list[list[tuple[int, int, Action]]] = [[] for _ in queues]  # tick, place within it, action
+    arrived: set[tuple[int, Action]] = set()
+    early = 2 if ahead == "free" else 0
+
+    def ready(stage: int, action: Action) -> bool:
+        needs_message = action[0] != "G" and 0 <= stage - DIRECTION[action[0]] < stages
+        return not needs_message or (stage, action) in arrived
+
+    tick = 0
+    while any(queues):
+        running = [stage for stage, queue in enumerate(queues) if queue and ready(stage, queue[0])]
         assert running, "the schedule deadlocks"
-        for stage, (kind, i) in running.items():
-            # A computation sorts just before its own send, or else after the tick's receives.
+        for stage in running:
+            kind, i = action = queues[stage].popleft()
             sends = kind != "G" and 0 <= stage + DIRECTION[kind] < stages
-            place = -1 if ahead == "none" else 2 * stage if sends else 2 * stages
-            timed[stage].append(((tick, place), (kind, i)))
+            latest = 2 * stage if sends else 2 * stages  # just before its own send, or last of all
+            timed[stage].append((tick, -1 if ahead == "none" else latest, action))
             if sends:
-                peer, early = stage + DIRECTION[kind], 2 if ahead == "free" else 0
-                timed[stage].append(((tick, 2 * stage + 1), (f"send {kind}", i)))
-                timed[peer].append(((tick - early, 2 * stage + 1), (f"receive {kind}", i)))
-                arrived.add((peer, kind, i))
-    raise AssertionError
+                peer = stage + DIRECTION[kind]
+                timed[stage].append((tick, 2 * stage + 1, (f"send {kind}", i)))
+                timed[peer].append((tick - early, 2 * stage + 1, (f"receive {kind}", i)))
+                arrived.add((peer, action))
+        tick += 1
+    return [[action for _, _, action in sorted(actions)] for actions in timed]
 
 
-# Balance: measure each layer, then cut where the costliest stage is cheapest.
+_Group = dist.ProcessGroup | None
+
+
+class _Network:
+    """The stage's device, and the process groups through which it reaches the others."""
+
+    def __init__(
+        self, pipe: Pipeline, layers: nn.Module, device: torch.device | str | None, timeout: timedelta | None
+    ) -> None:
+        self.pipe, self.timeout = weakref.proxy(pipe), timeout
+        # `get_backend` would say "undefined" after a bare `init_process_group()`.
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(pipe.group).split(","))
+        accelerator = torch.accelerator.current_accelerator()
+        if device is None and accelerator and backends.get(accelerator.type, "gloo") != "gloo":
+            device = torch.device(accelerator.type, torch.accelerator.current_device_index())
+        elif device is None:
+            device = next((param.device for param in layers.parameters() if not param.is_meta), "cpu")
+        self.device = torch.device(device)
+        self.on_host = self.device.type == "cpu" or backends.get(self.device.type, "gloo") == "gloo"
+        self.wire = torch.device("cpu") if self.on_host else self.device  # gloo sends from the host
+
+        everyone = range(pipe.stages * pipe.replicas)
+        self.host = pipe.group if backends.get("cpu") == "gloo" else self.new_group(everyone, "gloo")
+        self.whole = self.host if self.on_host else pipe.group
+        self.chain = self.host  # this replica's stages
+        if pipe.replicas > 1:
+            chains = [everyone[start : start + pipe.stages] for start in everyone[:: pipe.stages]]
+            self.chain = [self.new_group(chain, "gloo") for chain in chains][pipe.replica]
+        # An NCCL group has one queue, in which a gradient would wait behind the activations.
+        self.directions = {"F": self.whole, "B": self.whole if self.on_host else self.new_group(everyone)}
+        for group in self.directions.values():  # under NCCL, a group's first call must be everyone's
+            dist.all_reduce(torch.zeros(1, device=self.wire), group=group)
+
+    def new_group(self, members: Iterable[int], backend: str | None = None) -> _Group:
+        ranks = dist.get_process_group_ranks(self.pipe.group or dist.group.WORLD)
+        return dist.new_group(  # type: ignore[return-value]
+            [ranks[member] for member in members],
+            self.timeout,
+            "gloo" if self.on_host else backend,
+            use_local_synchronization=self.pipe.group is not None,
+        )
+
+    def sum(self, tensor: Tensor, group: _Group = None) -> Tensor:
+        tensor = tensor.to(self.wire)
+        with self.waiting():
+            dist.all_reduce(tensor, group=group or self.whole)
+        return tensor.to(self.device)
+
+    def from_rank_0(self, value: Any) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, group=self.host, group_src=0)
+        return box[0]
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        try:
+            with self.pipe.timer("wait"):
+                yield
+        except RuntimeError as error:
+            raise RuntimeError(f"{error}\n{STALLED}") from error
+
+
+class _Copies(NamedTuple):
+    """Weights of this stage that the same ranks hold."""
+
+    params: list[nn.Parameter]
+    holders: int
+    group: _Group
+
+
+def _find_copies(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_Copies]:
+    """Sort the stage's weights by who holds them, and start each copy from its first holder's."""
+    users: dict[nn.Parameter, tuple[int, ...]] = {}
+    for stage, piece in enumerate(pieces):
+        for param in piece.parameters():
+            users[param] = (*users.get(param, ()), stage)
+    network, found = pipe._network, []
+    for stages in sorted({*users.values(), *((stage,) for stage in range(pipe.stages))}):
+        ranks = [replica * pipe.stages + stage for replica in range(pipe.replicas) for stage in stages]
+        group = network.new_group(ranks) if 1 < len(ranks) < pipe.stages * pipe.replicas else network.whole
+        if pipe.stage not in stages:
+            continue
+        params = [param for param in users if users[param] == stages]
+        found.append(_Copies(params, len(ranks), group))
+        buffers = pipe.module.buffers() if len(stages) == 1 else []
+        for tensor in [*params, *buffers] if len(ranks) > 1 else []:
+            value = tensor.detach().to(network.wire, copy=True).contiguous()
+            dist.broadcast(value, group=group, group_src=0)
+            _overwrite(tensor.detach(), value.to(pipe.device))
+    return found
+
+
+def _average(pipe: Pipeline, copies: _Copies, uses: dict[nn.Parameter, Tensor]) -> Tensor:
+    """Average the copies' gradients, and return how many of the weights differ between copies.
+
+    The same message tells `uses` whether any copy had a gradient, and carries a sample of each weight.
+    """
+    params = [param for param in copies.params if param.requires_grad]
+    if not params:
+        return torch.zeros((), device=pipe.device)
+    grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
+    flags = [grad.new_full((1,), param.grad is not None) for param, grad in zip(params, grads, strict=True)]
+    own = _wide(torch.cat([param.flatten()[:: 1 + param.numel() // DRIFT_SAMPLES] for param in params]))
+    flat = torch.cat([*(grad.flatten() for grad in grads), *flags, own])  # in float32 or wider
+    flat = pipe._network.sum(flat.div_(copies.holders), copies.group)
+    pipe.bytes_sent += 2 * flat.nbytes * (copies.holders - 1) / copies.holders
+    *means, used, mean_sample = flat.split([grad.numel() for grad in grads] + [len(flags), len(own)])
+    for param, grad, mean, anywhere in zip(params, grads, means, used, strict=True):
+        if param.grad is None:
+            uses[param] = anywhere
+        param.grad = grad.copy_(mean.view_as(grad))
+    return ((own - mean_sample).abs() > DRIFT_TOLERANCE * (own.abs() + own.abs().mean())).sum()
+
+
+# ------------------------------------------- Fast paths -------------------------------------------
+
+Node = torch.autograd.graph.Node
+# For each backward that we can split: which of its edges leads to the weight, and what it calls its input.
+PRODUCTS = {"MmBackward0": (1, "self"), "AddmmBackward0": (2, "mat1"), "ConvolutionBackward0": (1, "input")}
+HEAVY = 4  # times the size of its activations
+CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+
+
+class _Term(NamedTuple):
+    """What one use of a weight adds to its gradient: `formula(inputs, grad)`."""
+
+    weight: nn.Parameter
+    formula: functools.partial[Tensor]
+    inputs: Tensor
+    grad: Tensor
+
+
+def _backward_for_inputs(roots: list[Tensor], grads: list[Tensor]) -> list[_Term]:
+    """Zero-bubble's B: backward for all but the weights of matrix products and convolutions.
+
+    Forward ran untouched, so its graph shows exactly how each weight was used. One with any other
+    use gets its gradient now. So do all, if the graph has a custom function, which may do anything.
+    """
+    products: dict[Node, tuple[nn.Parameter, bool]] = {}
+
+    def edges(node: Node) -> list[Node | None]:
+        following = [other for other, _ in node.next_functions]
+        if found := _weight_of(node):
+            products[node] = found
+            del following[PRODUCTS[node.name()][0]]
+        return following
+
+    nodes = _walk(roots, edges)
+    if not products or any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes):
+        torch.autograd.backward(roots, grads)
+        return []
+    now = {node.variable for node in nodes if hasattr(node, "variable")}
+    terms: list[_Term] = []
+
+    def note(node: Any, weight: nn.Parameter, transposed: bool, grads: tuple[Tensor | None, ...]) -> None:
+        if node.name() == "ConvolutionBackward0":
+            settings = [getattr(node, f"_saved_{name}") for name in CONVOLUTION_SETTINGS]
+            formula = functools.partial(_convolution_gradient, *settings)
+        else:
+            formula = functools.partial(_product_gradient, transposed)
+        if grads[0] is not None:
+            inputs = getattr(node, f"_saved_{PRODUCTS[node.name()][1]}")
+            terms.append(_Term(weight, formula, inputs.detach(), grads[0]))
+
+    with ExitStack() as hooks:
+        for node, (weight, transposed) in products.items():
+            if weight not in now:
+                hooks.enter_context(node.register_prehook(functools.partial(note, node, weight, transposed)))
+        torch.autograd.backward(roots, grads, inputs=list(now))
+    return terms
+
+
+def _weight_of(node: Any) -> tuple[nn.Parameter, bool] | None:
+    """The weight of a product whose gradient can wait, and whether it enters transposed."""
+    if node.name() not in PRODUCTS or getattr(node, "_saved_alpha", 1) != 1:
+        return None
+    edge, name = PRODUCTS[node.name()]
+    checkpointed = getattr(node, f"_raw_saved_{name}").unpack_hook is not None  # it can be read only once
+    if checkpointed or node.next_functions[edge - 1][0] is None:
+        return None
+    source, transposed = node.next_functions[edge][0], False
+    while source is not None and source.name() in ("TBackward0", "ToCopyBackward0"):  # autocast copies
+        transposed ^= source.name() == "TBackward0"
+        source = source.next_functions[0][0]
+    weight = getattr(source, "variable", None)
+    return (weight, transposed) if isinstance(weight, nn.Parameter) and weight.is_floating_point() else None
+
+
+def _backward_for_weights(terms: list[_Term], later: Iterable[list[_Term]]) -> None:
+    """Zero-bubble's G.
+
+    A weight that far outweighs its activations costs about the same for several micro-batches as
+    for one, so it takes along the terms that wait in `later`.
+    """
+
+    def kind(term: _Term) -> tuple[object, ...]:
+        return id(term.weight), term.formula.args, term.inputs.shape[1:], term.inputs.dtype
+
+    joined: dict[object, list[_Term]] = {}
+    for term in terms:
+        heavy = term.weight.numel() > HEAVY * (term.inputs.numel() + term.grad.numel())
+        joined.setdefault(kind(term) if heavy else id(term), []).append(term)
+    for waiting in later:
+        for term in waiting:
+            joined.get(kind(term), []).append(term)
+        waiting[:] = [term for term in waiting if kind(term) not in joined]
+    for same in joined.values():
+        weight, formula, inputs, grad = same[0]
+        if len(same) > 1:
+            inputs, grad = torch.cat([t.inputs for t in same]), torch.cat([t.grad for t in same])
+        weight.backward(formula(weight.detach(), inputs, grad).to(weight))
+
+
+def _product_gradient(transposed: bool, weight: Tensor, inputs: Tensor, grad: Tensor) -> Tensor:
+    return grad.T @ inputs if transposed else inputs.T @ grad
+
+
+def _convolution_gradient(*arguments: Any) -> Tensor:
+    *settings, weight, inputs, grad = arguments
+    wanted = [False, True, False]  # of the input, the weight and the bias
+    return torch.ops.aten.convolution_backward(grad, inputs, weight.to(grad), None, *settings, wanted)[1]
 
 
 class Cost(NamedTuple):
@@ -140,7 +786,31 @@ class Cost(NamedTuple):
     activation_bytes: int  # what forward keeps for backward
 
 
-def measure(layers: nn.Sequential, values: Any, device: torch.device) -> list[Cost]:
+def _find_balance(
+    pipe: Pipeline, layers: nn.Sequential, sample: Values, by_size: bool
+) -> tuple[list[Cost] | None, list[int]]:
+    """Rank 0 measures each layer, and all cut where the costliest stage is cheapest."""
+    if pipe.stages == 1:
+        return None, [len(layers)]
+    costs = []
+    if pipe.rank == 0:
+        with _forked_random_state(pipe.device):
+            # A layer's trials lie a sweep apart, so that a slow spell cannot spoil them all.
+            sweeps = [measure(layers, sample, pipe.device) for _ in range(1 if by_size else 3)]
+        costs = [min(trials) for trials in zip(*sweeps, strict=True)]
+    costs = pipe._network.from_rank_0(costs)
+    if not by_size:
+        return costs, partition([[cost.seconds for cost in costs]] * pipe.stages)
+    held = {"gpipe": pipe.micro_batches, "zero-bubble": pipe.stages, "zero-bubble-h2": 2 * pipe.stages - 1}
+    rows = []
+    for stage in range(pipe.stages):  # a weight also has a gradient and, mostly, a momentum
+        live = min(pipe.micro_batches, held.get(pipe.schedule, pipe.stages - stage))
+        live = live if pipe.recompute == "never" else 1
+        rows.append([3.0 * cost.weight_bytes + live * cost.activation_bytes for cost in costs])
+    return costs, partition(rows)
+
+
+def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list[Cost]:
     """Run a copy of each layer, one at a time, so that the device never holds the model."""
     costs = []
     saved: dict[int, int] = {}
@@ -150,16 +820,18 @@ def measure(layers: nn.Sequential, values: Any, device: torch.device) -> list[Co
         return tensor.detach()
 
     for original in layers:
-        layer = _materialize(copy.deepcopy(original), device).train()
+        layer = nn.Sequential(copy.deepcopy(original)).train()
+        _materialize(layer, device)
         for _ in range(2):  # the first allocates the gradients and picks the kernels
             saved.clear()
-            inputs = _map(lambda t: t.detach().to(device).requires_grad_(t.requires_grad).clone(), values)
+            inputs = _map(lambda tensor: _leaf(tensor.to(device)).clone(), values)
             start = _now(device)
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
                 outputs = layer(inputs)
             roots = [tensor for tensor in _tensors(outputs) if tensor.requires_grad]
             torch.autograd.backward(roots, [root.detach() for root in roots])
             seconds = _now(device) - start
+        torch.clear_autocast_cache()  # which would keep every copy alive
         for param in layer.parameters():
             saved.pop(param.untyped_storage().data_ptr(), None)
         weight_bytes = sum(param.nbytes for param in layer.parameters())
@@ -185,530 +857,508 @@ def partition(costs: list[list[float]]) -> list[int]:
     return best[size][1]
 
 
-class Pipeline:
-    """This rank's stage of `layers`, which pass a tensor or a tuple. All ranks make every call.
+def _materialize(layers: nn.Module, device: torch.device, start: int = 0) -> None:
+    """Move `layers`, after building what is on the meta device. Their numbers run from `start`."""
+    seed = None
+    for number, layer in enumerate(layers.children(), start):
+        tensors = dict(itertools.chain(layer.named_parameters(), layer.named_buffers()))
+        if any(tensor.is_meta for tensor in tensors.values()):
+            seed = seed or int(torch.randint(1, 1 << 30, ()))
+            with _forked_random_state(device), torch.no_grad():
+                torch.default_generator.manual_seed(seed + number)  # the same under any balance
+                _build(layer, tensors)
+        layer.to(device)
+    layers.to(device)
 
-    `balance` is the layers per stage, or None to even out measured time, or "size" for memory.
-    With `stages` below the world size, consecutive ranks form replicas that take a batch each
-    and average their gradients. A layer on the meta device is built, by its
-    `reset_parameters()`, only where it is needed. Drop your own reference to `layers`, and only
-    this stage stays in memory.
 
-    Stock clipping and GradScaler would see one stage only. Use `max_grad_norm` (`grad_norm` is
-    the norm before clipping) and `loss_scale`. If a gradient is not finite, `step_skipped` is set
-    and all gradients are None, so the optimizer's step does nothing.
+def _build(layer: nn.Module, tensors: dict[str, Tensor]) -> None:
+    real = {tensor: tensor.clone() for tensor in tensors.values() if not tensor.is_meta}
+    blanks = {name: tensor for name, tensor in tensors.items() if tensor.is_meta}
+    for tensor in blanks.values():
+        blank = torch.full_like(tensor, math.nan if tensor.is_floating_point() else -1, device="cpu")
+        if isinstance(tensor, nn.Parameter):
+            blank = nn.Parameter(blank, tensor.requires_grad)
+        torch.utils.swap_tensors(tensor, blank)  # in place, so that ties hold
+    # Children go first, as they do when constructors run.
+    layer.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
+    for tensor, value in real.items():
+        tensor.copy_(value)
+    for name in blanks:
+        built: Any = functools.reduce(getattr, name.split("."), layer)
+        if built.isnan().any() or (built.numel() and not built.is_floating_point() and (built == -1).all()):
+            raise ValueError(
+                f"{type(layer).__name__}.{name} is on the meta device and no reset_parameters() fills it: "
+                "add one that does, or make that tensor on the CPU"
+            )
+
+
+def _replay(pipe: Pipeline, call: Callable[[], Values]) -> Callable[[], Values]:
+    """A function that repeats the coming `call` with the random state and the buffers of now."""
+    restore_random_state = _remember_random_state(pipe.device)
+    buffers = _copy_buffers(pipe.module)
+
+    def again() -> Values:
+        with _forked_random_state(pipe.device), ExitStack() as undo:
+            restore_random_state()
+            for owner, name, value in [*buffers, (pipe, "_replaying", True)]:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            return call()
+
+    return again
+
+
+@contextmanager
+def _deferred_statistics(pipe: Pipeline) -> Iterator[None]:
+    """Update BatchNorm's running statistics once, from all of a step's micro-batches."""
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    norms: list[Any] = [module for module in pipe.module.modules() if isinstance(module, kinds)]
+    norms = [norm for norm in norms if norm.training and norm.track_running_stats]
+    before = {norm: (norm.momentum, [buffer.clone() for buffer in norm.buffers()]) for norm in norms}
+    seen: dict[nn.Module, list[tuple[int, Tensor, Tensor]]] = {norm: [] for norm in norms}
+
+    def record(norm: Any, inputs: tuple[Tensor, ...], _: Tensor) -> None:
+        if not pipe._replaying:
+            count = inputs[0].numel() // norm.num_features
+            seen[norm].append((count, norm.running_mean.clone(), norm.running_var.clone()))
+
+    hooks = [norm.register_forward_hook(record) for norm in norms]
+    for norm in norms:
+        norm.momentum = 1.0  # so that the buffers hold each micro-batch's own statistics
+    try:
+        yield
+    finally:
+        for norm, hook in zip(norms, hooks, strict=True):
+            hook.remove()
+            norm.momentum, (old_mean, old_variance, batches) = before[norm]
+            if total := sum(count for count, _, _ in seen[norm]):
+                mean = sum(n * m for n, m, _ in seen[norm]) / total
+                squares = sum((n - 1) * v + n * (m - mean) ** 2 for n, m, v in seen[norm])
+                norm.num_batches_tracked.copy_(batches + 1)
+                rate = 1 / (batches + 1) if norm.momentum is None else norm.momentum
+                norm.running_mean.copy_(old_mean.lerp(mean, rate))
+                norm.running_var.copy_(old_variance.lerp(squares / (total - 1), rate))
+
+
+# --------------------------------------------- Guards ---------------------------------------------
+
+IGNORED = -100  # the target that torch's losses leave out
+REDUCTION_SUM = 2  # torch's code for it
+DRIFT_SAMPLES = 16  # of each weight, at most
+DRIFT_TOLERANCE = 1e-5
+DRIFTED = (
+    "copies of a weight, on replicas or on stages that share it, have drifted apart: give every "
+    "rank's optimizer the same settings, and set rates from the loss that train_step returns"
+)
+UNKNOWN_MEAN = (
+    "the loss is no mean over samples, nor over the targets other than -100, so the result depends "
+    "on the micro-batches: return (mean, count), with the number that it divides by"
+)
+STALLED = (
+    "Pipeline waited in vain for another rank. Most likely that rank raised an error, or has fewer "
+    "batches: all ranks must make the same calls in the same order."
+)
+
+
+def _check_arguments(pipe: Pipeline, layers: nn.Module, world_size: int) -> nn.Sequential:
+    if hasattr(layers, "_orig_mod"):  # what `torch.compile(model)` wraps
+        warnings.warn("Pipeline cuts the model uncompiled: call pipe.module.compile()", stacklevel=3)
+        layers = next(layers.children())
+    if not isinstance(layers, nn.Sequential):
+        raise TypeError("give Pipeline an nn.Sequential: support.cut.cut makes one of most models")
+    if pipe.schedule not in SCHEDULES or pipe.recompute not in RECOMPUTE:
+        raise ValueError(f"schedule must be one of {[*SCHEDULES]}, and recompute one of {RECOMPUTE}")
+    if pipe.micro_batches < 1 or pipe.stages < 1 or world_size % pipe.stages:
+        raise ValueError(f"micro_batches must be positive, and stages must divide {world_size} ranks")
+    if len(layers) < pipe.stages:
+        raise ValueError(f"{len(layers)} layers cannot fill {pipe.stages} stages: use fewer stages")
+    return layers
+
+
+def _check_balance(pipe: Pipeline, balance: Sequence[int] | str, layers: int) -> list[int]:
+    counts = [] if isinstance(balance, str) else list(balance)
+    if len(counts) != pipe.stages or min(counts) < 1 or sum(counts) != layers:
+        raise ValueError(f"balance must be {pipe.stages} positive counts that add up to {layers}")
+    return counts
+
+
+def _cut(layers: nn.Sequential, balance: list[int], sample: Values) -> list[nn.Sequential]:
+    """The stages. A container that does more than call its layers would do that once in each."""
+    pieces, named = [], list(layers._modules.items())
+    for start, stop in _spans(balance):
+        pieces.append(piece := copy.copy(layers))  # slicing would call a subclass's constructor
+        piece._modules = dict(named[start:stop])
+        piece._forward_hooks = copy.copy(layers._forward_hooks)
+        piece._forward_pre_hooks = copy.copy(layers._forward_pre_hooks)
+    statistics = [{id(b) for name, b in p.named_buffers() if name.endswith("running_mean")} for p in pieces]
+    if any(one & other for one, other in itertools.combinations(statistics, 2)):
+        raise ValueError("two stages share a BatchNorm layer: give a balance that keeps its uses together")
+
+    own_forward = getattr(layers.forward, "__func__", None) is not nn.Sequential.forward
+    plain = not (own_forward or layers._forward_hooks or layers._forward_pre_hooks)
+    if len(pieces) > 1 and not plain and (layers._parameters or not _same_function(layers, pieces, sample)):
+        raise ValueError(
+            f"{type(layers).__name__} has a forward or hooks of its own, and `sample` does not show "
+            "that they can be cut: make that work a layer, or use support.cut.cut"
+        )
+    return pieces
+
+
+@torch.no_grad()
+def _same_function(whole: nn.Module, pieces: list[nn.Sequential], sample: Values) -> bool:
+    device = next(whole.parameters(), torch.empty(0)).device
+    results = []
+    try:
+        for model in whole, nn.Sequential(*pieces):
+            with _forked_random_state(device):
+                results.append(_tensors(copy.deepcopy(model).train()(copy.deepcopy(_move(sample, device)))))
+        return all(torch.equal(*pair) for pair in zip(*results, strict=True))
+    except Exception:
+        return False
+
+
+class _Batch(NamedTuple):
+    """What all stages must know of a call, though only one can see it."""
+
+    rows: int  # on this replica
+    unit: float  # the count that makes a share of 1: any would do, but gradients should keep their size
+    padded: int  # which tensor of the targets holds IGNORED, on any replica; or -1
+    continues: bool  # whether it adds to the gradients of the call before
+
+
+def _agree(pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss | None = None) -> _Batch:
+    """Compare notes on the host. Replicas may evaluate apart, but they train together."""
+    inputs, targets = inputs if pipe.first else None, targets if pipe.last else None
+    settings = (loss_fn is None, pipe._sync, pipe.schedule, pipe.micro_batches, pipe.balance)
+    notes = {
+        "settings": zlib.crc32(repr(settings).encode()),
+        "inputs": _length(inputs),
+        "targets": _length(targets),
+        "elements": sum(tensor.numel() for tensor in _tensors(targets)[:1]),
+        "padded": pipe._denominator.find_padding(loss_fn, targets) if loss_fn else -1,
+        "stepped": pipe._step.has_ended(),
+    }
+    group = pipe._network.host if loss_fn else pipe._network.chain
+    table = torch.zeros(dist.get_world_size(group), len(notes), dtype=torch.int64)
+    table[dist.get_rank(group)] = torch.tensor(list(notes.values()))
+    with pipe._network.waiting():
+        dist.all_reduce(table, group=group)
+    ranks = dict(zip(notes, table.T.tolist(), strict=True))
+
+    if len(set(ranks["settings"])) > 1:
+        raise ValueError("the ranks differ in the call, no_sync(), schedule, micro_batches or balance")
+    all_rows, all_targets = ranks["inputs"][:: pipe.stages], ranks["targets"][pipe.stages - 1 :: pipe.stages]
+    for rows, labelled in zip(all_rows, all_targets, strict=True):
+        if not rows or (rows != labelled and (loss_fn or labelled)):
+            raise ValueError(
+                f"the first stage got {rows} inputs and the last {labelled} targets: "
+                "the first tensor of each must have a row for each sample"
+            )
+    return _Batch(
+        rows=all_rows[pipe.replica if loss_fn else 0],
+        unit=max(1, *ranks["elements"]),
+        padded=max(ranks["padded"]),
+        continues=not any(ranks["stepped"]),
+    )
+
+
+class _Splitter:
+    """Cuts a batch into micro-batches. A tensor that has no row for each sample goes whole with each."""
+
+    def __init__(self) -> None:
+        self.tables: dict[int, torch.Size] = {}  # by place: still whole when a batch is just as long
+
+    def __call__(self, batch: Values, sizes: list[int]) -> list[Values]:
+        columns = []
+        for place, tensor in enumerate(_tensors(batch)):
+            if tensor.shape[:1] != (sum(sizes),):
+                self.tables[place] = tensor.shape
+            whole = self.tables.get(place) == tensor.shape
+            columns.append([tensor] * len(sizes) if whole else tensor.split(sizes))
+        return [_fill(batch, [column[i] for column in columns]) for i in range(len(sizes))]
+
+
+class _Step:
+    """One optimizer step, which several calls of `train_step` may feed, with or without `no_sync`.
+
+    A call outside `no_sync` clips or skips, as it may be the last. If another follows, that one
+    undoes the clipping, or inherits the overflow.
     """
 
-    def __init__(
-        self,
-        layers: nn.Sequential,
-        sample: Any,
-        *,
-        micro_batches: int = 8,
-        schedule: str = "1f1b",
-        balance: Sequence[int] | str | None = None,
-        recompute: str = "never",
-        device: torch.device | str | None = None,
-        group: dist.ProcessGroup | None = None,
-        max_grad_norm: float | None = None,
-        stages: int | None = None,
-        deferred_batch_norm: bool = False,
-        timeout: timedelta | None = None,  # of the process groups that replicas need
-    ) -> None:
-        self.group, self.rank, world_size = group, dist.get_rank(group), dist.get_world_size(group)
-        self.stages = world_size if stages is None else stages
-        if not isinstance(layers, nn.Sequential):
-            raise TypeError("give Pipeline an nn.Sequential whose layers pass a tensor or a tuple")
-        if schedule not in SCHEDULES or recompute not in RECOMPUTE:
-            raise ValueError(f"schedule must be one of {[*SCHEDULES]}, and recompute one of {RECOMPUTE}")
-        if micro_batches < 1 or self.stages < 1 or world_size % self.stages:
-            raise ValueError(f"micro_batches must be positive, and stages must divide {world_size} ranks")
-        if len(layers) < self.stages:
-            raise ValueError(f"{len(layers)} layers cannot fill {self.stages} stages: use fewer stages")
-        self.micro_batches, self.schedule, self.recompute = micro_batches, schedule, recompute
-        self.max_grad_norm, self.loss_scale = max_grad_norm, 1.0
-        self.deferred_batch_norm = deferred_batch_norm
-        self.step_skipped, self.bytes_sent = False, 0.0
-        self.grad_norm: float | None = None
-        self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
-        self._gloo = "nccl" not in dist.get_backend(group)
-        if device is None:
-            found = [param.device for param in layers.parameters() if not param.is_meta]
-            device = found[0] if found else "cpu"
-            device = device if self._gloo else torch.device("cuda", torch.cuda.current_device())
-        self.device = torch.device(device)
-        self._wire = torch.device("cpu") if self._gloo else self.device  # gloo sends from the host
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.clipped_by = 1.0
+        self.overflowed = self.skipped = self.skip_noticed = False
+        self.versions: list[int | None] | None = None  # of the gradients, while the step lasts
+        self.buffers: list[tuple[nn.Module, str, Tensor]] = []  # as they were when it began
+        step = weakref.proxy(self)
+        hook = register_optimizer_step_post_hook(lambda optimizer, *_: step.end_if_ours(optimizer))
+        weakref.finalize(self, hook.remove)
 
-        self.replicas = world_size // self.stages
-        self.replica, self.stage = divmod(self.rank, self.stages)
-        self.first, self.last = self.stage == 0, self.stage == self.stages - 1
-        self._chain: Any = group  # this replica's stages
-        self._twins: Any = None  # this stage's replicas
-        if self.replicas > 1:
-            ranks = dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
-            new_group = functools.partial(
-                dist.new_group, timeout=timeout, use_local_synchronization=group is not None
-            )
-            chains = [ranks[i : i + self.stages] for i in range(0, world_size, self.stages)]
-            twins = [ranks[i :: self.stages] for i in range(self.stages)]
-            self._chain = [new_group(members) for members in chains][self.replica]
-            self._twins = [new_group(members) for members in twins][self.stage]
+    def end_if_ours(self, optimizer: torch.optim.Optimizer) -> None:
+        own = set(self.module.parameters())
+        if any(param in own for group in optimizer.param_groups for param in group["params"]):
+            self.versions = None
 
-        self.costs: list[Cost] | None = None
-        if balance is None or balance == "size":
-            balance = self._find_balance(layers, sample, by_size=balance == "size")
-        counts = [] if isinstance(balance, str) else list(balance)
-        if len(counts) != self.stages or min(counts) < 1 or sum(counts) != len(layers):
-            raise ValueError(f"balance must be {self.stages} positive counts that add up to {len(layers)}")
-        self.balance = counts
-        cuts = [0, *itertools.accumulate(self.balance)]
-        pieces = [layers[start:stop] for start, stop in itertools.pairwise(cuts)]
-        owners: dict[Tensor, tuple[int, str]] = {}
-        for stage, piece in enumerate(pieces):
-            for name, param in piece.named_parameters():
-                if (owner := owners.setdefault(param, (stage, name)))[0] != stage:
-                    raise ValueError(
-                        f"stages {owner[0]} and {stage} share a weight ({owner[1]}, {name}): "
-                        "give a balance that keeps its uses together, or untie it"
-                    )
-        self._keys = [list(piece.state_dict()) for piece in pieces]
-        self._parameter_counts = [sum(p.numel() for p in piece.parameters()) for piece in pieces]
-        self.module: nn.Module = pieces[self.stage]
-        for layer in self.module.children():
-            _materialize(layer, self.device)
-        if self._twins is not None:
-            for tensor in self.module.state_dict().values():
-                dist.broadcast(value := tensor.contiguous(), group=self._twins, group_src=0)
-                tensor.copy_(value)
-        self._placeholder = nn.Parameter(torch.zeros(1, device=self.device))
-        self._layouts: dict[tuple[int, ...], dict[tuple[str, int], Any]] = {}
-        self._replaying = False
+    def gradient_versions(self) -> list[int | None]:
+        return [None if param.grad is None else param.grad._version for param in self.module.parameters()]
 
-    def _find_balance(self, layers: nn.Sequential, sample: Any, by_size: bool) -> list[int]:
-        if self.stages == 1:
-            return [len(layers)]
-        found: list[Any] = [None]
-        if self.rank == 0:
-            chunk = _split(sample, _sizes(_length(sample), self.micro_batches))[0]
-            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                # A layer's trials lie a sweep apart, so that a slow spell cannot spoil them all.
-                sweeps = [measure(layers, chunk, self.device) for _ in range(1 if by_size else 3)]
-            found = [[min(trials) for trials in zip(*sweeps, strict=True)]]
-        dist.broadcast_object_list(found, group=self.group, group_src=0)
-        self.costs = costs = found[0]
-        if not by_size:
-            return partition([[cost.seconds for cost in costs]] * self.stages)
-        held = {
-            "gpipe": self.micro_batches,
-            "zero-bubble": self.stages,
-            "zero-bubble-h2": 2 * self.stages - 1,
-        }
-        rows = []
-        for stage in range(self.stages):  # a weight also has a gradient and, mostly, a momentum
-            live = min(self.micro_batches, held.get(self.schedule, self.stages - stage))
-            live = live if self.recompute == "never" else 1
-            rows.append([3.0 * cost.weight_bytes + live * cost.activation_bytes for cost in costs])
-        return partition(rows)
+    def note_gradients(self) -> None:
+        self.versions = self.gradient_versions()
 
-    def parameters(self) -> list[nn.Parameter]:
-        """This stage's parameters, or a placeholder, as an optimizer refuses an empty list."""
-        return list(self.module.parameters()) or [self._placeholder]
+    def has_ended(self) -> bool:
+        """Whether the loop has since stepped, touched the gradients, or learnt of a skip."""
+        return self.skip_noticed or self.versions != self.gradient_versions()
 
-    def describe(self) -> list[str]:
-        """A line for each stage."""
-        lines = []
-        for stage, stop in enumerate(itertools.accumulate(self.balance)):
-            start, count = stop - self.balance[stage], self._parameter_counts[stage]
-            lines.append(f"stage {stage}: layers {start} to {stop - 1}, {count:,} parameters")
-            if self.costs:
-                seconds = sum(cost.seconds for cost in self.costs[start:stop])
-                lines[-1] += f", {seconds * 1e3:.1f} ms a micro-batch"
-        return lines
+    def set_gradients_aside(self, continues: bool) -> dict[nn.Parameter, Tensor]:
+        if not continues:
+            self.overflowed = False
+            self.buffers = _copy_buffers(self.module)
+        elif self.clipped_by != 1:
+            _scale_gradients(self.module.parameters(), 1 / self.clipped_by)
+        self.clipped_by = 1.0
+        self.skipped = self.skip_noticed = False
+        earlier = {param: param.grad for param in self.module.parameters() if param.grad is not None}
+        self.module.zero_grad()
+        return earlier
 
-    def train_step(self, inputs: Any, targets: Any, loss_fn: Callable[[Any, Any], Tensor]) -> Tensor:
-        """Add the batch's gradients to the parameters, and return its mean loss on every rank.
+    def clip(self, factor: float) -> None:
+        self.clipped_by = factor
+        _scale_gradients(self.module.parameters(), factor)
 
-        Only the first stage reads `inputs`, and only the last `targets`. `loss_fn` returns a mean.
-        """
-        self._multiply_gradients(self.loss_scale)  # those of earlier calls are already unscaled
-        run = _Run(self, SCHEDULES[self.schedule], inputs, targets, loss_fn)
-        with self._deferred_statistics() if self.deferred_batch_norm else nullcontext():
-            run.execute()
-        with torch.no_grad():
-            if self._twins is not None:
-                self._average_replicas()
-            self._multiply_gradients(1 / self.loss_scale)
-            params = [param for param in self.parameters() if param.grad is not None]
-            norm = nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
-            facts = torch.stack([run.loss, norm.to(run.loss).square()]) / self.replicas
-            with self.timer("wait"):
-                dist.all_reduce(facts, group=self.group)
-                norm = facts[1].sqrt()
-                self.step_skipped = not norm.isfinite()
-            if self.max_grad_norm is not None:
-                self.grad_norm = norm.item()
-                nn.utils.clip_grads_with_norm_(params, self.max_grad_norm, norm)
-            if self.step_skipped:
-                self.module.zero_grad()
-        return facts[0].float()
+    def skip(self) -> None:
+        self.overflowed = self.skipped = True
+        self.module.zero_grad()
+        for owner, name, value in self.buffers:
+            _overwrite(getattr(owner, name), value)
+
+
+_Count = Callable[[Tensor], Tensor]
+
+
+class _Denominator:
+    """Finds out what a loss that returns a bare mean divides by: rows, or the targets not IGNORED.
+
+    A loss may keep records, so we make calls of our own only if there is cause: once when its graph
+    shows a sum or class weights, and once when padding first appears.
+    """
+
+    COUNTS: list[_Count | None] = [
+        None,  # rows
+        lambda labels: (labels != IGNORED).sum(),
+        lambda labels: (labels[..., 1:] != IGNORED).sum(),  # as a causal model shifts them
+    ]
+
+    def __init__(self, may_warn: bool) -> None:
+        self.may_warn = may_warn
+        self.start(None)
+
+    def start(self, identity: object) -> None:
+        self.identity = identity
+        self.examined = self.settled = False
+        self.count: _Count | None = None
+        self.place = 0  # of the labels among the targets' tensors
+
+    def find_padding(self, loss_fn: Loss, targets: Values) -> int:
+        """Which of the targets' tensors holds IGNORED. It is -1 if none does, or if we need not look."""
+        identity = getattr(loss_fn, "__code__", loss_fn)  # a lambda may be made anew for each step
+        if identity is not self.identity:
+            self.start(identity)
+        for place, tensor in enumerate([] if self.settled else _tensors(targets)):
+            if tensor.is_signed() and not tensor.is_floating_point() and (tensor == IGNORED).any():
+                return place
+        return -1
+
+    def mean_and_count(self, run: _Run, outputs: Values, targets: Values) -> tuple[Tensor, Tensor | None]:
+        """The count is None for a mean over rows."""
+        result = run.loss_fn(outputs, targets)
+        if isinstance(result, tuple):
+            self.settled = True
+            return result[0], torch.as_tensor(result[1], dtype=torch.float64).detach()
+        padded = run.batch.padded >= 0
+        if not self.settled and (padded or (not self.examined and _looks_odd(result, outputs))):
+            self.settled, self.place = padded, max(0, run.batch.padded)
+            try:
+                self.count = self.probe(run, outputs, targets, padded)
+            except Exception:  # no count fits, or the loss cannot take made-up batches
+                if self.may_warn:
+                    warnings.warn(UNKNOWN_MEAN, stacklevel=1)
+                self.may_warn = False
+        self.examined = True
+        return result, self.count(_tensors(targets)[self.place]).double() if self.count else None
 
     @torch.no_grad()
-    def predict(self, inputs: Any) -> Any:
-        """The model's outputs in eval mode on the last stage, and None on the others."""
-        modes = {module: module.training for module in self.module.modules()}
-        self.module.eval()
-        try:
-            run = _Run(self, forward_only, inputs, None, None)
-            run.execute()
-        finally:
-            for module, training in modes.items():
-                module.training = training
-        if not self.last:
-            return None
-        columns = zip(*map(_tensors, run.results), strict=True)
-        return _map(lambda _: torch.cat(next(columns)), run.results[0])
+    def probe(self, run: _Run, outputs: Values, targets: Values, padded: bool) -> _Count | None:
+        """Make up two unlike micro-batches, and see which count joins their losses into that of both."""
+        device, rows = run.pipe.device, _length(targets)
+        last_row = _map(lambda tensor: tensor[[-1] * rows].to(device), run.targets[-1])
+        halves = [_map(Tensor.clone, targets), last_row]
+        labels = [_tensors(half)[self.place] for half in halves]
+        if padded:  # each row of the one keeps its first three targets, and of the other its second
+            places = torch.arange(labels[0][0].numel(), device=device).view_as(labels[0][0])
+            for tensor, kept in zip(labels, [places < 3, places == 1], strict=True):
+                tensor.clamp_(min=0).masked_fill_(~kept, IGNORED)
 
-    def _multiply_gradients(self, factor: float) -> None:
-        for param in self.parameters() if factor != 1 else []:
-            if param.grad is not None:
-                param.grad *= factor
+        def scramble(tensor: Tensor) -> Tensor:  # a new model gives all rows nearly the same loss
+            return torch.rand_like(_wide(tensor)) if tensor.requires_grad else tensor
 
-    def _average_replicas(self) -> None:
-        params = [param for param in self.parameters() if param.requires_grad]
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
-        used = torch.tensor([float(param.grad is not None) for param in params], device=self.device)
-        flat = torch.cat([*(grad.reshape(-1) for grad in grads), used]).div_(self.replicas)
-        with self.timer("wait"):
-            dist.all_reduce(flat, group=self._twins)
-        self.bytes_sent += 2 * flat.nbytes * (self.replicas - 1) / self.replicas
-        *means, used = flat.split([grad.numel() for grad in grads] + [len(params)])
-        for param, grad, mean, anywhere in zip(params, grads, means, used.tolist(), strict=True):
-            param.grad = grad.copy_(mean.view_as(grad)) if anywhere else None
-
-    @contextmanager
-    def _deferred_statistics(self) -> Iterator[None]:
-        """Update BatchNorm's running statistics once, from all of a step's micro-batches."""
-        kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-        norms: list[Any] = [m for m in self.module.modules() if isinstance(m, kinds)]
-        norms = [norm for norm in norms if norm.training and norm.track_running_stats]
-        before = {norm: (norm.momentum, [b.clone() for b in norm.buffers()]) for norm in norms}
-        seen: dict[Any, list[tuple[int, Tensor, Tensor]]] = {norm: [] for norm in norms}
-
-        def record(norm: Any, inputs: tuple[Tensor, ...], _: Any) -> None:
-            if not self._replaying:
-                count = inputs[0].numel() // norm.num_features
-                seen[norm].append((count, norm.running_mean.clone(), norm.running_var.clone()))
-
-        hooks = [norm.register_forward_hook(record) for norm in norms]
-        for norm in norms:
-            norm.momentum = 1.0  # so that the buffers hold each micro-batch's own statistics
-        try:
-            yield
-        finally:
-            for norm, hook in zip(norms, hooks, strict=True):
-                hook.remove()
-                norm.momentum, (old_mean, old_variance, batches) = before[norm]
-                if total := sum(count for count, _, _ in seen[norm]):
-                    mean = sum(count * m for count, m, _ in seen[norm]) / total
-                    squares = sum((n - 1) * v + n * (m - mean) ** 2 for n, m, v in seen[norm])
-                    norm.num_batches_tracked.copy_(batches + 1)
-                    rate = 1 / (batches + 1) if norm.momentum is None else norm.momentum
-                    norm.running_mean.copy_(old_mean.lerp(mean, rate))
-                    norm.running_var.copy_(old_variance.lerp(squares / (total - 1), rate))
-
-    def gather_state_dict(self) -> dict[str, Tensor]:
-        """The whole model's state on rank 0's CPU, and {} on the other ranks."""
-        own, whole = self.module.state_dict(), {}
-        for stage, keys in enumerate(self._keys):
-            for key in keys:  # a tensor at a time, so that no device holds the whole
-                box: list[Any] = [None]
-                if stage == self.stage:
-                    value = own[key].clone(memory_format=torch.contiguous_format)
-                    if self._twins is not None and key.endswith(("running_mean", "running_var")):
-                        dist.all_reduce(value.div_(self.replicas), group=self._twins)
-                    box = [value.cpu()]
-                if stage and self.rank == stage:
-                    dist.send_object_list(box, group=self.group, group_dst=0)
-                elif stage and self.rank == 0:
-                    dist.recv_object_list(box, group=self.group, group_src=stage)
-                if self.rank == 0:
-                    whole[key] = box[0]
-        return whole
-
-    def load_state_dict(self, weights: dict[str, Tensor]) -> None:
-        """Load the whole model's state, as rank 0 passes it."""
-
-        def from_rank_0(value: Any) -> Any:
-            box = [value]
-            dist.broadcast_object_list(box, group=self.group, group_src=0)
-            return box[0]
-
-        keys, own = dict.fromkeys(itertools.chain(*self._keys)), self.module.state_dict()
-        if odd := from_rank_0(None if self.rank else sorted(keys.keys() ^ weights.keys())):
-            raise ValueError(f"keys missing or unknown: {odd[:5]}; load this model's own state")
-        for key in keys:
-            value = from_rank_0(None if self.rank else weights[key].to("cpu", copy=True))
-            if key in own:
-                if value.shape != own[key].shape:
-                    raise ValueError(f"{key} has shape {value.shape}, not {own[key].shape}")
-                own[key].copy_(value)
+        with _forked_random_state(device), _no_autocast(device):
+            noise = [_map(scramble, outputs) for _ in halves]
+            calls = [*zip(noise, halves, strict=True), (_join(noise), _join(halves))]
+            one, other, both = (float(run.loss_fn(*call)) for call in calls)  # type: ignore[arg-type]
+        errors = {}
+        for count in self.COUNTS if padded else [None]:
+            sizes = [float(count(tensor)) if count else 1.0 for tensor in labels]
+            share = sizes[1] / max(1, sum(sizes))
+            errors[count] = abs((1 - share) * one + (share * other if share else 0) - both)
+        return min((count for count in errors if errors[count] <= 1e-5 * abs(both)), key=errors.__getitem__)
 
 
-class Layout(NamedTuple):
-    """What a receiver must know to allocate a tensor."""
-
-    shape: tuple[int, ...]
-    order: tuple[int, ...]  # of the dimensions in memory
-    dtype: torch.dtype
-    requires_grad: bool
-
-
-class _Run:
-    """One pass of a batch through this stage: the executor of every schedule."""
-
-    def __init__(self, pipe: Pipeline, schedule: Any, inputs: Any, targets: Any, loss_fn: Any) -> None:
-        self.pipe, self.loss_fn, self.training = pipe, loss_fn, loss_fn is not None
-        # The first batch of a kind sends each message's layout before it. Later batches know
-        # the layouts, and so can post their receives ahead.
-        situation = (
-            [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in _tensors(inputs) if pipe.first],
-            [param.requires_grad for param in pipe.module.parameters()],
-            [module.training for module in pipe.module.modules()],
-            (self.training, pipe.micro_batches, torch.is_autocast_enabled(pipe.device.type)),
-            torch.get_autocast_dtype(pipe.device.type),
-        )
-        labelled = _length(targets) if pipe.last and self.training else 0
-        kind = zlib.crc32(repr((pipe.stage, situation)).encode())
-        agreed = torch.tensor([_length(inputs) if pipe.first else 0, labelled, kind], device=pipe._wire)
-        with pipe.timer("wait"):
-            dist.all_reduce(agreed, group=pipe._chain)
-            self.size, labelled, kind = agreed.tolist()
-        if not self.size or (self.training and self.size != labelled):
-            raise ValueError(f"the first stage got {self.size} inputs and the last {labelled} targets")
-        self.key, self.sizes = (self.size, kind), _sizes(self.size, pipe.micro_batches)
-        self.learning = self.key not in pipe._layouts
-        self.layouts = pipe._layouts.get(self.key, {})
-        ahead = "none" if self.learning else "free" if pipe._gloo else "ordered"
-        self.actions = plan(schedule, pipe.stages, len(self.sizes), ahead)[pipe.stage]
-        self.inputs = _split(inputs, self.sizes) if pipe.first else []
-        self.targets = _split(targets, self.sizes) if pipe.last and self.training else []
-        self.incoming: dict[Action, tuple[Any, list[Any]]] = {}
-        self.outgoing: Any = None
-        self.sending: deque[list[Any]] = deque()
-        self.held: dict[int, tuple[Any, Callable[[], Any]]] = {}  # inputs; how to get the outputs
-        self.postponed: dict[int, list[Callable[[], None]]] = {i: [] for k, i in self.actions if k == "G"}
-        self.terms: dict[Any, list[Any]] = {}
-        self.results: list[Any] = []
-        self.loss = torch.zeros((), dtype=torch.float64, device=pipe.device)
-
-    def execute(self) -> None:
-        for action, i in self.actions:
-            match action.split():
-                case ["receive", kind]:
-                    self.post_receive(kind, i)
-                case ["send", kind]:
-                    self.post_send(kind, i)
-                case ["F"]:
-                    self.forward(i)
-                case ["B"]:
-                    self.backward(i)
-                case ["G"]:
-                    with self.pipe.timer("G"), torch.autocast(self.pipe.device.type, enabled=False):
-                        for weight_gradient in self.postponed.pop(i):
-                            weight_gradient()
-        self.wait([work for works in self.sending for work in works])
-        self.pipe._layouts[self.key] = self.layouts
-
-    def forward(self, i: int) -> None:
-        pipe = self.pipe
-        inputs = _map(lambda t: t.to(pipe.device), self.inputs[i]) if pipe.first else self.take("F", i)
-        spared = pipe.recompute == "never" or (pipe.recompute == "except-last" and i == len(self.sizes) - 1)
-        again = self.training and not spared
-        with pipe.timer("F"):
-            if again:
-                self.held[i] = inputs, self.replay(inputs, i)
-            outputs = self.call(inputs, None if again else i)
-            if self.training and not again:
-                self.held[i] = inputs, lambda: outputs
-            self.outgoing = None if pipe.last else _map(_leaf, outputs)
-            if pipe.last and not self.training:
-                self.results.append(outputs)
-
-    def call(self, inputs: Any, i: int | None) -> Any:
-        with _Postpone(self.postponed[i], self.terms) if i in self.postponed else nullcontext():
-            return self.pipe.module(_map(Tensor.clone, inputs))  # a first layer may work in place
-
-    def replay(self, inputs: Any, i: int) -> Callable[[], Any]:
-        """A call that repeats the coming forward with the random state and buffers of now."""
-        pipe, cuda = self.pipe, [self.pipe.device] if self.pipe.device.type == "cuda" else []
-        states = torch.get_rng_state(), [torch.cuda.get_rng_state(device) for device in cuda]
-        copies = [
-            (module, name, buffer.clone())
-            for module in pipe.module.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-        ]
-
-        def recompute() -> Any:
-            with pipe.timer("F"), torch.random.fork_rng(cuda), ExitStack() as undo:
-                torch.set_rng_state(states[0])
-                for device, state in zip(cuda, states[1], strict=True):
-                    torch.cuda.set_rng_state(state, device)
-                for owner, name, value in [*copies, (pipe, "_replaying", True)]:
-                    undo.callback(setattr, owner, name, getattr(owner, name))
-                    setattr(owner, name, value)
-                return self.call(inputs, i)
-
-        return recompute
-
-    def backward(self, i: int) -> None:
-        pipe = self.pipe
-        inputs, get_outputs = self.held.pop(i)
-        outputs = get_outputs()  # a recomputation runs before we wait for the gradient
-        grads = [None] if pipe.last else self.take("B", i)
-        with pipe.timer("B"):
-            if pipe.last:
-                targets = _map(lambda t: t.to(pipe.device), self.targets[i])
-                loss = self.loss_fn(outputs, targets) * (self.sizes[i] / self.size)
-                self.loss += loss.detach()
-                outputs, grads = loss, [torch.full_like(loss, pipe.loss_scale)]
-            pairs = [
-                (output, grad)
-                for output, grad in zip(_tensors(outputs), grads, strict=True)
-                if output.requires_grad and grad is not None
-            ]
-            with torch.autocast(pipe.device.type, enabled=False):
-                torch.autograd.backward([pair[0] for pair in pairs], [pair[1] for pair in pairs])
-            self.outgoing = None if pipe.first else [tensor.grad for tensor in _tensors(inputs)]
-
-    def post_send(self, kind: str, i: int) -> None:
-        pipe, values, peer = self.pipe, self.outgoing, self.pipe.stage + DIRECTION[kind]
-        layout, key = _map(_layout, values), (f"send {kind}", self.sizes[i])
-        if key not in self.layouts:
-            self.layouts[key] = layout
-            with pipe.timer("wait"):
-                dist.send_object_list([layout], group=pipe._chain, group_dst=peer)
-        if layout != self.layouts[key]:
-            raise ValueError(
-                f"what stage {pipe.stage} sends changed between batches of one shape: "
-                "give a balance that cuts where shapes do not depend on the data"
-            )
-        tensors = [t.detach().permute(_layout(t).order).contiguous().to(pipe._wire) for t in _tensors(values)]
-        pipe.bytes_sent += sum(tensor.nbytes for tensor in tensors)
-        self.sending.append(self.post(dist.isend, tensors, peer))
-        self.outgoing = None
-        if len(self.sending) > 2:  # a handle keeps its tensor alive
-            self.wait(self.sending.popleft())
-
-    def post_receive(self, kind: str, i: int) -> None:
-        pipe, peer = self.pipe, self.pipe.stage - DIRECTION[kind]
-        if (key := (f"receive {kind}", self.sizes[i])) not in self.layouts:
-            box = [None]
-            with pipe.timer("wait"):
-                dist.recv_object_list(box, group=pipe._chain, group_src=peer)
-            self.layouts[key] = box[0]
-        buffers = []
-
-        def allocate(layout: Layout) -> Tensor:
-            tensor = torch.empty_permuted(layout.shape, layout.order, dtype=layout.dtype, device=pipe._wire)
-            buffers.append(tensor.permute(layout.order))
-            return tensor.detach().requires_grad_(layout.requires_grad)
-
-        values = _map(allocate, self.layouts[key], Layout)
-        self.incoming[kind, i] = values, self.post(dist.irecv, buffers, peer)
-
-    def post(self, call: Any, tensors: list[Tensor], peer: int) -> list[Any]:
-        batch = [dist.P2POp(call, t, group=self.pipe._chain, group_peer=peer) for t in tensors if t.numel()]
-        return dist.batch_isend_irecv(batch) if batch else []
-
-    def take(self, kind: str, i: int) -> Any:
-        values, works = self.incoming.pop((kind, i))
-        self.wait(works)
-        device = self.pipe.device
-        values = _map(lambda _: device, values, torch.device)  # a traced `x.device` means ours
-        return _map(lambda tensor: _leaf(tensor.to(device)), values)
-
-    def wait(self, works: list[Any]) -> None:
-        with self.pipe.timer("wait"):
-            for work in works:
-                work.wait()
+def _looks_odd(loss: Tensor, outputs: Values) -> bool:
+    """Whether the graph from `outputs` to `loss` has a sum, class weights or an `ignore_index`."""
+    ends = {tensor.grad_fn for tensor in _tensors(outputs)}
+    nodes = _walk([loss], lambda node: [] if node in ends else [other for other, _ in node.next_functions])
+    for node in nodes - ends:
+        if node.name().startswith("Sum") or getattr(node, "_saved_reduction", None) == REDUCTION_SUM:
+            return True
+        picks = node.name().startswith("NllLoss")  # whose index may come back unsigned
+        if picks and (node._saved_weight is not None or (node._saved_ignore_index - IGNORED) % 2**64):
+            return True
+    return False
 
 
-class _Postpone(torch.overrides.TorchFunctionMode):
-    """Takes convolution and linear weights out of the graph, and queues their gradients instead.
-
-    Backward then computes everything else, once, and each use of a weight adds its own term. A
-    weight that far outweighs its activations costs about the same for one micro-batch as for
-    several, so its first term takes along all that wait in `terms`.
-    """
-
-    def __init__(self, queue: list[Callable[[], None]], terms: dict[Any, list[Any]]) -> None:
-        self.queue, self.terms = queue, terms
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        linear = func is nn.functional.linear
-        convolution = func in (torch.conv1d, torch.conv2d, torch.conv3d) and len(args) == 7
-        if kwargs or not (linear or convolution):
-            return func(*args, **(kwargs or {}))
-        inputs, weight, *rest = args
-        plain = weight.dim() == 2 if linear else inputs.dim() == weight.dim() and not isinstance(rest[2], str)
-        wanted = torch.is_grad_enabled() and inputs.requires_grad and weight.requires_grad
-        if not (plain and wanted and weight.is_leaf and weight.is_floating_point()):
-            return func(*args)
-        # The hook goes on a real tensor: on a view, an in-place operation would drop it.
-        rows = inputs.reshape(-1, inputs.shape[-1]) if linear else inputs
-        outputs = func(rows, weight.detach(), *rest)
-        kept, queue, terms = rows.detach().to(outputs.dtype), self.queue, self.terms
-        version, heavy = kept._version, weight.numel() > 4 * (rows.numel() + outputs.numel())
-        key = (id(weight), repr(rest[1:]), kept.shape[1:], kept.dtype) if heavy else object()
-
-        def weight_gradient(waiting: list[Any]) -> None:
-            if not waiting:  # an earlier term took this one along
-                return
-            saved, grads, versions = zip(*terms.pop(key), strict=True)
-            waiting.clear()
-            if versions != tuple(tensor._version for tensor in saved):
-                raise RuntimeError("a layer's input was changed in place before its backward")
-            x, grad = (torch.cat(pieces) if pieces[1:] else pieces[0] for pieces in (saved, grads))
-            if linear:
-                result = grad.T @ x
-            else:
-                _, stride, padding, dilation, groups = rest
-                spread = [[n] if isinstance(n, int) else n for n in (stride, padding, dilation)]
-                result = torch.ops.aten.convolution_backward(
-                    grad, x, weight.detach().to(grad.dtype), None, *spread,
-                    False, [0], groups, [False, True, False],
-                )[1]  # fmt: skip
-            weight.backward(result.to(weight.dtype))
-
-        def enqueue(grad: Tensor | None) -> None:
-            if grad is not None:
-                terms.setdefault(key, []).append((kept, grad, version))
-                queue.append(functools.partial(weight_gradient, terms[key]))
-
-        outputs.register_hook(enqueue)
-        return outputs.view(*inputs.shape[:-1], -1) if linear else outputs
+def _times(mean: Tensor, share: Tensor | float, outputs: Values) -> Tensor:
+    """`mean * share`, where padding alone, whose mean is 0/0, adds nothing to the loss or a gradient."""
+    empty = torch.as_tensor(share == 0)
+    if empty.is_cpu and not empty:
+        return mean * share
+    for tensor in _tensors(outputs):
+        if tensor.grad_fn:
+            tensor.register_hook(lambda grad: None if grad is None else torch.where(empty, 0, grad))
+    return torch.where(empty, 0, mean * share)
 
 
-def _map(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
-    """Apply `function` to each `kind` inside tuples, lists and dicts."""
+def _pickle(header: Values) -> bytearray:
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: object) -> None:
+            if isinstance(value, Tensor):  # its gradient would be lost
+                raise ValueError("tensors must cross a cut in tuples, lists, mappings or dataclasses")
+
+    Pickler(file := io.BytesIO()).dump(header)
+    if file.tell() > HEADER_BYTES:
+        raise ValueError(f"more than {HEADER_BYTES} bytes of plain values cross a cut: make them tensors")
+    return bytearray(file.getbuffer())
+
+
+# --------------------------------------- Saving and loading ---------------------------------------
+
+
+def _shapes(module: nn.Module) -> dict[str, torch.Size | None]:
+    """None stands for what `get_extra_state` returns."""
+    return {key: None if key.endswith("_extra_state") else v.shape for key, v in module.state_dict().items()}
+
+
+def _gather_state(pipe: Pipeline) -> dict[str, Any]:
+    own, whole, host = pipe.module.state_dict(), {}, pipe._network.host
+    for stage, keys in enumerate(pipe._shapes):
+        for key in keys:  # a tensor at a time, so that no device holds the whole
+            box: list[Any] = [None]
+            if stage == pipe.stage:
+                box = [_map(lambda tensor: tensor.to("cpu", copy=True).contiguous(), own[key])]
+            if pipe.replicas > 1 and key.endswith(("running_mean", "running_var")):
+                total = box[0] if stage == pipe.stage else torch.zeros(keys[key] or ())
+                dist.all_reduce(total := total.double() / pipe.replicas, group=host)
+                box = [total.to(box[0].dtype) if stage == pipe.stage else None]
+            if stage and pipe.rank == stage:
+                dist.send_object_list(box, group=host, group_dst=0)
+            elif stage and pipe.rank == 0:
+                dist.recv_object_list(box, group=host, group_src=stage)
+            if pipe.rank == 0:
+                whole[key] = box[0]
+    return whole
+
+
+def _load_state(pipe: Pipeline, weights: dict[str, Any]) -> None:
+    from_rank_0 = pipe._network.from_rank_0
+    shapes = {key: shape for stage in pipe._shapes for key, shape in stage.items()}
+    given = from_rank_0(None if pipe.rank else {key: getattr(v, "shape", None) for key, v in weights.items()})
+    if odd := sorted(shapes.keys() ^ given.keys()):
+        raise ValueError(f"keys missing or unknown: {odd[:5]}; load this model's own state")
+    for key, shape in shapes.items():
+        if shape is not None and given[key] != shape:
+            raise ValueError(f"{key} has shape {given[key]}, not {shape}")
+
+    own = pipe.module.state_dict()
+    owners = dict(pipe.module.named_modules(remove_duplicate=False))
+    for key, shape in shapes.items():
+        value = from_rank_0(None if pipe.rank else _map(lambda t: t.to("cpu", copy=True), weights[key]))
+        if key in own and shape is None:
+            owners[key.rpartition(".")[0]].set_extra_state(value)
+        elif key in own:
+            own[key].copy_(value)
+    pipe._step.versions = None
+
+
+# --------------------------------------------- Helpers ---------------------------------------------
+
+
+def _map(function: Callable[[Any], Any], value: Values, kind: type = Tensor) -> Values:
+    """Apply `function` to each `kind` inside `value`."""
     if isinstance(value, kind):
         return function(value)
-    if isinstance(value, dict):
-        return {key: _map(function, item, kind) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return dataclasses.replace(value, **{n: _map(function, getattr(value, n), kind) for n in names})
+    if isinstance(value, Mapping):
+        entries = {key: _map(function, item, kind) for key, item in value.items()}
+        try:
+            return type(value)(entries)  # type: ignore[call-arg]
+        except TypeError:
+            return entries
     if isinstance(value, tuple | list):
         items = [_map(function, item, kind) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors(value: Values) -> list[Tensor]:
     found: list[Tensor] = []
-    _map(found.append, value)
+    _map(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
     return found
+
+
+def _fill(like: Values, tensors: Iterable[Tensor]) -> Values:
+    source = iter(tensors)
+    return _map(lambda _: next(source), like)
+
+
+def _join(pieces: list[Values]) -> Values:
+    """Join micro-batches. A single number, such as a loss, becomes one for each."""
+    columns = zip(*map(_tensors, pieces), strict=True)
+    return _fill(pieces[0], (torch.cat(torch.atleast_1d(column)) for column in columns))
+
+
+def _move(value: Values, device: torch.device) -> Values:
+    return _map(lambda tensor: tensor.to(device), value)
 
 
 def _leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _overwrite(tensor: Tensor, value: Tensor) -> None:
+    if not torch.equal(tensor, value):  # a constant may be an expanded view, which cannot be written
+        (tensor if tensor.shape == value.shape else tensor.resize_(value.shape)).copy_(value)
+
+
+def _scale_gradients(params: Iterable[nn.Parameter], factor: Tensor | float) -> None:
+    for param in params:
+        if param.grad is not None:
+            param.grad.copy_(_wide(param.grad).mul_(factor))
 
 
 def _layout(tensor: Tensor) -> Layout:
@@ -716,32 +1366,85 @@ def _layout(tensor: Tensor) -> Layout:
     return Layout(tuple(tensor.shape), order, tensor.dtype, tensor.requires_grad)
 
 
-def _length(batch: Any) -> int:
-    return next((len(tensor) for tensor in _tensors(batch)), 0)
+def _length(batch: Values) -> int:
+    return next((len(tensor) for tensor in _tensors(batch) if tensor.dim()), 0)
 
 
 def _sizes(total: int, count: int) -> list[int]:
     return [math.ceil((total - i) / count) for i in range(min(total, count))]
 
 
-def _split(batch: Any, sizes: list[int]) -> list[Any]:
-    spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [_map(lambda tensor: tensor[start:stop], batch) for start, stop in spans]  # noqa: B023
+def _spans(sizes: list[int]) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise([0, *itertools.accumulate(sizes)])
 
 
-def _materialize(layer: Any, device: torch.device) -> Any:
-    if any(param.is_meta for param in layer.parameters()):
-        layer.to_empty(device="cpu").reset_parameters()
-    return layer.to(device)
+def _walk(roots: list[Tensor], edges: Callable[[Node], list[Node | None]]) -> set[Any]:
+    """The nodes of autograd's graph that `edges` reaches."""
+    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(r).node for r in roots if r.requires_grad]
+    nodes = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            waiting += edges(node)
+    return nodes
+
+
+def _copy_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    return [
+        (module, name, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+
+
+def _remember_random_state(device: torch.device) -> Callable[[], None]:
+    """Returns the function that brings it back."""
+    on_host = torch.get_rng_state()
+    on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def restore() -> None:
+        torch.set_rng_state(on_host)
+        if on_device is not None:
+            torch.get_device_module(device).set_rng_state(on_device, device)
+
+    return restore
+
+
+@contextmanager
+def _forked_random_state(device: torch.device) -> Iterator[None]:
+    restore = _remember_random_state(device)
+    try:
+        yield
+    finally:
+        restore()
+
+
+def _no_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=False)
+
+
+def _in_background(function: Callable[[], Any]) -> Future[Any]:
+    """Unlike a pool's thread, this one lets a rank that has failed exit at once."""
+    future: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
 
 
 def _now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
     return time.perf_counter()
 
 
-# ---------------------------------------- The program ----------------------------------------
+# ------------------------------------------- The program -------------------------------------------
 
 
 def make_parser() -> Parser:

@@ -76,7 +76,8 @@ def equivalence(
         max_grad_norm=clip,
         **options,
     )
-    pipe.loss_scale, pipe._gloo = scale, pipe._gloo and not nccl_order
+    pipe.loss_scale = scale
+    pipe._network.on_host &= not nccl_order
     optimizers = [
         torch.optim.SGD(m.parameters(), 0.1, momentum=0.9, weight_decay=0.1) for m in (pipe, reference)
     ]

@@ -70,3 +70,23 @@ def thawing_and_tuples_in():
 
 def test_a_frozen_stage_thaws_and_inputs_are_a_tuple(ranks):
     ranks(2)(thawing_and_tuples_in)
+
+
+class Ragged(nn.Module):
+    def forward(self, x):
+        return x[:, : int(x[0, 0])], None if x[0, 0] == 1 else x
+
+
+class Pool(nn.Module):
+    def forward(self, pair):
+        return pair[0].sum(1) * (2 if pair[1] is None else 3)
+
+
+def shapes_from_data():
+    pipe = Pipeline(nn.Sequential(Ragged(), Pool()), None, micro_batches=3, balance=[1, 1])
+    outputs = [pipe.predict(torch.tensor(column)[:, None].expand(3, 4)) for column in ([1, 2, 3], [4, 1, 1])]
+    return pipe.last and torch.cat(outputs).tolist()
+
+
+def test_what_crosses_a_cut_may_depend_on_the_data(ranks):
+    assert ranks(2)(shapes_from_data)[1] == [2, 12, 27, 48, 2, 2]
