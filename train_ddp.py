@@ -24,8 +24,10 @@ In your own loop, after `dist.init_process_group()`, one line changes:
 
 from __future__ import annotations
 
+import gc
+import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -37,153 +39,183 @@ from torch.optim.optimizer import Optimizer, ParamsT
 if TYPE_CHECKING:
     from common import Parser
 
-BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
+
+def plain_loop(
+    model: nn.Module,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    loss_fn: Callable[[Tensor, Tensor], Tensor],
+    *,
+    lr: float,
+    momentum: float = 0.9,
+) -> None:
+    """The whole algorithm. Every rank calls it, with its own equal slice of each batch.
+
+    w is a weight, u its velocity, and g_r the gradient of rank r's mean loss. The mean of the
+    g_r is the whole batch's gradient. All ranks apply that to equal weights, so they stay equal.
+    """
+    world_size = dist.get_world_size()
+    for param in model.parameters():
+        dist.broadcast(param.detach(), src=0)  # all start from rank 0's weights
+    params = [param for param in model.parameters() if param.requires_grad]
+    velocities = [torch.zeros_like(param) for param in params]
+
+    for inputs, targets in batches:
+        model.zero_grad()
+        loss_fn(model(inputs), targets).backward()
+        for param, velocity in zip(params, velocities, strict=True):
+            assert param.grad is not None, "this loop needs a gradient for every trainable weight"
+            gradient = param.grad / world_size
+            dist.all_reduce(gradient)  # g = (g_0 + ... + g_W-1) / W
+            velocity.mul_(momentum).add_(gradient)  # u = momentum * u + g
+            param.detach().sub_(velocity, alpha=lr)  # w = w - lr * u
+
+
+# ----------------------------------------- The class -----------------------------------------
+
+BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # the second serves every accelerator
+FIRST_BUCKET_BYTES = 1 << 19
+DRIFT = 1e-5  # replicas whose fingerprints differ by more have parted by more than rounding
 
 
 class AllReduceOptimizer(Optimizer):
     """A stock optimizer whose gradients are averaged over the ranks when `backward()` returns.
 
-    Every rank builds it (which copies rank 0's weights), runs backward and steps. `state_dict()`
-    is local. A step with a gradient that is not finite changes nothing and sets `step_skipped`.
-    Gradients are divided by `loss_scale`, then clipped to `max_grad_norm`; `grad_norm` is the
-    norm before clipping. Other keywords go to `optimizer_class`.
+    It is `plain_loop` with three changes:
+
+    - Buckets. Many gradients share one message, so the link's latency is paid a few times a step.
+    - Overlap. A hook sends each bucket once backward has filled it, and backward goes on.
+    - Any update rule. `optimizer_class` steps, and gets the keywords that are not named here.
+
+    Every rank builds it, runs backward and steps. All start from rank 0's `params`, and from all
+    of its weights and buffers if they give `model`, or give the model as `params`. Gradients are
+    divided by `loss_scale`, then clipped to `max_grad_norm`; `grad_norm` is the norm before
+    clipping. A step with a gradient that is not finite changes nothing and sets `step_skipped`.
     """
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         optimizer_class: Callable[..., Optimizer],
         *,
+        model: nn.Module | None = None,
         group: dist.ProcessGroup | None = None,
         max_grad_norm: float | None = None,
         **options: Any,
     ) -> None:
+        if isinstance(params, nn.Module):
+            model, params = params, params.parameters()
         self.inner = optimizer_class(params, **options)
         if isinstance(self.inner, torch.optim.LBFGS):
             raise ValueError("LBFGS would search on each rank's own loss: use another optimizer")
-        self.group, self.world_size = group, dist.get_world_size(group)
-        self.max_grad_norm, self.loss_scale = max_grad_norm, 1.0
-        self.step_skipped, self.bytes_sent = False, 0.0
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.world_size = dist.get_world_size(group)
+        self.max_grad_norm = max_grad_norm
+        self.loss_scale = 1.0
+        self.step_skipped = False
         self.grad_norm: float | None = None
+        self.bytes_sent = 0.0
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
+
         self._params: list[Tensor] = []
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self._trainable: list[bool] = []
+        self._trainable: list[bool] = []  # as it was when the buckets were made
         self._buckets: list[list[Tensor]] = []
-        self._flats: list[Tensor] = []
-        self._views: dict[Tensor, Tensor] = {}
-        self._sync, self._averaged = True, False
-        self._works: list[Any] | None = None  # a list only while a backward is being averaged
-        super().__init__(self.inner.param_groups, self.inner.defaults)
-        self.inner.param_groups, self.inner.state = self.param_groups, self.state
+        self._sync = True
+        self._round: _Round | None = None  # the latest averaging, unless a gradient has grown since
+        super().__init__(self.inner.param_groups, self.inner.defaults)  # calls add_param_group
+        self.inner.param_groups = self.param_groups
+        self.inner.state = self.state
+        if model is not None:
+            known = set(self._params)
+            others = [param for param in model.parameters() if param not in known]
+            _start_from_rank_0(others, list(model.buffers()), group)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Every rank calls this: the new parameters take rank 0's values."""
-        super().add_param_group(param_group)
-        owner = weakref.ref(self)
+    # One step, in running order.
 
-        def hook(param: Tensor) -> None:
-            if (optimizer := owner()) is not None:
-                optimizer._on_gradient(param)
-
-        for param in param_group["params"]:
-            value = param.detach().contiguous()
-            dist.broadcast(value, group=self.group, group_src=0)
-            param.detach().copy_(value)
-            if param.is_floating_point() or param.is_complex():
-                trainable = param.requires_grad  # frozen ones get a hook too: they may thaw
-                self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
-                self._params.append(param.requires_grad_(trainable))
-
-    def _begin(self) -> None:
-        if self._trainable != (trainable := [param.requires_grad for param in self._params]):
-            self._trainable, self._buckets = trainable, _make_buckets(self._params)
-        self._works, self._flats, self._views = [], [], {}
-        self._unused: set[Tensor] = set()
-        self._bucket_of = {param: i for i, bucket in enumerate(self._buckets) for param in bucket}
-        self._waiting = [set(bucket) for bucket in self._buckets]
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._round:
+            self._wait(self._round)  # something is in flight only if a backward raised
+        self._round = None
+        super().zero_grad(set_to_none)
 
     def _on_gradient(self, param: Tensor) -> None:
-        self._averaged = False
+        """Backward calls this as it completes each gradient."""
         if not self._sync:
+            self._round = None
             return
-        if self._works is None:
-            self._begin()
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
-        if param in self._views:
+        if self._round is None or self._round.finished:
+            self._round = self._begin()
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish)  # for backward's end
+        current = self._round
+        if param in current.views:
             raise RuntimeError("a gradient grew after it was sent: pass use_reentrant=False")
-        self._waiting[self._bucket_of[param]].discard(param)
+        current.ready.add(param)
         # Collectives match by order, so a full bucket waits for those before it.
-        while (i := len(self._flats)) < len(self._buckets) and not self._waiting[i]:
-            self._launch(self._buckets[i])
+        while current.unsent and all(member in current.ready for member in current.unsent[-1]):
+            self._send(current)
+
+    def _begin(self) -> _Round:
+        trainable = [param.requires_grad for param in self._params]
+        if trainable != self._trainable:
+            if self._hooks and self.world_size > 1:
+                _refuse_wrapper(self._params)
+            self._trainable = trainable
+            self._buckets = _make_buckets(self._params)
+        return _Round(self._buckets)
 
     @torch.no_grad()
-    def _launch(self, bucket: list[Tensor]) -> None:
-        """Pack a bucket's gradients, make them views of the pack, and start to average it."""
-        assert self._works is not None
-        self._unused.update(param for param in bucket if param.grad is None)
+    def _send(self, current: _Round) -> None:
+        """Pack the next bucket's gradients, make them views of the pack, and start to average it."""
+        bucket = current.unsent.pop()
+        current.unused.update(param for param in bucket if param.grad is None)
         pieces = [_flat_gradient(param) for param in bucket]
-        if bucket is self._buckets[-1]:  # it also says which parameters this rank used
-            used = torch.tensor([param not in self._unused for param in self._bucket_of])
-            pieces.append(used.to(pieces[0], non_blocking=True))
-        flat = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).div_(self.world_size)
-        start = flat.storage_offset()
-        for param in bucket:
-            dense = param if param.is_contiguous() else torch.empty_like(param, device="meta")
-            param.grad = self._views[param] = flat.as_strided(param.shape, dense.stride(), start)
-            start += param.numel()
-        self._flats.append(flat)
-        self._works.append(dist.all_reduce(flat, group=self.group, async_op=True))
+        size = sum(len(piece) for piece in pieces)
+        if not current.unsent:  # the last bucket also carries what the guards need
+            pieces.append(self._own_facts(current, like=pieces[0]))
+        flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        current.means.append(flat[:size].div_(self.world_size))
+        current.facts = flat[size:]
+        for param, piece in zip(bucket, flat[:size].split([p.numel() for p in bucket]), strict=True):
+            param.grad = current.views[param] = _shaped(piece, param)
+        current.works.append(dist.all_reduce(flat, group=self.group, async_op=True))
         self.bytes_sent += 2 * flat.nbytes * (self.world_size - 1) / self.world_size
 
     def _finish(self) -> None:
         """Send the buckets that backward left incomplete, and wait for all."""
-        for bucket in self._buckets[len(self._flats) :]:
-            self._launch(bucket)
-        self._wait()
-        if self._flats:
-            self._flats[-1], used = self._flats[-1].tensor_split([-len(self._bucket_of)])
-        if self._unused:  # no gradient on any rank is None, not zero: weight decay must skip it
-            for param, anywhere in zip(self._bucket_of, used.tolist(), strict=True):
-                if not anywhere:
-                    param.grad = None
-                    del self._views[param]
-        self._averaged = True
-
-    def _wait(self) -> None:
-        works, self._works = self._works or [], None
-        with self.timer("wait"):
-            for work in works:
-                work.wait()
+        current = self._round
+        assert current is not None
+        while current.unsent:
+            self._send(current)
+        self._wait(current)
+        if current.unused:
+            self._drop_unused(current)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        if not self._averaged:  # this rank's backward reached none of our parameters
-            self._begin()
+        if self._round is None or not self._round.finished:  # no backward reached our parameters
+            self._round = self._begin()
             self._finish()
-        self._averaged = False
+        current, self._round = self._round, None
         grads = [param.grad for param in self._params if param.grad is not None]
-        if all(param.grad is self._views.get(param) for param in self._params):
-            grads = self._flats  # the same memory, in a few large pieces
+        if all(param.grad is current.views.get(param) for param in self._params):
+            grads = current.means or grads  # the same memory, in a few large pieces
         if self.loss_scale != 1:
             for grad in grads:
                 grad.div_(self.loss_scale)
+
         # Every rank holds the same gradients, so all decide alike without talking.
         norm = nn.utils.get_total_norm(grads)
-        self.step_skipped = not norm.isfinite()
+        norm_value = self._read_unless_drifted(norm, current)
+        self.step_skipped = not math.isfinite(norm_value)
         if self.max_grad_norm is not None:
-            self.grad_norm = norm.item()
+            self.grad_norm = norm_value
             nn.utils.clip_grads_with_norm_(self._params, self.max_grad_norm, norm)
         if not self.step_skipped:
             self.inner.step()
         return loss
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._wait()  # something is in flight only if a backward raised
-        self._flats, self._views, self._averaged = [], {}, False
-        super().zero_grad(set_to_none)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -194,7 +226,74 @@ class AllReduceOptimizer(Optimizer):
         finally:
             self._sync = before
 
+    # Guards.
+
+    def _wait(self, current: _Round) -> None:
+        works, current.works = current.works, []
+        current.finished = True
+        try:
+            with self.timer("wait"):
+                for work in works:
+                    work.wait()
+        except RuntimeError as error:
+            raise type(error)(f"{NO_ANSWER}\n{error}") from None
+
+    def _own_facts(self, current: _Round, like: Tensor) -> Tensor:
+        """Which parameters this rank used, then its weights' fingerprint in a row of its own.
+
+        The fingerprint travels as four bytes, which a sum with zeros leaves exact in any dtype.
+        """
+        params = [param for bucket in self._buckets for param in bucket]
+        used = torch.tensor([param not in current.unused for param in params])
+        rows = like.new_zeros(self.world_size, 4)
+        rows[self.rank] = _fingerprint(params, like.device).view(torch.uint8)
+        return torch.cat([used.to(like, non_blocking=True), rows.view(-1)])
+
+    def _drop_unused(self, current: _Round) -> None:
+        """No gradient on any rank is None, not zero: weight decay must leave such a weight alone."""
+        params = [param for bucket in self._buckets for param in bucket]
+        for param, users in zip(params, current.facts[: len(params)].tolist(), strict=True):
+            if not users:
+                param.grad = None
+                del current.views[param]
+
+    def _read_unless_drifted(self, norm: Tensor, current: _Round) -> float:
+        """The norm as a number. The replicas' spread comes along, so a device is waited for once."""
+        if not len(current.facts):
+            return norm.item()
+        fingerprints = current.facts[-4 * self.world_size :].real.to(torch.uint8).view(torch.float32)
+        spread = fingerprints.max() - fingerprints.min()
+        norm_value, spread_value = torch.stack([norm, spread.to(norm.device)]).tolist()
+        if spread_value > DRIFT:
+            raise RuntimeError(
+                "the ranks' weights have drifted apart: give every rank the same rate (schedule it by "
+                "an all-reduced loss), as many backwards, and the same edits of weights and gradients; "
+                "clip with max_grad_norm= if a rank's loss can be a bare zero"
+            )
+        return norm_value
+
+    # Setting up, saving and loading.
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Every rank calls this: the new parameters take rank 0's values."""
+        super().add_param_group(param_group)
+        _start_from_rank_0(param_group["params"], [], self.group)
+        owner = weakref.ref(self)
+
+        def hook(param: Tensor) -> None:
+            if (optimizer := owner()) is not None:
+                optimizer._on_gradient(param)
+
+        for param in param_group["params"]:
+            if param.is_floating_point() or param.is_complex():
+                trainable = param.requires_grad
+                param.requires_grad_()  # frozen ones get a hook too, as they may thaw
+                self._hooks.append(param.register_post_accumulate_grad_hook(hook))
+                param.requires_grad_(trainable)
+                self._params.append(param)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Like `state_dict()` this is local, and the dict is the plain optimizer's."""
         super().load_state_dict(state_dict)
         self.inner.__setstate__({"state": self.state, "param_groups": self.param_groups})
 
@@ -206,24 +305,43 @@ class AllReduceOptimizer(Optimizer):
 
     def close(self) -> None:
         """Remove the hooks from the parameters."""
-        for hook in self._hooks:
-            hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
+
+
+class _Round:
+    """The state of one averaging of all buckets."""
+
+    def __init__(self, buckets: list[list[Tensor]]) -> None:
+        self.unsent = list(buckets)  # the last goes first
+        self.ready: set[Tensor] = set()  # parameters whose gradient is complete
+        self.unused: set[Tensor] = set()  # those sent without one
+        self.views: dict[Tensor, Tensor] = {}  # each sent parameter's part of `means`
+        self.means: list[Tensor] = []
+        self.facts = torch.zeros(0)
+        self.works: list[dist.Work] = []
+        self.finished = False
+
+
+# ------------------------------------------ Buckets ------------------------------------------
 
 
 def _make_buckets(params: list[Tensor]) -> list[list[Tensor]]:
-    """Group the trainable parameters, in the order in which backward should finish them."""
-    buckets: list[list[Tensor]] = []
-    room = 0
+    """Group the trainable parameters, first layers first: backward fills them from the end."""
     # Biases and norms go with the first layer, so that a parameter group of their own cannot
     # hold up the rest. Nothing hides the first layers' buckets, so those are small.
-    for param in sorted((p for p in params if p.requires_grad), key=lambda p: p.dim() > 1):
-        last = buckets[-1][-1] if buckets else param
-        if not buckets or param.nbytes > room or (param.dtype, param.device) != (last.dtype, last.device):
-            room = min(BUCKET_BYTES["cpu" if param.is_cpu else "cuda"], 1 << 19 + 2 * len(buckets))
+    trainable = [param for param in params if param.requires_grad]
+    buckets: list[list[Tensor]] = []
+    room, kind = 0, None
+    for param in sorted(trainable, key=lambda param: param.dim() > 1):
+        if param.nbytes > room or kind != (param.dtype, param.device):
+            most = BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
+            room = min(most, FIRST_BUCKET_BYTES * 4 ** len(buckets))
+            kind = param.dtype, param.device
             buckets.append([])
         buckets[-1].append(param)
         room -= param.nbytes
-    return buckets[::-1]
+    return buckets
 
 
 def _flat_gradient(param: Tensor) -> Tensor:
@@ -237,14 +355,57 @@ def _flat_gradient(param: Tensor) -> Tensor:
     return param.grad.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
 
 
+def _shaped(flat: Tensor, param: Tensor) -> Tensor:
+    """A view of `flat` with the parameter's shape and memory order."""
+    dense = param if param.is_contiguous() else torch.empty_like(param, device="meta")
+    return flat.as_strided(param.shape, dense.stride())
+
+
+# ---------------------------------- Keeping the ranks alike ----------------------------------
+
+NO_ANSWER = (
+    "Another rank did not answer. It may have failed, run out of batches, or run another number of "
+    "backwards, as when reentrant checkpoints skip layers: pass use_reentrant=False."
+)
+
+
+@torch.no_grad()
+def _start_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
+    for param in dict.fromkeys(params):
+        value = param.contiguous()
+        dist.broadcast(value, group=group, group_src=0)
+        param.copy_(value)
+    if buffers:  # as objects, since a backend sends only some dtypes and layouts
+        values = [buffer.cpu() for buffer in buffers]
+        dist.broadcast_object_list(values, group=group, group_src=0)
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(value)
+
+
+def _fingerprint(params: list[Tensor], device: torch.device) -> Tensor:
+    """One number that moves with the weights. To be cheap it reads one column of each matrix."""
+    columns = [param if param.dim() < 2 else param[:, param.shape[1] // 2 :][:, :1] for param in params]
+    sample = torch.cat([column.flatten().to(device) for column in columns]).real.float()
+    signs = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
+    return ((sample * signs).sum() / (sample.norm() + 1e-30)).view(1)
+
+
+def _refuse_wrapper(params: list[Tensor]) -> None:
+    """Trainers wrap the model unasked, and a parameter does not know its module, so we search."""
+    ours = set(params)
+    for found in gc.get_objects():
+        if issubclass(type(found), nn.parallel.DistributedDataParallel) and ours & set(found.parameters()):
+            raise RuntimeError(
+                "the model is wrapped in DistributedDataParallel, and this optimizer averages the "
+                "gradients itself: use the model unwrapped, or give the trainer a stock optimizer"
+            )
+
+
 # ---------------------------------------- The program ----------------------------------------
 
 
 class _StockOptimizer(AllReduceOptimizer):
     """For --stock: DistributedDataParallel averages, so only clipping and skipping remain."""
-
-    def _begin(self) -> None:
-        pass
 
     def _finish(self) -> None:
         size = sum(param.nbytes for param in self._params if param.requires_grad)
@@ -274,6 +435,7 @@ def main(argv: list[str] | None = None) -> None:
         optimizer = (_StockOptimizer if args.stock else AllReduceOptimizer)(
             job.param_groups(model),
             job.optimizer_class,
+            model=model,
             max_grad_norm=args.clip_grad,
             **job.optimizer_options,
         )

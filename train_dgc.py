@@ -27,12 +27,13 @@ In your own loop, after `dist.init_process_group()`, one line changes:
 
 from __future__ import annotations
 
+import gc
 import itertools
 import math
 import random
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,11 +46,62 @@ from torch.optim.sgd import sgd
 if TYPE_CHECKING:
     from common import Parser
 
+
+def plain_loop(
+    model: nn.Module,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    loss_fn: Callable[[Tensor, Tensor], Tensor],
+    *,
+    lr: float,
+    momentum: float = 0.9,
+    compress_ratio: float = 0.001,
+) -> None:
+    """The whole algorithm. Every rank calls it, with its own equal slice of each batch.
+
+    w is a tensor of n weights, and g the gradient of this rank's mean loss. Each rank has its own
+    velocity u and residual v. All ranks apply the same update G, so their weights stay equal.
+    """
+    world_size = dist.get_world_size()
+    for param in model.parameters():
+        dist.broadcast(param.detach(), src=0)  # all start from rank 0's weights
+    params = [param for param in model.parameters() if param.requires_grad]
+    velocities = [param.new_zeros(param.numel()) for param in params]
+    residuals = [param.new_zeros(param.numel()) for param in params]
+
+    for inputs, targets in batches:
+        gradients = torch.autograd.grad(loss_fn(model(inputs), targets), params)
+        for param, gradient, velocity, residual in zip(params, gradients, velocities, residuals, strict=True):
+            velocity.mul_(momentum).add_(gradient.flatten())  # u = momentum * u + g
+            if param.dim() < 2 or compress_ratio == 1:  # biases and norms are few, and travel whole
+                update = velocity / world_size
+                dist.all_reduce(update)  # G = the ranks' mean u, which is momentum SGD
+            else:
+                residual += velocity  # v = v + u: "momentum correction" saves up u, not g
+                k = math.ceil(round(param.numel() * compress_ratio, 9))  # k = ceil(n * ratio)
+                indices = residual.abs().topk(k).indices  # I = where the k largest |v| are
+                values = residual[indices]
+                residual[indices] = 0  # v[I] = 0: it is on its way
+                velocity[indices] = 0  # u[I] = 0: "momentum masking" drops momentum that is stale
+
+                all_indices = [torch.empty_like(indices) for _ in range(world_size)]
+                all_values = [torch.empty_like(values) for _ in range(world_size)]
+                dist.all_gather(all_indices, indices)
+                dist.all_gather(all_values, values)
+                update = torch.zeros_like(residual)
+                for rank in range(world_size):  # G = the mean of the ranks' sparse v[I]
+                    update[all_indices[rank]] += all_values[rank] / world_size
+            param.detach().sub_(update.view_as(param), alpha=lr)  # w = w - lr * G
+
+
+# ----------------------------------------- The class -----------------------------------------
+
 BLOCK = 64  # entries that exact selection ranks by their maximum
 BLOCKS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}  # their magnitudes are a copy, best kept in cache
 MESSAGE_ENTRIES = 1 << 22  # a larger model sends up to three messages, each while it ranks the next
 WARMUP_PHASES = 4
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
+DRIFT = 1e-5  # replicas whose fingerprints differ by more have parted by more than rounding
+LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 class Stack(NamedTuple):
@@ -60,6 +112,425 @@ class Stack(NamedTuple):
     start: int  # in the flat buffers
     stop: int
     width: int  # a row's length, padded to whole blocks
+
+
+class DGCOptimizer(Optimizer):
+    """Momentum SGD that sends `compress_ratio` of each tensor of two or more dimensions.
+
+    It is `plain_loop` with these changes:
+
+    - Flat buffers. Weights, velocities and residuals each lie in one, so that one index names an
+      entry of any tensor. A step then needs a few messages, and updates only the entries sent.
+    - `select_exact` finds the same k entries without sorting through the whole tensor.
+    - Overlap. Each message travels while the next is chosen.
+    - The rest of the paper: a share that falls to `compress_ratio` in four phases over
+      `warmup_steps`, local clipping, Nesterov's momentum and weight decay. Keywords that are not
+      named here are SGD's.
+
+    Every rank builds it, runs backward and steps. All start from rank 0's `params`, and from all
+    of its weights and buffers if they give `model`, or give the model as `params`. `param.grad`
+    stays this rank's own gradient and must not be edited. It is divided by `loss_scale`, then
+    clipped to `local_grad_norm`; `grad_norm` is its norm before clipping. A step with a gradient
+    that is not finite changes nothing and sets `step_skipped`.
+    """
+
+    _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
+
+    def __init__(
+        self,
+        params: ParamsT | nn.Module,
+        optimizer_class: Callable[..., Optimizer] = torch.optim.SGD,
+        *,
+        model: nn.Module | None = None,
+        compress_ratio: float = 0.001,
+        warmup_steps: int = 0,
+        selection: str = "exact",
+        sample_ratio: float = 0.01,
+        momentum_masking: bool = True,
+        half_values: bool = False,
+        group: dist.ProcessGroup | None = None,
+        local_grad_norm: float | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(params, nn.Module):
+            model, params = params, params.parameters()
+        _refuse_rule(optimizer_class, options)
+        stock = optimizer_class(params, **options)
+        super().__init__(stock.param_groups, stock.defaults)
+        self.compress_ratio = compress_ratio
+        self.warmup_steps = warmup_steps
+        self.selection = selection
+        self.sample_ratio = sample_ratio
+        self.momentum_masking = momentum_masking
+        self.half_values = half_values
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.world_size = dist.get_world_size(group)
+        self.local_grad_norm = local_grad_norm
+        self.loss_scale = 1.0
+        self.steps = 0
+        self.step_skipped = False
+        self.grad_norm: float | None = None
+        self.bytes_sent = 0.0
+        self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
+
+        self._params = [param for param in self._all_params() if param.requires_grad]
+        self._refuse_unsuitable()
+        model = nn.Module() if model is None else model
+        _start_from_rank_0([*self._all_params(), *model.parameters()], list(model.buffers()), group)
+        stacks = self._make_stacks()
+        size = stacks[-1].stop if stacks else 0
+        entries = max(MESSAGE_ENTRIES, size // 3 + 1)
+        self._messages = [list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // entries)]
+        # One spare entry, always zero, is where the padding of a short payload points.
+        self._weights = self._params[0].new_zeros(size + 1)
+        self._velocity = torch.zeros_like(self._weights)
+        self._residual = torch.zeros_like(self._weights)
+        self._homes: dict[Tensor, Tensor] = {}  # each compressed parameter's place in `_weights`
+        self._zeros: dict[Tensor, Tensor] = {}  # and a zero gradient for it; they share their memory
+        self._lay_out(stacks)
+        self._decaying = False  # until then the compressed tensors' momentum buffers are zero
+        self._first_step = True
+        self._stamps: dict[Tensor, _Stamp | None] = {}  # of the gradients, as backward left them
+        owner = weakref.ref(self)
+
+        def hook(param: Tensor) -> None:
+            if (optimizer := owner()) is not None:
+                optimizer._stamps[param] = _stamp(param.grad)
+
+        self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in self._params]
+
+    # One step, in running order.
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._stamps = {}
+        super().zero_grad(set_to_none)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._refuse_misuse()
+        self._stamps = {}
+        for param, home in self._homes.items():
+            _bring_home(param, home)
+        norm, self.step_skipped, used = self._agree()
+        scale = 1 / self.loss_scale
+        if self.local_grad_norm is not None:
+            self.grad_norm = norm
+            scale = min(1.0, self.local_grad_norm / (norm + 1e-6)) / self.loss_scale
+        if self.step_skipped:
+            return loss
+
+        arrivals = [self._send_dense(used, scale)]
+        for stacks in self._messages:
+            chosen = []
+            for stack in stacks:
+                self._accumulate(stack, used, scale)
+                chosen.append(self._select(stack, used))
+            if any(len(indices) for indices in chosen):
+                arrivals.append(self._send(stacks, chosen))
+        self._decay(used)
+        for apply in arrivals:
+            apply()
+        torch.autograd.graph.increment_version(self._params)
+        self.steps += 1
+        return loss
+
+    def _agree(self) -> tuple[float, bool, set[Tensor]]:
+        """This rank's norm, whether any rank's overflowed, and the parameters that any rank used."""
+        grads = [param.grad for param in self._params if param.grad is not None]
+        norm = nn.utils.get_total_norm(grads).view(1).to(self._weights, non_blocking=True)
+        fingerprint = _fingerprint(self._params, norm.device)
+        used = torch.tensor([param.grad is not None for param in self._params])
+        facts = torch.cat(
+            [~norm.isfinite(), fingerprint, -fingerprint, used.to(norm.device, non_blocking=True)]
+        )
+        self._await(self._all_reduce(facts, dist.ReduceOp.MAX))
+        own_norm, overflow, highest, minus_lowest, *users = torch.cat([norm, facts]).tolist()
+        if highest + minus_lowest > DRIFT:
+            raise RuntimeError(DRIFTED)
+        params = {param for param, anywhere in zip(self._params, users, strict=True) if anywhere}
+        return own_norm / self.loss_scale, bool(overflow), params
+
+    def _send_dense(self, used: set[Tensor], scale: float) -> Callable[[], None]:
+        """Start to average the gradients that travel whole. Returns the call that applies them."""
+        params = [param for param in self._params if param in used and param not in self._homes]
+        params = [param for param in params if param.numel()]
+        if not params:  # an empty message can hang gloo
+            return lambda: None
+        pieces = [_flat(torch.zeros_like(p) if p.grad is None else p.grad, p) for p in params]
+        flat = torch.cat(pieces).mul_(scale / self.world_size)
+        work = self._all_reduce(flat)
+
+        def apply() -> None:
+            self._await(work)
+            means = flat.split([param.numel() for param in params])
+            self._stock_step({param: _shaped(mean, param) for param, mean in zip(params, means, strict=True)})
+
+        return apply
+
+    def _accumulate(self, stack: Stack, used: set[Tensor], scale: float) -> None:
+        """u = momentum * u + g, then v = v + u. That is SGD at rate -1 on v, in one fused pass."""
+        params = [param for param in stack.params if param in used]
+        grads = [self._zeros[p] if p.grad is None else _shaped(_flat(p.grad, p), p) for p in params]
+        residuals = [self.state[param]["residual"] for param in params]
+        velocities = [self.state[param]["velocity"] for param in params]
+        settings = self.param_groups[stack.group] | {"lr": -1.0, "weight_decay": 0.0}
+        _sgd(residuals, grads, velocities, settings, scale)
+
+    @property
+    def ratio(self) -> float:
+        """The share of entries that the next step sends."""
+        if self.steps >= self.warmup_steps:
+            return self.compress_ratio
+        phase = self.steps * WARMUP_PHASES // self.warmup_steps
+        return self.compress_ratio ** ((phase + 1) / (WARMUP_PHASES + 1))
+
+    def _select(self, stack: Stack, used: set[Tensor]) -> Tensor:
+        """I: the flat indices of the k largest |v| in each of a stack's tensors."""
+        size = stack.params[0].numel()
+        k = max(1, math.ceil(round(size * self.ratio, 9)))  # 3000 * 0.001 must not round up to 4
+        rows = self._residual[stack.start : stack.stop].view(-1, stack.width)
+        starts = torch.arange(stack.start, stack.stop, stack.width, device=rows.device)[:, None]
+        if self.selection == "exact":
+            chosen = select_exact(rows, k) + starts
+        else:
+            chosen = select_sampled(rows[:, :size], k, self.sample_ratio, self.steps)
+            chosen = torch.where(chosen < 0, len(self._residual) - 1, chosen + starts)
+        sending = [row for row, param in zip(chosen, stack.params, strict=True) if param in used]
+        return torch.cat(sending) if sending else chosen.new_empty(0)
+
+    def _send(self, stacks: list[Stack], chosen: list[Tensor]) -> Callable[[], None]:
+        """Take v[I] out, and start to send it. Returns the call that applies all ranks' entries."""
+        indices = torch.cat(chosen)
+        exact = self._residual[indices]
+        values = exact.clamp(-LARGEST_HALF, LARGEST_HALF).half() if self.half_values else exact
+        self._residual[indices] = exact - values  # v[I] = 0, or the rounding error
+        if self.momentum_masking:
+            self._velocity.index_fill_(0, indices, 0)  # u[I] = 0
+
+        positions = indices.int() if len(self._weights) < 2**31 else indices
+        rates = [-self.param_groups[stack.group]["lr"] / self.world_size for stack in stacks]
+        span = self._weights[stacks[0].start : stacks[-1].stop]
+        if self.world_size * (positions.nbytes + values.nbytes) > 2 * span.nbytes:
+            return self._send_as_dense(stacks, rates, indices, values)
+        payload = torch.cat([positions.view(torch.uint8), values.view(torch.uint8)])
+        payloads = [torch.empty_like(payload) for _ in range(self.world_size)]
+        work = dist.all_gather(payloads, payload, group=self.group, async_op=True)
+        self.bytes_sent += payload.nbytes * (self.world_size - 1)
+        scales = torch.cat([exact.new_ones(len(c)) * rate for c, rate in zip(chosen, rates, strict=True)])
+
+        def apply() -> None:
+            self._await(work)
+            for received in payloads:  # rank by rank, so that a GPU rounds alike on all replicas
+                where = received[: positions.nbytes].view(positions.dtype)
+                what = received[positions.nbytes :].clone().view(values.dtype)  # the copy is aligned
+                self._weights.index_add_(0, where, what * scales)  # w[I] = w[I] - lr * v[I] / W
+
+        return apply
+
+    def _decay(self, used: set[Tensor]) -> None:
+        """Weight decay is the same on all ranks, so it is never sent. It has its own momentum."""
+        self._decaying |= any(settings["weight_decay"] for settings in self.param_groups)
+        if self._decaying:
+            self._stock_step({param: zeros for param, zeros in self._zeros.items() if param in used})
+
+    def _stock_step(self, grads: dict[Tensor, Tensor]) -> None:
+        """What the plain optimizer would do with these gradients."""
+        for settings in self.param_groups:
+            params = [param for param in settings["params"] if param in grads]
+            buffers = [self.state[param]["momentum_buffer"] for param in params]
+            _sgd(params, [grads[param] for param in params], buffers, settings)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Here for loops that switch strategy: only `step()` communicates."""
+        yield
+
+    # Fast paths.
+
+    def _send_as_dense(
+        self, stacks: list[Stack], rates: list[float], indices: Tensor, values: Tensor
+    ) -> Callable[[], None]:
+        """The same sum by an all-reduce, which is cheaper early in the warm-up or on many ranks."""
+        start, stop = stacks[0].start, stacks[-1].stop
+        total = self._weights.new_zeros(stop - start + 1)
+        total[indices.clamp(max=stop) - start] = values.to(total.dtype)
+        work = self._all_reduce(total)
+
+        def apply() -> None:
+            self._await(work)
+            for stack, rate in zip(stacks, rates, strict=True):
+                update = total[stack.start - start : stack.stop - start]
+                self._weights[stack.start : stack.stop].add_(update, alpha=rate)
+
+        return apply
+
+    def _all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> dist.Work:
+        self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
+        return dist.all_reduce(tensor, op, group=self.group, async_op=True)
+
+    # Guards.
+
+    def _await(self, work: dist.Work) -> None:
+        try:
+            with self.timer("wait"):
+                work.wait()
+        except RuntimeError as error:
+            raise type(error)(f"{NO_ANSWER}\n{error}") from None
+
+    def _refuse_unsuitable(self) -> None:
+        if not (0 < self.compress_ratio <= 1 and 0 < self.sample_ratio <= 1):
+            raise ValueError("compress_ratio and sample_ratio must be above 0 and at most 1")
+        if self.selection not in ("exact", "sampled"):
+            raise ValueError(f"selection must be 'exact' or 'sampled', not {self.selection!r}")
+        kinds = sorted({f"{param.dtype} on {param.device}" for param in self._params})
+        if len(kinds) != 1 or self._params[0].dtype not in (torch.float32, torch.float64):
+            raise ValueError(
+                f"give DGCOptimizer trainable float32 parameters on one device, not the dtypes {kinds}: "
+                "call model.float(), and compute in half precision under autocast"
+            )
+        self._refuse_settings()
+
+    def _refuse_settings(self) -> None:
+        for key in "dampening", "maximize":
+            if any(settings.get(key) for settings in self.param_groups):
+                raise ValueError(f"DGC's equations have no {key}: leave it out")
+
+    def _refuse_misuse(self) -> None:
+        if self._first_step and self.world_size > 1:
+            _refuse_wrapper(self._params)
+        self._first_step = False
+        self._refuse_settings()
+        if hasattr(self, "found_inf"):
+            raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
+        if any(param.grad is not None and param.grad.is_sparse for param in self._params):
+            raise ValueError("sparse gradients are not supported: build the layer with sparse=False")
+        if any(p.grad is not None and _stamp(p.grad) != stamp for p, stamp in self._stamps.items()):
+            raise RuntimeError(
+                "this rank's gradients were edited after backward: clip with local_grad_norm=, "
+                "and unscale with optimizer.loss_scale, not GradScaler"
+            )
+        if any(param.requires_grad and param not in self.state for param in self._all_params()):
+            raise RuntimeError("parameters were unfrozen: build a new DGCOptimizer")
+
+    # Setting up.
+
+    def _all_params(self) -> list[Tensor]:
+        return [param for settings in self.param_groups for param in settings["params"]]
+
+    def _make_stacks(self) -> list[Stack]:
+        stacks: list[Stack] = []
+        if self.compress_ratio == 1:
+            return stacks
+        start = 0
+        for number, settings in enumerate(self.param_groups):
+            params = [p for p in settings["params"] if p.requires_grad and p.dim() > 1 and p.numel()]
+            for size, same in itertools.groupby(sorted(params, key=Tensor.numel, reverse=True), Tensor.numel):
+                rows = list(same)
+                width = math.ceil(size / BLOCK) * BLOCK
+                stacks.append(Stack(number, rows, start, start + len(rows) * width, width))
+                start = stacks[-1].stop
+        return stacks
+
+    def _lay_out(self, stacks: list[Stack]) -> None:
+        """Move the compressed weights into their buffer, and make every parameter's state."""
+        zeros = self._weights.new_zeros(max((stack.width for stack in stacks), default=0))
+        for stack in stacks:
+            for param, start in zip(stack.params, range(stack.start, stack.stop, stack.width), strict=True):
+                self._homes[param] = _home(self._weights, start, param)
+                _bring_home(param, self._homes[param])
+                self._zeros[param] = _shaped(zeros, param)
+                self.state[param]["velocity"] = _shaped(self._velocity[start:], param)
+                self.state[param]["residual"] = _shaped(self._residual[start:], param)
+        for param in self._params:
+            self.state[param]["momentum_buffer"] = torch.zeros_like(param)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_messages"):
+            raise RuntimeError("the layout is fixed: build a new DGCOptimizer with all groups")
+        super().add_param_group(param_group)
+
+    # Saving and loading.
+
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks call this. Rank 0 gets the whole state, on the CPU; the others get {}.
+
+        It is SGD's dict, with `steps`, and with a row for each rank in `velocity` and `residual`.
+        """
+        _meet(self.group, "state_dict")
+        whole = super().state_dict()
+        for number, state in sorted(whole["state"].items()):
+            whole["state"][number] = saved = {}
+            for key, value in state.items():
+                if key != "momentum_buffer":
+                    saved[key] = self._gather(value)
+                elif self.rank == 0:
+                    saved[key] = value.to("cpu", copy=True)
+        return {} if self.rank else whole | {"steps": self.steps}
+
+    def _gather(self, value: Tensor) -> Tensor:
+        """A row for each rank, on rank 0's host. It comes in W pieces, so a device holds one copy."""
+        gathered = []
+        for piece in value.flatten().chunk(self.world_size):
+            rows = piece.new_empty(0 if self.rank else self.world_size, len(piece))
+            dist.gather(piece, None if self.rank else list(rows), group=self.group, group_dst=0)
+            gathered.append(rows.cpu())
+        return torch.cat(gathered, 1).view(len(rows), *value.shape)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """All ranks call this, and take rank 0's dict: DGC's, or plain SGD's.
+
+        At another world size every rank gets the mean residual and velocity, so nothing is lost.
+        """
+        _meet(self.group, "load_state_dict")
+        head = None
+        if self.rank == 0:
+            compressed = {number for number, state in state_dict["state"].items() if "residual" in state}
+            head = state_dict["param_groups"], state_dict.get("steps", 0), compressed
+        groups, steps, compressed = _from_rank_0(head, self.group)
+        if any("nesterov" not in settings for settings in groups):
+            raise ValueError("this is not the state of SGD or DGC: load the weights alone")
+        if compressed and self.compress_ratio == 1:
+            raise ValueError("this state has unsent residuals: keep compress_ratio below 1")
+        own = self.state
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        self.state = own
+        self.steps = steps
+        self._decaying = True
+        numbers = [number for settings in groups for number in settings["params"]]
+        for number, param in zip(numbers, self._all_params(), strict=True):
+            saved = {} if self.rank else state_dict["state"].get(number, {})
+            for key, value in own.get(param, {}).items():
+                self._scatter(saved.get(key), value)
+
+    def _scatter(self, saved: Tensor | None, value: Tensor) -> None:
+        """Fill `value` with this rank's row of rank 0's `saved`, or with the mean row, or with zeros."""
+        if not value.numel():
+            return
+        rows = torch.zeros(1, value.numel()) if saved is None else saved.reshape(-1, value.numel())
+        if len(rows) != self.world_size:
+            rows = rows.mean(0).expand(self.world_size, -1)
+        mine = value.new_empty(value.numel())
+        for piece, columns in zip(mine.chunk(self.world_size), rows.chunk(self.world_size, 1), strict=True):
+            pieces = None if self.rank else [row.to(value).contiguous() for row in columns]
+            dist.scatter(piece, pieces, group=self.group, group_src=0)
+        value.copy_(mine.view(value.shape))
+
+    def sync_buffers(self, model: nn.Module) -> None:
+        """Average the model's BatchNorm statistics. Every rank calls this."""
+        for name, buffer in model.named_buffers():
+            if name.endswith(("running_mean", "running_var")):
+                dist.all_reduce(buffer.div_(self.world_size), group=self.group)
+
+    def close(self) -> None:
+        """Remove the hooks from the parameters."""
+        for hook in self._hooks:
+            hook.remove()
+
+
+# ------------------------------- Finding the k largest quickly -------------------------------
 
 
 def select_exact(rows: Tensor, k: int) -> Tensor:
@@ -90,14 +561,17 @@ def _largest(rows: Tensor, k: int, fold: int = 8) -> Tensor:
         return rows.topk(k, sorted=False).indices
     columns = rows.view(len(rows), fold, -1)
     best = columns.amax(1).topk(k, sorted=False).indices
-    chosen = columns.gather(2, best[:, None].expand(-1, fold, -1)).flatten(1).topk(k, sorted=False).indices
+    candidates = columns.gather(2, best[:, None].expand(-1, fold, -1)).flatten(1)
+    chosen = candidates.topk(k, sorted=False).indices
     return chosen // k * columns.shape[2] + best.gather(1, chosen % k)
 
 
 def select_sampled(rows: Tensor, k: int, sample_ratio: float, seed: int) -> Tensor:
-    """Up to k positions a row above a threshold estimated from a sample; -1 fills the rest."""
-    magnitudes, size = rows.abs(), rows.shape[1]
-    stride = max(1, int(size / max(sample_ratio * size, 2 * size / k)))
+    """The paper's way: up to k positions a row above a threshold from a sample. -1 fills the rest."""
+    magnitudes = rows.abs()
+    size = rows.shape[1]
+    samples = max(sample_ratio * size, 2 * size / k)
+    stride = max(1, int(size / samples))
     sample = magnitudes[:, random.Random(seed).randrange(stride) :: stride]
     threshold = sample.topk(math.ceil(sample.shape[1] * k / size)).values[:, -1:]
     for _ in range(10):
@@ -112,345 +586,13 @@ def select_sampled(rows: Tensor, k: int, sample_ratio: float, seed: int) -> Tens
     return chosen
 
 
-class DGCOptimizer(Optimizer):
-    """Momentum SGD that sends `compress_ratio` of each tensor of two or more dimensions.
-
-    Every rank builds it (which copies rank 0's weights), runs backward and steps. `param.grad`
-    stays this rank's own gradient and must not be edited. The share sent falls to
-    `compress_ratio` in four phases over `warmup_steps`. A step with a gradient that is not finite
-    changes nothing and sets `step_skipped`. This rank's gradient is divided by `loss_scale`, then
-    clipped to `local_grad_norm`; `grad_norm` is its norm before clipping. Other keywords are SGD's.
-    """
-
-    _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
-
-    def __init__(
-        self,
-        params: ParamsT,
-        optimizer_class: Callable[..., Optimizer] = torch.optim.SGD,
-        *,
-        compress_ratio: float = 0.001,
-        warmup_steps: int = 0,
-        selection: str = "exact",
-        sample_ratio: float = 0.01,
-        momentum_masking: bool = True,
-        half_values: bool = False,
-        group: dist.ProcessGroup | None = None,
-        local_grad_norm: float | None = None,
-        **options: Any,
-    ) -> None:
-        if optimizer_class is not torch.optim.SGD:
-            name = getattr(optimizer_class, "__name__", optimizer_class)
-            raise ValueError(f"DGC's momentum correction holds for SGD only, not {name}: use SGD")
-        if "max_grad_norm" in options:
-            raise ValueError("DGC never has the whole gradient: clip with local_grad_norm=")
-        if not (0 < compress_ratio <= 1 and 0 < sample_ratio <= 1):
-            raise ValueError("compress_ratio and sample_ratio must be above 0 and at most 1")
-        if selection not in ("exact", "sampled"):
-            raise ValueError(f"selection must be 'exact' or 'sampled', not {selection!r}")
-        stock = torch.optim.SGD(params, **options)
-        super().__init__(stock.param_groups, stock.defaults)
-        self.compress_ratio, self.warmup_steps, self.steps = compress_ratio, warmup_steps, 0
-        self.selection, self.sample_ratio = selection, sample_ratio
-        self.momentum_masking, self.half_values = momentum_masking, half_values
-        self.group, self.world_size = group, dist.get_world_size(group)
-        self.rank = dist.get_rank(group)
-        self.local_grad_norm, self.loss_scale = local_grad_norm, 1.0
-        self.step_skipped, self.bytes_sent = False, 0.0
-        self.grad_norm: float | None = None
-        self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
-        self._params = [p for p in self._all_params() if p.requires_grad]
-        kinds = {(param.dtype, param.device) for param in self._params}
-        if len(kinds) != 1 or self._params[0].dtype not in (torch.float32, torch.float64):
-            raise ValueError("give DGCOptimizer trainable float32 parameters on one device")
-        self._flatten()
-        self._stamps: dict[Tensor, tuple[int, int] | None] = {}
-        self._refuse_misuse()
-        owner = weakref.ref(self)
-
-        def hook(param: Tensor) -> None:
-            if (optimizer := owner()) is not None:
-                optimizer._stamps[param] = _stamp(param.grad)
-
-        self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in self._params]
-
-    def _all_params(self) -> list[Tensor]:
-        return [param for settings in self.param_groups for param in settings["params"]]
-
-    @torch.no_grad()
-    def _flatten(self) -> None:
-        """Lay the compressed tensors' weights, velocities and residuals out in three buffers."""
-        for param in self._all_params():
-            dist.broadcast(value := param.contiguous(), group=self.group, group_src=0)
-            param.copy_(value)
-        stacks, size = [], 0
-        for i, settings in enumerate(self.param_groups):
-            params = [p for p in settings["params"] if p.requires_grad and p.dim() > 1 and p.numel()]
-            params = sorted(params, key=Tensor.numel, reverse=True) if self.compress_ratio < 1 else []
-            for numel, same in itertools.groupby(params, Tensor.numel):
-                rows, width = list(same), math.ceil(numel / BLOCK) * BLOCK
-                stacks.append(Stack(i, rows, size, size := size + len(rows) * width, width))
-        entries = max(MESSAGE_ENTRIES, size // 3 + 1)
-        self._messages = [list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // entries)]
-        # One spare entry, always zero, is where the padding of a short payload points.
-        first = self._params[0]
-        self._weights, self._velocity, self._residual = (first.new_zeros(size + 1) for _ in range(3))
-        zeros = first.new_zeros(max((stack.width for stack in stacks), default=0))
-        self._zero_grads: dict[Tensor, Tensor] = {}
-        for stack in stacks:
-            for row, param in enumerate(stack.params):
-                start = stack.start + row * stack.width
-                param.data = _shaped(self._weights[start:], param).copy_(param)
-                self._zero_grads[param] = _shaped(zeros, param)
-                self.state[param]["velocity"] = _shaped(self._velocity[start:], param)
-                self.state[param]["residual"] = _shaped(self._residual[start:], param)
-        for param in self._params:
-            self.state[param]["momentum_buffer"] = torch.zeros_like(param)
-        self._addresses = [param.data_ptr() for param in self._params]
-        self._decaying = False  # until then the compressed tensors' momentum buffers are zero
-
-    @property
-    def ratio(self) -> float:
-        """The share of entries that the next step sends."""
-        if self.steps >= self.warmup_steps:
-            return self.compress_ratio
-        phase = self.steps * WARMUP_PHASES // self.warmup_steps
-        return self.compress_ratio ** ((phase + 1) / (WARMUP_PHASES + 1))
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        self._refuse_misuse()
-        self._stamps = {}
-        scale, finite = self._measure_gradient()
-        facts = torch.tensor([not finite] + [param.grad is not None for param in self._params])
-        self._await(self._all_reduce(facts := facts.to(self._weights)))
-        overflows, *users = facts.tolist()
-        self.step_skipped = overflows > 0
-        if self.step_skipped:
-            return loss
-        used = {param for param, count in zip(self._params, users, strict=True) if count}
-        # Each message travels while the next is prepared.
-        applications = [self._send_dense(used, scale)]
-        for stacks in self._messages:
-            chosen = []
-            for stack in stacks:
-                self._accumulate(stack, used, scale)
-                chosen.append(self._select(stack, used))
-            if any(len(positions) for positions in chosen):
-                applications.append(self._send(stacks, chosen))
-        for apply in applications:
-            apply()
-        torch.autograd.graph.increment_version(self._params)
-        self.steps += 1
-        return loss
-
-    def _measure_gradient(self) -> tuple[float, bool]:
-        """The factor that unscales and clips this rank's gradient, and whether it is finite."""
-        grads = [param.grad for param in self._params if param.grad is not None]
-        if any(grad.is_sparse for grad in grads):
-            raise ValueError("sparse gradients are not supported: build the layer with sparse=False")
-        norm = nn.utils.get_total_norm(grads).item() / self.loss_scale
-        clip = 1.0
-        if self.local_grad_norm is not None:
-            self.grad_norm, clip = norm, min(1.0, self.local_grad_norm / (norm + 1e-6))
-        return clip / self.loss_scale, math.isfinite(norm)
-
-    def _send_dense(self, used: set[Tensor], scale: float) -> Callable[[], None]:
-        """Start to average the dense gradients. Returns the call that applies them, and all decay."""
-        dense = [param for param in self._params if param in used and param not in self._zero_grads]
-        pieces = [_flat(torch.zeros_like(p) if p.grad is None else p.grad, p) for p in dense]
-        flat = torch.cat([self._weights[:0], *pieces]).mul_(scale / self.world_size)
-        work = self._all_reduce(flat) if len(flat) else None  # an empty one can hang gloo
-
-        def apply() -> None:
-            self._await(work)
-            means = flat.split([len(piece) for piece in pieces]) if pieces else []
-            grads = {param: _shaped(mean, param) for param, mean in zip(dense, means, strict=True)}
-            self._decaying |= any(settings["weight_decay"] for settings in self.param_groups)
-            grads |= self._zero_grads if self._decaying else {}
-            for settings in self.param_groups:
-                params = [param for param in settings["params"] if param in used and param in grads]
-                buffers = [self.state[param]["momentum_buffer"] for param in params]
-                _sgd(params, [grads[param] for param in params], buffers, settings)
-
-        return apply
-
-    def _accumulate(self, stack: Stack, used: set[Tensor], scale: float) -> None:
-        """Momentum correction. It is an SGD step of rate -1 on the residual, in one fused pass."""
-        params = [param for param in stack.params if param in used]
-        grads = [self._zero_grads[p] if p.grad is None else _shaped(_flat(p.grad, p), p) for p in params]
-        residuals, velocities = ([self.state[p][key] for p in params] for key in ("residual", "velocity"))
-        settings = self.param_groups[stack.group] | {"lr": -1.0, "weight_decay": 0.0}
-        _sgd(residuals, grads, velocities, settings, scale)
-
-    def _select(self, stack: Stack, used: set[Tensor]) -> Tensor:
-        """The flat positions that this rank sends from a stack."""
-        size, count = stack.params[0].numel(), len(stack.params)
-        rows = self._residual[stack.start : stack.stop].view(count, -1)
-        k = math.ceil(round(size * self.ratio, 9))  # 3000 * 0.001 must not round up to 4
-        starts = stack.start + stack.width * torch.arange(count, device=rows.device)[:, None]
-        if self.selection == "exact":
-            chosen = select_exact(rows, max(k, 1)) + starts
-        else:
-            chosen = select_sampled(rows[:, :size], max(k, 1), self.sample_ratio, self.steps)
-            chosen = torch.where(chosen < 0, len(self._residual) - 1, chosen + starts)
-        sending = [row for row, param in enumerate(stack.params) if param in used]
-        return (chosen if len(sending) == count else chosen[sending]).view(-1)
-
-    def _send(self, stacks: list[Stack], chosen: list[Tensor]) -> Callable[[], None]:
-        """Start to send each stack's chosen entries. Returns the call that applies all ranks'."""
-        indices = torch.cat(chosen)
-        values = kept = self._residual[indices]
-        if self.half_values:
-            values = kept.clamp(-65504, 65504).half()
-        self._residual[indices] = kept - values  # zero, or the rounding error
-        if self.momentum_masking:
-            self._velocity.index_fill_(0, indices, 0)
-        rates = [-self.param_groups[stack.group]["lr"] / self.world_size for stack in stacks]
-
-        wire = [indices.int() if len(self._weights) < 2**31 else indices, values]
-        sizes = [tensor.nbytes for tensor in wire]
-        start, stop = stacks[0].start, stacks[-1].stop
-        if self.world_size * sum(sizes) > 2 * self._weights[start:stop].nbytes:  # dense is cheaper
-            total = kept.new_zeros(stop - start + 1)
-            total[indices.clamp(max=stop) - start] = values.to(kept.dtype)
-            work = self._all_reduce(total)
-
-            def apply_dense() -> None:
-                self._await(work)
-                for (_, _, low, high, _), rate in zip(stacks, rates, strict=True):
-                    self._weights[low:high].add_(total[low - start : high - start], alpha=rate)
-
-            return apply_dense
-
-        payload = torch.cat([tensor.view(torch.uint8) for tensor in wire])
-        payloads = [torch.empty_like(payload) for _ in range(self.world_size)]
-        work = dist.all_gather(payloads, payload, group=self.group, async_op=True)
-        self.bytes_sent += payload.nbytes * (self.world_size - 1)
-        scales = torch.cat([kept.new_ones(len(c)) * rate for c, rate in zip(chosen, rates, strict=True)])
-
-        def apply_sparse() -> None:
-            self._await(work)
-            for received in payloads:  # rank by rank, so that a GPU rounds alike on all replicas
-                where, what = (
-                    raw.clone().view(tensor.dtype)
-                    for raw, tensor in zip(received.split(sizes), wire, strict=True)
-                )
-                self._weights.index_add_(0, where, what * scales)
-
-        return apply_sparse
-
-    def _all_reduce(self, tensor: Tensor) -> Any:
-        self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
-        return dist.all_reduce(tensor, group=self.group, async_op=True)
-
-    def _await(self, work: Any) -> None:
-        with self.timer("wait"):
-            if work is not None:
-                work.wait()
-
-    def _refuse_misuse(self) -> None:
-        if hasattr(self, "found_inf"):
-            raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
-        if any(p.grad is not None and _stamp(p.grad) != stamp for p, stamp in self._stamps.items()):
-            raise RuntimeError(
-                "this rank's gradients were edited after backward: clip with local_grad_norm=, "
-                "and unscale with optimizer.loss_scale, not GradScaler"
-            )
-        if any(settings["dampening"] or settings["maximize"] for settings in self.param_groups):
-            raise ValueError("DGC's equations have no dampening or maximize: leave them out")
-        if self._addresses != [param.data_ptr() for param in self._params] or any(
-            param.requires_grad and param not in self.state for param in self._all_params()
-        ):
-            raise RuntimeError("parameters were moved or unfrozen: build a new DGCOptimizer")
-
-    # The rest of an optimizer's interface.
-
-    def state_dict(self) -> dict[str, Any]:
-        """All ranks call this. Rank 0 gets the whole state, on the CPU; the others get {}.
-
-        It is SGD's dict, with `steps`, and with a row for each rank in `velocity` and `residual`.
-        """
-        _meet(self.group, "state_dict")
-        whole = super().state_dict()
-        for number, state in sorted(whole["state"].items()):
-            whole["state"][number] = gathered = {}
-            for key, value in state.items():
-                if key != "momentum_buffer":
-                    value = value.contiguous()
-                    rows = value.new_empty(0 if self.rank else self.world_size, *value.shape)
-                    dist.gather(value, None if self.rank else list(rows), group=self.group, group_dst=0)
-                    value = rows
-                if self.rank == 0:
-                    gathered[key] = value.to("cpu", copy=True)
-        return {} if self.rank else whole | {"steps": self.steps}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """All ranks call this, and take rank 0's dict: DGC's, or plain SGD's.
-
-        At another world size every rank gets the mean residual and velocity, so nothing is lost.
-        """
-        _meet(self.group, "load_state_dict")
-        head: list[Any] = [None]
-        if self.rank == 0:
-            compressed = {i for i, state in state_dict["state"].items() if "residual" in state}
-            head = [(state_dict["param_groups"], state_dict.get("steps", 0), compressed)]
-        dist.broadcast_object_list(head, group=self.group, group_src=0)
-        groups, steps, compressed = head[0]
-        if any("nesterov" not in settings for settings in groups):
-            raise ValueError("this is not the state of SGD or DGC: load the weights alone")
-        if compressed and self.compress_ratio == 1:
-            raise ValueError("this state has unsent residuals: keep compress_ratio below 1")
-        own = self.state
-        super().load_state_dict({"state": {}, "param_groups": groups})
-        self.state, self.steps, self._decaying = own, steps, True
-        numbers = [number for settings in groups for number in settings["params"]]
-        for number, param in zip(numbers, self._all_params(), strict=True):
-            for key, value in own.get(param, {}).items():
-                rows = None
-                if self.rank == 0:
-                    saved = state_dict["state"].get(number, {}).get(key)
-                    saved = torch.zeros_like(value) if saved is None else saved
-                    saved = saved.reshape(-1, *value.shape)
-                    if len(saved) != self.world_size:
-                        saved = saved.mean(0).expand(self.world_size, *value.shape)
-                    rows = [row.to(value).contiguous() for row in saved]
-                mine = value.new_empty(value.shape)
-                dist.scatter(mine, rows, group=self.group, group_src=0)
-                value.copy_(mine)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_messages"):
-            raise RuntimeError("the layout is fixed: build a new DGCOptimizer with all groups")
-        super().add_param_group(param_group)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._stamps = {}
-        super().zero_grad(set_to_none)
-
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Here for loops that switch strategy: only `step()` communicates."""
-        yield
-
-    def sync_buffers(self, model: nn.Module) -> None:
-        """Average the model's BatchNorm statistics. Every rank calls this."""
-        for name, buffer in model.named_buffers():
-            if name.endswith(("running_mean", "running_var")):
-                dist.all_reduce(buffer.div_(self.world_size), group=self.group)
-
-    def close(self) -> None:
-        """Remove the hooks from the parameters."""
-        for hook in self._hooks:
-            hook.remove()
+# ------------------------------- Fused steps on flat buffers ---------------------------------
 
 
 def _sgd(
     params: list[Tensor],
     grads: list[Tensor],
-    buffers: list[Any],
+    buffers: list[Tensor | None],
     settings: dict[str, Any],
     scale: float = 1.0,
 ) -> None:
@@ -460,6 +602,21 @@ def _sgd(
         options = {key: settings[key] for key in ("lr", "momentum", "weight_decay", "nesterov")}
         buffers = buffers if settings["momentum"] else []
         sgd(params, grads, buffers, fused=True, grad_scale=inverse, dampening=0, maximize=False, **options)
+
+
+def _home(flat: Tensor, start: int, param: Tensor) -> Tensor:
+    """A place for the parameter in `flat`. It is a storage of its own, so that it is saved alone."""
+    offset = start * flat.element_size()
+    storage = flat.untyped_storage()[offset : offset + param.nbytes]
+    return flat.new_empty(0).set_(storage, 0, param.shape, torch.empty_like(param, device="meta").stride())
+
+
+def _bring_home(param: Tensor, home: Tensor) -> None:
+    """Assigning to `param.data` moves a weight away, and so does an RNN's `flatten_parameters()`."""
+    if param.data_ptr() != home.data_ptr():
+        if (param.shape, param.dtype, param.device) != (home.shape, home.dtype, home.device):
+            raise RuntimeError("parameters were moved, cast or resized: build a new optimizer")
+        param.data = home.copy_(param.detach())
 
 
 def _shaped(flat: Tensor, param: Tensor) -> Tensor:
@@ -475,14 +632,77 @@ def _flat(tensor: Tensor, param: Tensor) -> Tensor:
     return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
 
 
-def _stamp(grad: Tensor | None) -> tuple[int, int] | None:
-    return None if grad is None else (id(grad), grad._version)
+# ------------------------------------------ Guards -------------------------------------------
+
+NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches: all must step alike."
+DRIFTED = (
+    "the ranks' weights have drifted apart: give every rank the same rate (schedule it by an "
+    "all-reduced loss), and the same edits of weights"
+)
+
+
+def _refuse_rule(optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> None:
+    if optimizer_class is not torch.optim.SGD:
+        name = getattr(optimizer_class, "__name__", optimizer_class)
+        raise ValueError(f"DGC's momentum correction holds for SGD only, not {name}: use SGD")
+    if "max_grad_norm" in options:
+        raise ValueError("DGC never has the whole gradient: clip with local_grad_norm=")
+
+
+class _Stamp(NamedTuple):
+    """It changes when a tensor is replaced or edited."""
+
+    identity: int
+    version: int
+
+
+def _stamp(grad: Tensor | None) -> _Stamp | None:
+    return None if grad is None else _Stamp(id(grad), grad._version)
+
+
+def _fingerprint(params: list[Tensor], device: torch.device) -> Tensor:
+    """One number that moves with the weights. To be cheap it reads one column of each matrix."""
+    columns = [param if param.dim() < 2 else param[:, param.shape[1] // 2 :][:, :1] for param in params]
+    sample = torch.cat([column.flatten().to(device) for column in columns]).real.float()
+    signs = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
+    return ((sample * signs).sum() / (sample.norm() + 1e-30)).view(1)
+
+
+def _refuse_wrapper(params: list[Tensor]) -> None:
+    """Trainers wrap the model unasked, and a parameter does not know its module, so we search."""
+    ours = set(params)
+    for found in gc.get_objects():
+        if issubclass(type(found), nn.parallel.DistributedDataParallel) and ours & set(found.parameters()):
+            raise RuntimeError(
+                "the model is wrapped in DistributedDataParallel, and this optimizer averages the "
+                "gradients itself: use the model unwrapped, or give the trainer a stock optimizer"
+            )
+
+
+@torch.no_grad()
+def _start_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
+    for param in dict.fromkeys(params):
+        value = param.contiguous()
+        dist.broadcast(value, group=group, group_src=0)
+        param.copy_(value)
+    if buffers:  # as objects, since a backend sends only some dtypes and layouts
+        values = [buffer.cpu() for buffer in buffers]
+        dist.broadcast_object_list(values, group=group, group_src=0)
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(value)
+
+
+def _from_rank_0(value: Any, group: dist.ProcessGroup | None) -> Any:
+    box = [value]
+    dist.broadcast_object_list(box, group=group, group_src=0)
+    return box[0]
 
 
 def _meet(group: dist.ProcessGroup | None, call: str) -> None:
     """A barrier that gives up soon, and leaves the group usable when it does."""
     store = (dist.group.WORLD if group is None else group).get_group_store()  # type: ignore[union-attr]
-    size, deadline = dist.get_world_size(group), time.monotonic() + PATIENCE
+    size = dist.get_world_size(group)
+    deadline = time.monotonic() + PATIENCE
     goal = math.ceil(store.add("arrivals", 1) / size) * size
     while store.add("arrivals", 0) < goal:
         if time.monotonic() > deadline:
@@ -525,6 +745,7 @@ def main(argv: list[str] | None = None) -> None:
         optimizer = DGCOptimizer(
             job.param_groups(model),
             job.optimizer_class,
+            model=model,
             local_grad_norm=args.clip_grad and args.clip_grad * math.sqrt(job.world_size),
             compress_ratio=args.compress_ratio,
             warmup_steps=round(warmup * job.steps_per_epoch),

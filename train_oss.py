@@ -28,11 +28,13 @@ In your own loop, after `dist.init_process_group()`, one line changes:
 
 from __future__ import annotations
 
+import gc
 import math
 import time
 import weakref
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -44,8 +46,51 @@ from torch.optim.optimizer import Optimizer, ParamsT
 if TYPE_CHECKING:
     from common import Parser
 
-BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
+
+def plain_loop(
+    model: nn.Module,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    loss_fn: Callable[[Tensor, Tensor], Tensor],
+    *,
+    lr: float,
+    momentum: float = 0.9,
+) -> None:
+    """The whole algorithm. Every rank calls it, with its own equal slice of each batch.
+
+    w is all weights in a row, and g_r the gradient of rank r's mean loss. x[r] is the r-th of W
+    equal shards of x. The velocity u is the optimizer's state, and rank r keeps u[r] alone.
+    """
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    for param in model.parameters():
+        dist.broadcast(param.detach(), src=0)  # all start from rank 0's weights
+    params = [param for param in model.parameters() if param.requires_grad]
+    sizes = [param.numel() for param in params]
+    padding = params[0].new_zeros(-sum(sizes) % world_size)  # makes the shards equal
+    weights = torch.cat([param.detach().flatten() for param in params] + [padding])
+    shards = list(weights.chunk(world_size))  # views: writing a shard writes `weights`
+    velocity = torch.zeros_like(shards[rank])
+
+    for inputs, targets in batches:
+        loss = loss_fn(model(inputs), targets)
+        gradients = torch.autograd.grad(loss, params)
+        flat = torch.cat([gradient.flatten() for gradient in gradients] + [padding]) / world_size
+
+        mean = torch.empty_like(velocity)
+        dist.reduce_scatter(mean, list(flat.chunk(world_size)))  # g[r] = (g_0[r] + ... + g_W-1[r]) / W
+        velocity.mul_(momentum).add_(mean)  # u[r] = momentum * u[r] + g[r]
+        updated = shards[rank] - lr * velocity  # w[r] = w[r] - lr * u[r]
+        dist.all_gather(shards, updated)  # w = w[0], ..., w[W-1]
+
+        for param, values in zip(params, weights[: sum(sizes)].split(sizes), strict=True):
+            param.detach().copy_(values.view_as(param))
+
+
+# ----------------------------------------- The class -----------------------------------------
+
+BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # the second serves every accelerator
+FIRST_BUCKET_BYTES = 1 << 18
 BUCKETS_IN_FLIGHT = 6  # bounds the memory of the copies that are being sent
+ALIGNMENT = 16  # bytes; each tensor starts on a multiple, as GPU kernels like
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # what stock optimizers keep once a tensor
 
@@ -62,67 +107,92 @@ class Bucket(NamedTuple):
     weights: Tensor  # one row for each rank
     parts: list[Part]  # of the whole bucket
     owned: list[tuple[Part, Tensor]]  # of this rank's row, each with the view that is stepped
+    master: Tensor | None = None  # this rank's row in float32, if that is stepped in its place
+
+
+class _Reduction(NamedTuple):
+    """A bucket's gradients on their way: once `works` are done, `terms` add up to our row."""
+
+    bucket: int
+    works: list[dist.Work]
+    terms: list[Tensor]
 
 
 class ShardedOptimizer(Optimizer):
     """An element-wise stock optimizer, of whose state each rank holds an equal share.
 
-    Every rank builds it (which copies rank 0's weights), runs backward and steps. `param.grad`
-    stays this rank's own gradient and must not be edited. A step with a gradient that is not
-    finite changes nothing and sets `step_skipped`. Gradients are divided by `loss_scale`, then
-    clipped to `max_grad_norm`; `grad_norm` is the norm before clipping. Other keywords go to
-    `optimizer_class`. `free_gradients` saves memory by setting `param.grad` to None once it is
-    sent: stock clipping then finds nothing to clip, and accumulating needs `no_sync()`.
+    It is `plain_loop` with these changes:
+
+    - The parameters live in the flat buffer, so weights arrive in place, with no copy.
+    - Buckets. The buffer is cut into buckets, and each of those into shards. A hook sends a
+      bucket once backward has filled it, so the reduce-scatter hides behind backward.
+    - `overlap_forward(model)` hides the all-gather behind the next forward.
+    - `free_gradients` drops each matrix's gradient once it is sent, so a rank keeps 1/W of them.
+    - `master_weights` steps float32 copies of half-precision shards, so small steps add up.
+    - Any element-wise rule. `optimizer_class` steps, and gets the keywords not named here.
+
+    Every rank builds it, runs backward and steps. All start from rank 0's `params`, and from all
+    of its weights and buffers if they give `model`, or give the model as `params`. `param.grad`
+    stays this rank's own gradient and must not be edited. Gradients are divided by `loss_scale`,
+    then clipped to `max_grad_norm`; `grad_norm` is the norm before clipping. A step with a
+    gradient that is not finite changes nothing and sets `step_skipped`.
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         optimizer_class: Callable[..., Optimizer],
         *,
+        model: nn.Module | None = None,
         group: dist.ProcessGroup | None = None,
         max_grad_norm: float | None = None,
         free_gradients: bool = False,
+        master_weights: bool = False,
         **options: Any,
     ) -> None:
+        if isinstance(params, nn.Module):
+            model, params = params, params.parameters()
         super().__init__(params, {})
-        self.group, self.world_size = group, dist.get_world_size(group)
-        self.rank, self.free_gradients = dist.get_rank(group), free_gradients
-        self.max_grad_norm, self.loss_scale = max_grad_norm, 1.0
-        self.step_skipped, self.bytes_sent = False, 0.0
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.world_size = dist.get_world_size(group)
+        self.max_grad_norm = max_grad_norm
+        self.free_gradients = free_gradients
+        self.master_weights = master_weights
+        self.loss_scale = 1.0
+        self.step_skipped = False
         self.grad_norm: float | None = None
+        self.bytes_sent = 0.0
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
-        self._params = [p for p in self._all_params() if p.requires_grad]
-        if len({(param.dtype, param.device) for param in self._params}) != 1:
-            raise ValueError("give ShardedOptimizer trainable parameters of one dtype and device")
-        for settings in self.param_groups:
-            _require_element_wise(optimizer_class, options, settings, self._params[0].device)
-        self._buckets = self._flatten()
+
+        self._params = [param for param in self._all_params() if param.requires_grad]
+        self._refuse_unsuitable(optimizer_class, options)
+        model = nn.Module() if model is None else model
+        _start_from_rank_0([*self._all_params(), *model.parameters()], list(model.buffers()), group)
+        self._homes: dict[Tensor, Tensor] = {}  # each parameter's place in the flat buffer
+        self._buckets = self._make_buckets()
+        self._last_bucket = {part.param: i for i, bucket in enumerate(self._buckets) for part in bucket.parts}
+        self.inner = self._make_inner(optimizer_class, options)
+        self.defaults = self.inner.defaults
+        self.state = self.inner.state
+
         # gloo's own reduce-scatter and all-gather are three times slower than plain sends.
         self._use_sends = self._params[0].is_cpu
-
-        # One view for each part keeps a parameter's group, its step count and "no gradient".
-        views: dict[Tensor, list[Tensor]] = {param: [] for param in self._all_params()}
-        for bucket in self._buckets:
-            for part, view in bucket.owned:
-                views[part.param].append(view)
-        shards = [
-            _settings(settings) | {"params": [v for p in settings["params"] for v in views[p]]}
-            for settings in self.param_groups
-        ]
-        self.inner = optimizer_class(shards, **options)
-        self.defaults, self.state = self.inner.defaults, self.inner.state
-        for settings, shard in zip(self.param_groups, self.inner.param_groups, strict=True):
-            settings.update(_settings(shard))
-
-        self._sync, self._in_backward, self._overlap = True, False, False
-        self._reducing: deque[tuple[int, list[Any], Tensor, list[Tensor]]] = deque()
-        self._arriving: deque[list[Any]] = deque()  # the last buckets' weights, still in flight
-        self._reduced: dict[int, Tensor] = {}
-        self._norms: list[Tensor] = []
-        self._sent: dict[Tensor, tuple[int, int] | None] | None = None
+        self._peers = [(self.rank + shift) % self.world_size for shift in range(1, self.world_size)]
+        self._smallest = min(self._params, key=Tensor.numel)
+        self._sync = True
+        self._first_backward = True
+        self._in_backward = False
+        self._unsent = 0  # buckets that this backward has still to send; the last goes first
+        self._ready: set[Tensor] = set()  # parameters whose gradient this backward has completed
+        self._sent: dict[Tensor, _Stamp | None] = {}  # those whose gradient has left, and what stayed
+        self._reducing: deque[_Reduction] = deque()
+        self._means: dict[int, Tensor] = {}  # our row of the mean gradient, by bucket
+        self._norms: dict[int, Tensor] = {}
+        self._arriving: deque[list[dist.Work]] = deque()  # the last buckets' weights, still in flight
+        self._watcher = _Watcher(self)
         owner = weakref.ref(self)
 
         def hook(param: Tensor) -> None:
@@ -131,220 +201,150 @@ class ShardedOptimizer(Optimizer):
 
         self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in self._params]
 
-    def _all_params(self) -> list[Tensor]:
-        return [param for settings in self.param_groups for param in settings["params"]]
+    # One step, in running order. First, during backward, each row of gradients goes to its owner.
 
-    @torch.no_grad()
-    def _flatten(self) -> list[Bucket]:
-        """Move the weights into one buffer, take rank 0's values, and cut it into buckets."""
-        # Biases and norms go with the first layer, so that a parameter group of their own cannot
-        # hold up the rest. Each tensor starts on 16 bytes, as GPU kernels like.
-        first, offsets, size = self._params[0], {}, 0
-        align = max(1, 16 // first.element_size())
-        for param in sorted(self._params, key=lambda p: p.dim() > 1):
-            offsets[param] = size
-            size += math.ceil(param.numel() / align) * align
-        unit = align * self.world_size
-        flat = first.new_empty(math.ceil(size / unit) * unit)
-        flat[size:] = 0
-        for param, offset in offsets.items():
-            flat[offset + param.numel() : offset + math.ceil(param.numel() / align) * align] = 0
-            param.data = _shaped(flat[offset:], param).copy_(param)
-        dist.broadcast(flat, group=self.group, group_src=0)
-        for param in self._all_params():
-            if not param.requires_grad:
-                dist.broadcast(value := param.contiguous(), group=self.group, group_src=0)
-                param.copy_(value)
-        self._addresses = [param.data_ptr() for param in self._params]
-
-        def parts(start: int, stop: int) -> list[Part]:
-            spans = [(p, at, max(start, at), min(stop, at + p.numel())) for p, at in offsets.items()]
-            return [
-                Part(param, slice(low - at, high - at), slice(low - start, high - start))
-                for param, at, low, high in spans
-                if low < high
-            ]
-
-        buckets: list[Bucket] = []
-        start, most = 0, BUCKET_BYTES["cpu" if flat.is_cpu else "cuda"]
-        while start < len(flat):  # nothing hides the first layers' buckets, so those are small
-            length = math.ceil(min(most, 1 << 18 + len(buckets)) / flat.element_size() / unit)
-            rows = flat[start : start + length * unit].view(self.world_size, -1)
-            mine = start + self.rank * rows.shape[1]
-            owned = [(p, rows[self.rank, p.target]) for p in parts(mine, mine + rows.shape[1])]
-            buckets.append(Bucket(rows, parts(start, start + rows.numel()), owned))
-            start += rows.numel()
-        self._last_bucket = {p.param: i for i, bucket in enumerate(buckets) for p in bucket.parts}
-        return buckets
-
-    # Phase 1, during backward: each slice of the gradient goes to its owner.
-
-    def _begin(self) -> None:
-        self._discard()
-        self._sent, self._ready = {}, set[Tensor]()
-        self._next = len(self._buckets) - 1
-        self._missing = list(self._buckets[-1].parts)
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._forget()
+        super().zero_grad(set_to_none)
 
     def _on_gradient(self, param: Tensor) -> None:
-        if self.free_gradients and self._sent and (not self._in_backward or param in self._sent):
-            raise RuntimeError(
-                "the last gradients were sent and freed: accumulate under no_sync(), drop them with "
-                "optimizer.zero_grad(), and checkpoint with use_reentrant=False"
-            )
+        """Backward calls this as it completes each gradient."""
+        self._refuse_gradient(param)
+        if not self._in_backward and not self.free_gradients:
+            self._forget()  # what an earlier backward sent is still in param.grad, and goes again
         if not self._sync:
-            self._discard()
             return
         if not self._in_backward:
             self._begin()
-            self._in_backward = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish)  # for backward's end
         self._ready.add(param)
-        while self._next >= 0:  # messages match by order, so a full bucket waits for its turn
-            while self._missing and self._missing[-1].param in self._ready:
-                self._missing.pop()
-            if self._missing:
-                break
-            self._launch()
+        # Messages match by order, so a full bucket waits for its turn.
+        while self._unsent and all(p.param in self._ready for p in self._buckets[self._unsent - 1].parts):
+            self._send()
+
+    def _begin(self) -> None:
+        self._in_backward = True
+        self._unsent = len(self._buckets)
+        self._ready = set()
 
     def _finish(self) -> None:
         """Send the buckets that backward left incomplete."""
-        while self._next >= 0:
-            self._launch()
+        while self._unsent:
+            self._send()
         self._in_backward = False
 
     @torch.no_grad()
-    def _launch(self) -> None:
-        assert self._sent is not None
-        index, bucket = self._next, self._buckets[self._next]
-        self._next -= 1
-        self._missing = list(self._buckets[self._next].parts)
+    def _send(self) -> None:
+        """Start the next bucket's reduce-scatter."""
         self._collect(keep=BUCKETS_IN_FLIGHT - 1)
+        self._unsent -= 1
+        rows = self._pack(self._buckets[self._unsent])
+        if self._use_sends and self._peers:
+            terms = [torch.empty_like(rows[0]) for _ in self._peers]
+            works = self._exchange(receive=terms, send=[rows[peer] for peer in self._peers])
+            terms.append(rows[self.rank])
+        else:
+            terms = [torch.empty_like(rows[0])]
+            works = [_reduce_scatter(terms[0], rows.view(-1), group=self.group, async_op=True)]
+        self._reducing.append(_Reduction(self._unsent, works, terms))
+        self.bytes_sent += rows[0].nbytes * len(self._peers)
+
+    def _pack(self, bucket: Bucket) -> Tensor:
+        """The bucket's gradients, laid out like its weights, with zeros where there is none."""
         pieces, end = [], 0
         for param, source, target in bucket.parts:
-            self._sent.setdefault(param, _stamp(param.grad))
-            if param.grad is not None:
-                if target.start > end:  # padding, or parameters without a gradient
-                    pieces.append(param.new_zeros(target.start - end))
-                pieces.append(_flat(param.grad, param)[source])
-                end = target.stop
-                if self.free_gradients and source.start == 0:  # its last part to leave
-                    param.grad = None
+            if param.grad is None or param in self._sent:
+                continue
+            if target.start > end:
+                pieces.append(param.new_zeros(target.start - end))
+            pieces.append(_flat(param.grad, param)[source])
+            end = target.stop
+            if source.start == 0:  # its last part to leave
+                self._note_sent(param)
         if end < bucket.weights.numel():
             pieces.append(bucket.weights.new_zeros(bucket.weights.numel() - end))
-        rows = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view_as(bucket.weights)
-        total = torch.empty_like(rows[0])
-        if self._use_sends and self.world_size > 1:
-            others = [torch.empty_like(total) for _ in range(self.world_size - 2)]
-            works = self._exchange([total, *others], [rows[peer] for peer in self._peers()])
-            others.append(rows[self.rank])
-        else:
-            name = "reduce_scatter_single"  # its name since torch 2.14
-            scatter = getattr(dist, name, None) or dist.reduce_scatter_tensor
-            works, others = [scatter(total, rows.view(-1), group=self.group, async_op=True)], []
-        self._reducing.append((index, works, total, others))
-        self.bytes_sent += total.nbytes * (self.world_size - 1)
-
-    def _peers(self) -> list[int]:
-        return [(self.rank + shift) % self.world_size for shift in range(1, self.world_size)]
-
-    def _exchange(self, receive: list[Tensor], send: list[Tensor]) -> list[Any]:
-        peers = self._peers()
-        return [
-            *(dist.irecv(t, group=self.group, group_src=p) for t, p in zip(receive, peers, strict=True)),
-            *(dist.isend(t, group=self.group, group_dst=p) for t, p in zip(send, peers, strict=True)),
-        ]
-
-    def _await(self, works: list[Any]) -> None:
-        with self.timer("wait"):
-            for work in works:
-                work.wait()
+        flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        return flat.view_as(bucket.weights)
 
     def _collect(self, keep: int = 0) -> None:
-        """Average the slices of the oldest buckets in flight, until `keep` are left."""
+        """Average our rows of the oldest buckets in flight, until `keep` are left."""
         while len(self._reducing) > keep:
-            index, works, total, others = self._reducing.popleft()
+            index, works, (total, *others) = self._reducing.popleft()
             self._await(works)
+            wide = torch.promote_types(total.dtype, torch.float32)
+            if self.master_weights:
+                total = total.to(wide)
             for other in others:
                 total += other
-            self._reduced[index] = total.div_(self.world_size)
-            wide = torch.promote_types(total.dtype, torch.float32)  # it still holds the loss scale
-            self._norms.append(torch.linalg.vector_norm(total, dtype=wide))  # while it is in cache
+            total /= self.world_size
+            if index in self._means:  # a reentrant checkpoint's own backward sent other gradients
+                total += self._means[index]
+            self._means[index] = total
+            self._norms[index] = torch.linalg.vector_norm(total, dtype=wide)  # while it is in cache
 
-    def _discard(self) -> None:
-        """Forget what was sent. What is still in `param.grad` can be sent again."""
-        self._collect()
-        self._reduced, self._norms, self._sent, self._in_backward = {}, [], None, False
-
-    # Phase 2: the ranks agree on overflow and the norm, and each steps its own slices.
+    # Then the ranks agree on the norm, each steps its own rows, and those go back to everyone.
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         self.wait()
-        if self._sent is None:  # this rank's backward reached none of our parameters
+        if not self._reducing and not self._means:  # no backward reached our parameters
             self._begin()
             self._finish()
         self._collect()
         self._refuse_misuse()
-        reduced, norms, sent = self._reduced, self._norms, self._sent or {}
-        self._discard()
-
-        square = (torch.stack(norms).double() / self.loss_scale).square().sum()
-        used = torch.tensor([float(sent.get(param) is not None) for param in self._params])
-        facts = torch.cat([square.view(1), used.to(square.device, non_blocking=True)])
-        self._await([dist.all_reduce(facts, group=self.group, async_op=True)])
-        squares, *users = facts.tolist()
-        norm, self.step_skipped = math.sqrt(squares), not math.isfinite(squares)
+        norm, used = self._agree()
+        self.step_skipped = not math.isfinite(norm)
         self.grad_norm = None if self.max_grad_norm is None else norm
-        if self.step_skipped:
-            return loss
-        clip = 1.0 if self.max_grad_norm is None else min(1.0, self.max_grad_norm / (norm + 1e-6))
-        if (factor := clip / self.loss_scale) != 1:
-            for total in reduced.values():
-                total *= factor
-
-        unused = {param for param, count in zip(self._params, users, strict=True) if not count}
-        for index, bucket in enumerate(self._buckets):
-            for part, view in bucket.owned:
-                view.grad = None if part.param in unused else reduced[index][part.target]
-        for settings, shard in zip(self.param_groups, self.inner.param_groups, strict=True):
-            shard.update(_settings(settings))
-        self.inner.step()
-        self._share_weights()
-        self.inner.zero_grad()
-        torch.autograd.graph.increment_version(self._params)
-        if not self._overlap:
-            self.wait()
+        if not self.step_skipped:
+            clip = 1.0 if self.max_grad_norm is None else min(1.0, self.max_grad_norm / (norm + 1e-6))
+            self._update(used, scale=clip / self.loss_scale)
+            self._share_weights()
+        self._forget()
+        if self.free_gradients:
+            super().zero_grad()
+        self._watcher.wait_for_unwatched()
         return loss
 
-    def _refuse_misuse(self) -> None:
-        assert self._sent is not None
-        if hasattr(self, "found_inf"):
-            raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
-        if not self.free_gradients and any(_stamp(p.grad) != stamp for p, stamp in self._sent.items()):
-            raise RuntimeError(
-                "gradients changed after they were sent: clip with max_grad_norm=, unscale with "
-                "optimizer.loss_scale, not GradScaler, and checkpoint with use_reentrant=False"
-            )
-        known = set(self._params)
-        if self._addresses != [param.data_ptr() for param in self._params] or any(
-            param.requires_grad and param not in known for param in self._all_params()
-        ):
-            raise RuntimeError("parameters were moved or unfrozen: build a new ShardedOptimizer")
+    def _agree(self) -> tuple[float, set[Tensor]]:
+        """The whole gradient's norm, and the parameters that any rank used, in one message."""
+        square = (torch.stack(list(self._norms.values())).double() / self.loss_scale).square().sum()
+        digest = self._digest()
+        counts = torch.tensor([digest, digest**2] + [param in self._sent for param in self._params])
+        facts = torch.cat([square.view(1), counts.to(square, non_blocking=True)])
+        self._await([dist.all_reduce(facts, group=self.group, async_op=True)])
+        squares, digests, digest_squares, *users = facts.tolist()
+        if digests**2 != self.world_size * digest_squares:  # the digests have a variance
+            raise RuntimeError(DRIFTED)
+        return math.sqrt(squares), {param for param, count in zip(self._params, users, strict=True) if count}
 
-    # Phase 3: the updated slices go back to everyone, first layers first.
+    def _update(self, used: set[Tensor], scale: float) -> None:
+        self._take_in_edits()
+        for index, bucket in enumerate(self._buckets):
+            mean = self._means[index]
+            if scale != 1:
+                mean *= scale
+            for part, view in bucket.owned:
+                view.grad = mean[part.target] if part.param in used else None
+        self._pass_on_settings()
+        self.inner.step()
+        self.inner.zero_grad()
 
     def _share_weights(self) -> None:
-        for rows, _, _ in self._buckets:
-            mine, peers = rows[self.rank], self._peers()
+        """Start each bucket's all-gather, first layers first."""
+        for bucket in self._buckets:
+            rows, mine = bucket.weights, bucket.weights[self.rank]
+            if bucket.master is not None:
+                mine.copy_(bucket.master)
             if self._use_sends:
-                works = self._exchange([rows[peer] for peer in peers], [mine] * len(peers))
+                receive = [rows[peer] for peer in self._peers]
+                works = self._exchange(receive, send=[mine] * len(self._peers))
             else:
-                gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-                works = [gather(rows.view(-1), mine, group=self.group, async_op=True)]
+                works = [_all_gather(rows.view(-1), mine, group=self.group, async_op=True)]
             self._arriving.append(works)
-            self.bytes_sent += mine.nbytes * len(peers)
+            self.bytes_sent += mine.nbytes * len(self._peers)
+        torch.autograd.graph.increment_version(self._params)
 
     def wait(self, param: Tensor | None = None) -> None:
         """Return once all weights are current, or those of `param`."""
@@ -352,115 +352,12 @@ class ShardedOptimizer(Optimizer):
         while len(self._arriving) > keep:
             self._await(self._arriving.popleft())
 
-    def overlap_forward(self, model: nn.Module) -> None:
-        """Let `step()` return early, and the weights arrive during the next `model(...)`.
-
-        Call `wait()` before you use the weights in any way but that or `model.state_dict()`,
-        and before the program ends.
-        """
-        self._overlap, owner = True, weakref.ref(self)
-        modes: list[_AwaitWeights] = []
-
-        def enter(*_: Any) -> None:
-            if (optimizer := owner()) is not None and optimizer._arriving:
-                modes.append(_AwaitWeights(optimizer).__enter__())
-
-        def leave(*_: Any) -> None:
-            while modes:
-                modes.pop().__exit__(None, None, None)
-            if (optimizer := owner()) is not None:
-                optimizer.wait()
-
-        self._hooks += [
-            model.register_forward_pre_hook(enter, prepend=True),
-            model.register_forward_hook(leave, always_call=True),
-            model.register_state_dict_pre_hook(leave),
-            model.register_load_state_dict_pre_hook(leave),
-        ]
-
-    # The rest of an optimizer's interface.
-
-    def state_dict(self) -> dict[str, Any]:
-        """All ranks call this. Rank 0 gets the plain optimizer's dict, on the CPU; others {}."""
-        self.wait()
-        _meet(self.group, "state_dict")
-        whole: dict[Tensor, dict[str, Any]] = {}
-        params = self._all_params()
-        number = {param: i for i, param in enumerate(params)}
-        for bucket in self._buckets:  # a bucket at a time, so that no device holds the whole
-            mine = [
-                (number[part.param], part.source, key, value.cpu() if torch.is_tensor(value) else value)
-                for part, view in bucket.owned
-                for key, value in self.inner.state.get(view, {}).items()
-            ]
-            everyone: list[Any] = [[]] * self.world_size
-            dist.gather_object(mine, None if self.rank else everyone, group=self.group, group_dst=0)
-            for i, source, key, value in (entry for entries in everyone for entry in entries):
-                state = whole.setdefault(params[i], {})
-                if torch.is_tensor(value) and value.dim():
-                    if key not in state:
-                        state[key] = torch.empty_like(params[i], device="cpu", dtype=value.dtype)
-                    _flat(state[key], params[i])[source] = value
-                else:
-                    state[key] = value
-        if self.rank:
-            return {}
-        packed = super().state_dict
-        self.state = whole  # type: ignore[assignment]
-        try:
-            return packed()
-        finally:
-            self.state = self.inner.state
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """All ranks call this, and take rank 0's dict: the plain optimizer's, of any world size."""
-        self.wait()
-        _meet(self.group, "load_state_dict")
-
-        def from_rank_0(make: Callable[[], Any]) -> Any:
-            box = [None if self.rank else make()]
-            dist.broadcast_object_list(box, group=self.group, group_src=0)
-            return box[0]
-
-        def piece(param: Tensor, source: slice) -> dict[str, Any]:
-            return {
-                key: _flat(value, param)[source].to("cpu", copy=True)
-                if torch.is_tensor(value) and key not in SCALAR_STATE and value.shape == param.shape
-                else value
-                for key, value in state_dict["state"].get(number[param], {}).items()
-            }
-
-        groups = from_rank_0(lambda: state_dict["param_groups"])
-        super().load_state_dict({"state": {}, "param_groups": groups})
-        number = dict(zip(self._all_params(), (i for g in groups for i in g["params"]), strict=True))
-        local: dict[Tensor, dict[str, Any]] = {}
-        for _, parts, owned in self._buckets:
-            pieces = from_rank_0(lambda: [piece(param, source) for param, source, _ in parts])  # noqa: B023
-            found = {
-                part.param: (part.source.start, state) for part, state in zip(parts, pieces, strict=True)
-            }
-            for part, view in owned:
-                start, state = found[part.param]
-                mine = slice(part.source.start - start, part.source.stop - start)
-                local[view] = {
-                    key: (value[mine] if value.dim() else value).clone() if torch.is_tensor(value) else value
-                    for key, value in state.items()
-                }
-        for settings, shard in zip(self.param_groups, self.inner.param_groups, strict=True):
-            shard.update(_settings(settings))
-        views = [view for shard in self.inner.param_groups for view in shard["params"]]
-        states = {i: local[view] for i, view in enumerate(views) if local[view]}
-        self.inner.load_state_dict(self.inner.state_dict() | {"state": states})
-        self.state = self.inner.state
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "inner"):
-            raise RuntimeError("the shards are fixed: build a new ShardedOptimizer with all groups")
-        super().add_param_group(param_group)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._discard()
-        super().zero_grad(set_to_none)
+    def _forget(self) -> None:
+        """Drop what was sent."""
+        while self._reducing:
+            self._await(self._reducing.popleft().works)
+        self._means, self._norms, self._sent = {}, {}, {}
+        self._in_backward = False
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -471,6 +368,229 @@ class ShardedOptimizer(Optimizer):
         finally:
             self._sync = before
 
+    # Fast paths.
+
+    def _exchange(self, receive: list[Tensor], send: list[Tensor]) -> list[dist.Work]:
+        """Start to swap one tensor with each peer."""
+        works = []
+        for tensor, peer in zip(receive, self._peers, strict=True):
+            works.append(dist.irecv(tensor, group=self.group, group_src=peer))
+        for tensor, peer in zip(send, self._peers, strict=True):
+            works.append(dist.isend(tensor, group=self.group, group_dst=peer))
+        return [work for work in works if work is not None]
+
+    def overlap_forward(self, model: nn.Module) -> None:
+        """Let `step()` return early, and the weights arrive during the next `model(...)`.
+
+        Call `wait()` before you use the weights in any way but that or `model.state_dict()`,
+        as for a moving average, and before the program ends.
+        """
+        watcher = self._watcher
+        for module in model.modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                watcher.scripted.update(module.parameters())
+        self._hooks += [
+            model.register_forward_pre_hook(watcher.enter, prepend=True),
+            model.register_forward_hook(watcher.leave, always_call=True),
+            model.register_state_dict_pre_hook(watcher.wait),
+            model.register_load_state_dict_pre_hook(watcher.wait),
+        ]
+
+    # Guards.
+
+    def _await(self, works: list[dist.Work]) -> None:
+        try:
+            with self.timer("wait"):
+                for work in works:
+                    work.wait()
+        except RuntimeError as error:
+            raise type(error)(f"{NO_ANSWER}\n{error}") from None
+
+    def _refuse_unsuitable(self, optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> None:
+        devices = sorted({str(param.device) for param in self._params})
+        if len(devices) != 1:
+            raise ValueError(f"give ShardedOptimizer trainable parameters on one device, not {devices}")
+        for settings in self.param_groups:
+            _require_element_wise(optimizer_class, options, settings, self._params[0].device)
+
+    def _refuse_gradient(self, param: Tensor) -> None:
+        if self._first_backward and self._peers:
+            _refuse_wrapper(self._params)
+        self._first_backward = False
+        if self._in_backward and param in self._ready and self._last_bucket.get(param, -1) >= self._unsent:
+            raise RuntimeError("a gradient grew after it was sent: pass use_reentrant=False")
+        if self.free_gradients and self._sent and (param in self._sent or not self._sync):
+            raise RuntimeError(
+                "the last gradients were sent and freed: accumulate under no_sync(), drop them with "
+                "optimizer.zero_grad(), and checkpoint with use_reentrant=False"
+            )
+
+    def _note_sent(self, param: Tensor) -> None:
+        """Small gradients are never freed, so that stock clipping leaves a trace and is refused."""
+        if self.free_gradients and param.dim() > 1 and param is not self._smallest:
+            param.grad = None
+        self._sent[param] = _stamp(param.grad)
+
+    def _refuse_misuse(self) -> None:
+        if hasattr(self, "found_inf"):
+            raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
+        if any(_stamp(param.grad) != self._sent.get(param) for param in self._params if param.numel()):
+            raise RuntimeError(
+                "gradients changed after they were sent: clip with max_grad_norm=, unscale with "
+                "optimizer.loss_scale, not GradScaler, and checkpoint with use_reentrant=False"
+            )
+        if any(param.requires_grad and param not in self._homes for param in self._all_params()):
+            raise RuntimeError("parameters were unfrozen: build a new ShardedOptimizer")
+
+    def _digest(self) -> int:
+        """Of the numbers that the ranks must share. Each steps other rows, so none would notice."""
+        values = [self.loss_scale, self.max_grad_norm]
+        for settings in self.param_groups:
+            for value in _settings(settings).values():
+                values += value if isinstance(value, tuple | list) else [value]
+        numbers = [value for value in values if isinstance(value, float) or type(value) is int]
+        text = " ".join(f"{number:.6g}" for number in numbers)
+        return zlib.crc32(text.encode()) % 2**16  # small enough for exact sums of squares
+
+    def _take_in_edits(self) -> None:
+        """Follow what others did to the weights since the last step, such as loading them."""
+        for param, home in self._homes.items():
+            _bring_home(param, home)
+        for bucket in self._buckets:
+            if (master := bucket.master) is not None:
+                mine = bucket.weights[self.rank]
+                torch.where(master.to(mine.dtype) == mine, master, mine, out=master)
+
+    # Setting up.
+
+    def _all_params(self) -> list[Tensor]:
+        return [param for settings in self.param_groups for param in settings["params"]]
+
+    @torch.no_grad()
+    def _make_buckets(self) -> list[Bucket]:
+        """Move the weights into a buffer for each dtype, and cut those into buckets."""
+        # Biases and norms go with the first layer, so that a parameter group of their own cannot
+        # hold up the rest. Nothing hides the first layers' buckets, so those are small.
+        ordered = sorted(self._params, key=lambda param: param.dim() > 1)
+        most = BUCKET_BYTES["cpu" if ordered[0].is_cpu else "cuda"]
+        buckets: list[Bucket] = []
+        for dtype in dict.fromkeys(param.dtype for param in ordered):
+            align = max(1, ALIGNMENT // dtype.itemsize)
+            unit = align * self.world_size
+            offsets, size = {}, 0
+            for param in (param for param in ordered if param.dtype == dtype):
+                offsets[param] = size
+                size += _round_up(param.numel(), align)
+            flat = ordered[0].new_empty(_round_up(size, unit), dtype=dtype)
+            flat[size:] = 0
+            for param, offset in offsets.items():  # one at a time, so that the model is never held twice
+                flat[offset + param.numel() : offset + _round_up(param.numel(), align)] = 0
+                self._homes[param] = _home(flat, offset, param)
+                _bring_home(param, self._homes[param])
+            start = 0
+            while start < len(flat):
+                length = min(most, FIRST_BUCKET_BYTES * 2 ** len(buckets)) / dtype.itemsize
+                rows = flat[start : start + _round_up(length, unit)].view(self.world_size, -1)
+                buckets.append(self._make_bucket(rows, start, offsets))
+                start += rows.numel()
+        return buckets
+
+    def _make_bucket(self, rows: Tensor, start: int, offsets: dict[Tensor, int]) -> Bucket:
+        stepped, master = rows[self.rank], None
+        if self.master_weights and rows.dtype in (torch.bfloat16, torch.float16):
+            stepped = master = stepped.float()
+        own_start = start + self.rank * len(stepped)
+        owned = [(part, stepped[part.target]) for part in _parts(offsets, own_start, len(stepped))]
+        return Bucket(rows, _parts(offsets, start, rows.numel()), owned, master)
+
+    def _make_inner(self, optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> Optimizer:
+        """It gets a view for each part, which keeps a parameter's group, step count and "no gradient"."""
+        views: dict[Tensor, list[Tensor]] = {param: [] for param in self._all_params()}
+        for bucket in self._buckets:
+            for part, view in bucket.owned:
+                views[part.param].append(view)
+        shards = [
+            _settings(settings) | {"params": [view for param in settings["params"] for view in views[param]]}
+            for settings in self.param_groups
+        ]
+        inner = optimizer_class(shards, **options)
+        for settings, shard in zip(self.param_groups, inner.param_groups, strict=True):
+            settings.update(_settings(shard))
+        return inner
+
+    def _pass_on_settings(self) -> None:
+        for settings, shard in zip(self.param_groups, self.inner.param_groups, strict=True):
+            shard.update(_settings(settings))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "inner"):
+            raise RuntimeError("the shards are fixed: build a new ShardedOptimizer with all groups")
+        super().add_param_group(param_group)
+
+    # Saving and loading. Both go a bucket at a time, so that no device holds the whole state.
+
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks call this. Rank 0 gets the plain optimizer's dict, on the CPU; others {}.
+
+        A parameter's master is one more entry of its state, called `master`.
+        """
+        self.wait()
+        _meet(self.group, "state_dict")
+        self._take_in_edits()
+        params = self._all_params()
+        numbers = {param: number for number, param in enumerate(params)}
+        whole: dict[int, dict[str, Any]] = {}
+        for bucket in self._buckets:
+            mine = []
+            for part, view in bucket.owned:
+                state = self.inner.state.get(view, {}) | ({} if bucket.master is None else {"master": view})
+                mine += [(numbers[part.param], part.source, key, _on_host(state[key])) for key in state]
+            everyone: list[Any] = [[]] * self.world_size
+            dist.gather_object(mine, None if self.rank else everyone, group=self.group, group_dst=0)
+            for number, source, key, value in (entry for entries in everyone for entry in entries):
+                state = whole.setdefault(number, {})
+                if torch.is_tensor(value) and value.dim():
+                    if key not in state:
+                        state[key] = torch.empty_like(params[number], device="cpu", dtype=value.dtype)
+                    _flat(state[key], params[number])[source] = value
+                else:
+                    state[key] = value
+        if self.rank:
+            return {}
+        self.state = {params[number]: state for number, state in whole.items()}  # type: ignore[assignment]
+        try:
+            return super().state_dict()
+        finally:
+            self.state = self.inner.state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """All ranks call this, and take rank 0's dict: the plain optimizer's, of any world size."""
+        self.wait()
+        _meet(self.group, "load_state_dict")
+        groups = _from_rank_0(None if self.rank else state_dict["param_groups"], self.group)
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        self._pass_on_settings()
+        saved_numbers = [number for settings in groups for number in settings["params"]]
+        numbers = dict(zip(self._all_params(), saved_numbers, strict=True))
+        states: dict[Tensor, dict[str, Any]] = {}
+        for bucket in self._buckets:
+            pieces = []
+            for param, source, _ in bucket.parts if self.rank == 0 else []:
+                pieces.append(_cut(state_dict["state"].get(numbers[param], {}), param, source))
+            pieces = _from_rank_0(pieces, self.group)
+            found = {part.param: (part, piece) for part, piece in zip(bucket.parts, pieces, strict=True)}
+            for part, view in bucket.owned:
+                outer, piece = found[part.param]
+                start = part.source.start - outer.source.start
+                states[view] = {key: _narrow(value, start, len(view)) for key, value in piece.items()}
+                master = states[view].pop("master", None)
+                if master is not None and bucket.master is not None:
+                    view.copy_(master)
+        views = [view for shard in self.inner.param_groups for view in shard["params"]]
+        own = {number: states[view] for number, view in enumerate(views) if states[view]}
+        self.inner.load_state_dict(self.inner.state_dict() | {"state": own})
+        self.state = self.inner.state
+
     def sync_buffers(self, model: nn.Module) -> None:
         """Average the model's BatchNorm statistics. Every rank calls this."""
         for name, buffer in model.named_buffers():
@@ -479,34 +599,115 @@ class ShardedOptimizer(Optimizer):
 
     def close(self) -> None:
         """Complete what is in flight, and remove the hooks."""
-        self._discard()
+        self._forget()
         self.wait()
-        self._overlap = False
         for hook in self._hooks:
             hook.remove()
 
 
-class _AwaitWeights(torch.overrides.TorchFunctionMode):
-    """Holds each operation until its weights are in. Module hooks would miss functional uses."""
+# ------------------------------ Weights that arrive in forward -------------------------------
 
-    def __init__(self, optimizer: ShardedOptimizer) -> None:
-        self.optimizer = optimizer
+
+class _Watcher(torch.overrides.TorchFunctionMode):
+    """Holds each operation of a forward until its weights are in.
+
+    It cannot see into TorchScript, compiled code or an extension. So it must earn trust: a step
+    leaves in flight only those weights that it saw the forwards before that step use.
+    """
+
+    def __init__(self, optimizer: ShardedOptimizer | None = None) -> None:
+        self.owner = weakref.ref(optimizer) if optimizer else lambda: None
+        self.seen: set[Tensor] = set()
+        self.scripted: set[Tensor] = set()  # never trusted, even if Python code shares them
+        self.depth = 0
+        self.compiled = False
+
+        @torch.compiler.assume_constant_result  # so it runs while a graph is traced, before the graph does
+        def stand_aside() -> None:
+            self.compiled = True
+            self.wait()
+
+        self.stand_aside = stand_aside
+
+    def enter(self, model: nn.Module, _: Any) -> None:
+        if torch.compiler.is_compiling():
+            self.stand_aside()
+        elif self.owner() is not None and not self.compiled:
+            self.depth += 1
+            self.__enter__()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for argument in (*args, *(kwargs or {}).values()):
-            for value in argument if isinstance(argument, list | tuple) else (argument,):
-                if isinstance(value, Tensor) and value in self.optimizer._last_bucket:
-                    self.optimizer.wait(value)
+        if torch.compiler.is_compiling():
+            self.stand_aside()
+        elif (optimizer := self.owner()) is not None:
+            for argument in (*args, *(kwargs or {}).values()):
+                for value in argument if isinstance(argument, list | tuple) else (argument,):
+                    if isinstance(value, Tensor) and value in optimizer._last_bucket:
+                        self.seen.add(value)
+                        optimizer.wait(value)
         return func(*args, **(kwargs or {}))
 
+    def leave(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self.depth:
+            self.depth -= 1
+            self.__exit__(None, None, None)
+            self.wait()
 
-def _settings(param_group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in param_group.items() if key not in ("params", "param_names")}
+    def wait_for_unwatched(self) -> None:
+        optimizer = self.owner()
+        assert optimizer is not None
+        for param in optimizer._last_bucket:
+            if self.compiled or param in self.scripted or param not in self.seen:
+                optimizer.wait(param)
+        if not self.seen:
+            optimizer.wait()
+        self.seen = set()
+
+    def wait(self, *_: Any) -> None:
+        if (optimizer := self.owner()) is not None:
+            optimizer.wait()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copied or pickled model gets a watcher that does nothing."""
+        self.wait()
+        return _Watcher, ()
 
 
-def _shaped(flat: Tensor, param: Tensor) -> Tensor:
-    """A view of the start of `flat` with the parameter's shape and memory order."""
-    return flat.as_strided(param.shape, torch.empty_like(param, device="meta").stride())
+# -------------------------------------- The flat buffer --------------------------------------
+
+# torch 2.14 renamed these two.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+def _round_up(size: float, unit: int) -> int:
+    return math.ceil(size / unit) * unit
+
+
+def _parts(offsets: dict[Tensor, int], start: int, length: int) -> list[Part]:
+    """What a span of the flat buffer holds."""
+    parts = []
+    for param, offset in offsets.items():
+        low = max(start, offset)
+        high = min(start + length, offset + param.numel())
+        if low < high:
+            parts.append(Part(param, slice(low - offset, high - offset), slice(low - start, high - start)))
+    return parts
+
+
+def _home(flat: Tensor, start: int, param: Tensor) -> Tensor:
+    """A place for the parameter in `flat`. It is a storage of its own, so that it is saved alone."""
+    offset = start * flat.element_size()
+    storage = flat.untyped_storage()[offset : offset + param.nbytes]
+    return flat.new_empty(0).set_(storage, 0, param.shape, torch.empty_like(param, device="meta").stride())
+
+
+def _bring_home(param: Tensor, home: Tensor) -> None:
+    """Assigning to `param.data` moves a weight away, and so does an RNN's `flatten_parameters()`."""
+    if param.data_ptr() != home.data_ptr():
+        if (param.shape, param.dtype, param.device) != (home.shape, home.dtype, home.device):
+            raise RuntimeError("parameters were moved, cast or resized: build a new optimizer")
+        param.data = home.copy_(param.detach())
 
 
 def _flat(tensor: Tensor, param: Tensor) -> Tensor:
@@ -518,21 +719,64 @@ def _flat(tensor: Tensor, param: Tensor) -> Tensor:
     return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
 
 
-def _stamp(grad: Tensor | None) -> tuple[int, int] | None:
-    return None if grad is None else (id(grad), grad._version)
+def _settings(param_group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in param_group.items() if key not in ("params", "param_names")}
+
+
+def _on_host(value: Any) -> Any:
+    return value.to("cpu", copy=True) if torch.is_tensor(value) else value
+
+
+def _cut(state: dict[str, Any], param: Tensor, source: slice) -> dict[str, Any]:
+    """A parameter's saved state, for a run of its elements."""
+    piece = dict(state)
+    for key, value in state.items():
+        if torch.is_tensor(value) and key not in SCALAR_STATE and value.shape == param.shape:
+            piece[key] = _flat(value, param)[source]
+    return {key: _on_host(value) for key, value in piece.items()}
+
+
+def _narrow(value: Any, start: int, length: int) -> Any:
+    return _on_host(value[start : start + length] if torch.is_tensor(value) and value.dim() else value)
+
+
+# ------------------------------------------ Guards -------------------------------------------
+
+NO_ANSWER = (
+    "Another rank did not answer. It may have failed, run out of batches, or run another number of "
+    "backwards, as when reentrant checkpoints skip layers: pass use_reentrant=False."
+)
+DRIFTED = (
+    "the ranks' settings have drifted apart: give every rank the same rate (schedule it by an "
+    "all-reduced loss), loss_scale and max_grad_norm"
+)
+
+
+class _Stamp(NamedTuple):
+    """It changes when a tensor is replaced or edited."""
+
+    identity: int
+    version: int
+
+
+def _stamp(grad: Tensor | None) -> _Stamp | None:
+    return None if grad is None else _Stamp(id(grad), grad._version)
 
 
 def _require_element_wise(
-    optimizer_class: Any, options: dict[str, Any], settings: dict[str, Any], device: torch.device
+    optimizer_class: Callable[..., Optimizer],
+    options: dict[str, Any],
+    settings: dict[str, Any],
+    device: torch.device,
 ) -> None:
     """Refuse an optimizer that steps a matrix differently from its flat pieces."""
     optimizer_class([torch.zeros(1, 1, device=device)], **options)  # bad options raise as usual
     start = torch.linspace(-1, 2, 24, device=device)
-    whole, pieces = [start.view(4, 6).clone()], [piece.clone() for piece in start.split([8, 16])]
+    whole = [start.view(4, 6).clone()]
+    pieces = [piece.clone() for piece in start.split([8, 16])]
     try:
         for tensors in whole, pieces:
-            trial = [_settings(settings) | {"params": tensors, "lr": 0.1}]
-            optimizer = optimizer_class(trial, **options)
+            optimizer = optimizer_class([_settings(settings) | {"params": tensors, "lr": 0.1}], **options)
             for _ in range(3):
                 for tensor in tensors:
                     tensor.grad = (5 * tensor).cos()
@@ -545,10 +789,41 @@ def _require_element_wise(
         raise ValueError(f"{name} cannot step flat slices of tensors: use AllReduceOptimizer")
 
 
+def _refuse_wrapper(params: list[Tensor]) -> None:
+    """Trainers wrap the model unasked, and a parameter does not know its module, so we search."""
+    ours = set(params)
+    for found in gc.get_objects():
+        if issubclass(type(found), nn.parallel.DistributedDataParallel) and ours & set(found.parameters()):
+            raise RuntimeError(
+                "the model is wrapped in DistributedDataParallel, and this optimizer averages the "
+                "gradients itself: use the model unwrapped, or give the trainer a stock optimizer"
+            )
+
+
+@torch.no_grad()
+def _start_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
+    for param in dict.fromkeys(params):
+        value = param.contiguous()
+        dist.broadcast(value, group=group, group_src=0)
+        param.copy_(value)
+    if buffers:  # as objects, since a backend sends only some dtypes and layouts
+        values = [buffer.cpu() for buffer in buffers]
+        dist.broadcast_object_list(values, group=group, group_src=0)
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(value)
+
+
+def _from_rank_0(value: Any, group: dist.ProcessGroup | None) -> Any:
+    box = [value]
+    dist.broadcast_object_list(box, group=group, group_src=0)
+    return box[0]
+
+
 def _meet(group: dist.ProcessGroup | None, call: str) -> None:
     """A barrier that gives up soon, and leaves the group usable when it does."""
     store = (dist.group.WORLD if group is None else group).get_group_store()  # type: ignore[union-attr]
-    size, deadline = dist.get_world_size(group), time.monotonic() + PATIENCE
+    size = dist.get_world_size(group)
+    deadline = time.monotonic() + PATIENCE
     goal = math.ceil(store.add("arrivals", 1) / size) * size
     while store.add("arrivals", 0) < goal:
         if time.monotonic() > deadline:
@@ -582,6 +857,7 @@ def main(argv: list[str] | None = None) -> None:
         optimizer = ShardedOptimizer(
             job.param_groups(model),
             job.optimizer_class,
+            model=model,
             max_grad_norm=args.clip_grad,
             free_gradients=True,
             **job.optimizer_options,
