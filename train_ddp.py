@@ -128,7 +128,7 @@ class AllReduceOptimizer(Optimizer):
         self.inner.state = self.state
         if model is not None:
             known = set(self._params)
-            others = [param for param in model.parameters() if param not in known]
+            others: list[Tensor] = [param for param in model.parameters() if param not in known]
             _start_from_rank_0(others, list(model.buffers()), group)
 
     # One step, in running order.
@@ -392,9 +392,9 @@ def _fingerprint(params: list[Tensor], device: torch.device) -> Tensor:
 
 def _refuse_wrapper(params: list[Tensor]) -> None:
     """Trainers wrap the model unasked, and a parameter does not know its module, so we search."""
-    ours = set(params)
-    for found in gc.get_objects():
-        if issubclass(type(found), nn.parallel.DistributedDataParallel) and ours & set(found.parameters()):
+    wrapper = nn.parallel.DistributedDataParallel
+    for found in gc.get_referrers(wrapper, *wrapper.__subclasses__()):
+        if isinstance(found, wrapper) and set(params) & set(found.parameters()):
             raise RuntimeError(
                 "the model is wrapped in DistributedDataParallel, and this optimizer averages the "
                 "gradients itself: use the model unwrapped, or give the trainer a stock optimizer"

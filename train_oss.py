@@ -127,7 +127,7 @@ class ShardedOptimizer(Optimizer):
     - Buckets. The buffer is cut into buckets, and each of those into shards. A hook sends a
       bucket once backward has filled it, so the reduce-scatter hides behind backward.
     - `overlap_forward(model)` hides the all-gather behind the next forward.
-    - `free_gradients` drops each matrix's gradient once it is sent, so a rank keeps 1/W of them.
+    - `free_gradients` drops each gradient once it is sent, so a rank keeps 1/W of them.
     - `master_weights` steps float32 copies of half-precision shards, so small steps add up.
     - Any element-wise rule. `optimizer_class` steps, and gets the keywords not named here.
 
@@ -186,7 +186,7 @@ class ShardedOptimizer(Optimizer):
         self._first_backward = True
         self._in_backward = False
         self._unsent = 0  # buckets that this backward has still to send; the last goes first
-        self._ready: set[Tensor] = set()  # parameters whose gradient this backward has completed
+        self._ready: set[Tensor] = set()  # parameters whose gradient backward has completed
         self._sent: dict[Tensor, _Stamp | None] = {}  # those whose gradient has left, and what stayed
         self._reducing: deque[_Reduction] = deque()
         self._means: dict[int, Tensor] = {}  # our row of the mean gradient, by bucket
@@ -209,9 +209,9 @@ class ShardedOptimizer(Optimizer):
 
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
-        self._refuse_gradient(param)
         if not self._in_backward and not self.free_gradients:
             self._forget()  # what an earlier backward sent is still in param.grad, and goes again
+        self._refuse_gradient(param)
         if not self._sync:
             return
         if not self._in_backward:
@@ -225,7 +225,6 @@ class ShardedOptimizer(Optimizer):
     def _begin(self) -> None:
         self._in_backward = True
         self._unsent = len(self._buckets)
-        self._ready = set()
 
     def _finish(self) -> None:
         """Send the buckets that backward left incomplete."""
@@ -253,7 +252,7 @@ class ShardedOptimizer(Optimizer):
         """The bucket's gradients, laid out like its weights, with zeros where there is none."""
         pieces, end = [], 0
         for param, source, target in bucket.parts:
-            if param.grad is None or param in self._sent:
+            if param.grad is None:
                 continue
             if target.start > end:
                 pieces.append(param.new_zeros(target.start - end))
@@ -277,7 +276,7 @@ class ShardedOptimizer(Optimizer):
             for other in others:
                 total += other
             total /= self.world_size
-            if index in self._means:  # a reentrant checkpoint's own backward sent other gradients
+            if index in self._means:  # a reentrant checkpoint's own backward sent and freed some
                 total += self._means[index]
             self._means[index] = total
             self._norms[index] = torch.linalg.vector_norm(total, dtype=wide)  # while it is in cache
@@ -356,7 +355,8 @@ class ShardedOptimizer(Optimizer):
         """Drop what was sent."""
         while self._reducing:
             self._await(self._reducing.popleft().works)
-        self._means, self._norms, self._sent = {}, {}, {}
+        self._ready, self._sent = set(), {}
+        self._means, self._norms = {}, {}
         self._in_backward = False
 
     @contextmanager
@@ -417,18 +417,17 @@ class ShardedOptimizer(Optimizer):
         if self._first_backward and self._peers:
             _refuse_wrapper(self._params)
         self._first_backward = False
-        if self._in_backward and param in self._ready and self._last_bucket.get(param, -1) >= self._unsent:
-            raise RuntimeError("a gradient grew after it was sent: pass use_reentrant=False")
-        if self.free_gradients and self._sent and (param in self._sent or not self._sync):
+        leaving = self._in_backward and self._last_bucket.get(param, -1) >= self._unsent
+        if param in self._ready and (leaving or param in self._sent):
             raise RuntimeError(
-                "the last gradients were sent and freed: accumulate under no_sync(), drop them with "
+                "a gradient grew after it was sent: accumulate under no_sync(), drop gradients with "
                 "optimizer.zero_grad(), and checkpoint with use_reentrant=False"
             )
 
     def _note_sent(self, param: Tensor) -> None:
-        """Small gradients are never freed, so that stock clipping leaves a trace and is refused."""
-        if self.free_gradients and param.dim() > 1 and param is not self._smallest:
-            param.grad = None
+        if self.free_gradients:  # small ones leave zeros, so that stock clipping shows and is refused
+            small = param.dim() < 2 or param is self._smallest
+            param.grad = torch.zeros_like(param) if small else None
         self._sent[param] = _stamp(param.grad)
 
     def _refuse_misuse(self) -> None:
@@ -676,6 +675,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
 # -------------------------------------- The flat buffer --------------------------------------
 
 # torch 2.14 renamed these two.
+_reduce_scatter: Callable[..., dist.Work]
+_all_gather: Callable[..., dist.Work]
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
@@ -791,9 +792,9 @@ def _require_element_wise(
 
 def _refuse_wrapper(params: list[Tensor]) -> None:
     """Trainers wrap the model unasked, and a parameter does not know its module, so we search."""
-    ours = set(params)
-    for found in gc.get_objects():
-        if issubclass(type(found), nn.parallel.DistributedDataParallel) and ours & set(found.parameters()):
+    wrapper = nn.parallel.DistributedDataParallel
+    for found in gc.get_referrers(wrapper, *wrapper.__subclasses__()):
+        if isinstance(found, wrapper) and set(params) & set(found.parameters()):
             raise RuntimeError(
                 "the model is wrapped in DistributedDataParallel, and this optimizer averages the "
                 "gradients itself: use the model unwrapped, or give the trainer a stock optimizer"
