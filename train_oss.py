@@ -192,6 +192,7 @@ class ShardedOptimizer(Optimizer):
         self._means: dict[int, Tensor] = {}  # our row of the mean gradient, by bucket
         self._norms: dict[int, Tensor] = {}
         self._arriving: deque[list[dist.Work]] = deque()  # the last buckets' weights, still in flight
+        self._stepped: set[Tensor] = set()  # the others' masters are their weights, and are not saved
         self._watcher = _Watcher(self)
         owner = weakref.ref(self)
 
@@ -320,6 +321,7 @@ class ShardedOptimizer(Optimizer):
 
     def _update(self, used: set[Tensor], scale: float) -> None:
         self._take_in_edits()
+        self._stepped |= used
         for index, bucket in enumerate(self._buckets):
             mean = self._means[index]
             if scale != 1:
@@ -542,7 +544,9 @@ class ShardedOptimizer(Optimizer):
         for bucket in self._buckets:
             mine = []
             for part, view in bucket.owned:
-                state = self.inner.state.get(view, {}) | ({} if bucket.master is None else {"master": view})
+                state = dict(self.inner.state.get(view, {}))
+                if bucket.master is not None and part.param in self._stepped:
+                    state["master"] = view
                 mine += [(numbers[part.param], part.source, key, _on_host(state[key])) for key in state]
             everyone: list[Any] = [[]] * self.world_size
             dist.gather_object(mine, None if self.rank else everyone, group=self.group, group_dst=0)
@@ -578,6 +582,7 @@ class ShardedOptimizer(Optimizer):
                 pieces.append(_cut(state_dict["state"].get(numbers[param], {}), param, source))
             pieces = _from_rank_0(pieces, self.group)
             found = {part.param: (part, piece) for part, piece in zip(bucket.parts, pieces, strict=True)}
+            self._stepped |= {param for param, (_, piece) in found.items() if "master" in piece}
             for part, view in bucket.owned:
                 outer, piece = found[part.param]
                 start = part.source.start - outer.source.start
@@ -675,10 +680,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
 # -------------------------------------- The flat buffer --------------------------------------
 
 # torch 2.14 renamed these two.
-_reduce_scatter: Callable[..., dist.Work]
-_all_gather: Callable[..., dist.Work]
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter: Callable[..., Any] = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 def _round_up(size: float, unit: int) -> int:
@@ -842,7 +845,8 @@ def make_parser() -> Parser:
     else:
         from . import common
 
-    parser, _ = common.make_parser("oss", __doc__)
+    parser, own = common.make_parser("oss", __doc__)
+    own.add_argument("--no-overlap-forward", action="store_true", help="wait for the weights in step()")
     return parser
 
 
@@ -863,7 +867,8 @@ def main(argv: list[str] | None = None) -> None:
             free_gradients=True,
             **job.optimizer_options,
         )
-        optimizer.overlap_forward(model)
+        if not args.no_overlap_forward:
+            optimizer.overlap_forward(model)
         job.start(model, optimizer)
 
         for batch in job.batches():
