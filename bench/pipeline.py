@@ -12,7 +12,7 @@ from torch.distributed import pipelining
 
 from bench import harness
 from support.cut import cut
-from train_pipeline import Pipeline, partition
+from train_pipeline import Pipeline, partition, plain_loop
 
 COUNT = 8
 LOSS = nn.functional.cross_entropy
@@ -54,6 +54,13 @@ def peer(schedule, cuts, device, inputs, targets):
     return optimize(params, lambda: runner.step(*given, **wanted, return_outputs=False))
 
 
+def chain(resnet):
+    """`plain_loop` takes layers that pass one tensor."""
+    stem = [resnet.conv1, resnet.bn1, resnet.relu, resnet.maxpool]
+    blocks = [*resnet.layer1, *resnet.layer2, *resnet.layer3, *resnet.layer4]
+    return nn.Sequential(*stem, *blocks, resnet.avgpool, nn.Flatten(), resnet.fc)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--finalists", type=int, default=3, help="of torch's schedules and cuts")
@@ -66,6 +73,8 @@ def main():
             (LOSS(whole(piece), labels) / COUNT).backward()
 
     steps = {"one rank": optimize(whole.parameters(), alone) if dist.get_rank() == 0 else lambda: None}
+    plain = chain(harness.build("resnet50", device))
+    steps["plain_loop"] = lambda: plain_loop(plain, [(inputs, targets)], LOSS, lr=1e-3, micro_batches=COUNT)
     remarks = {}
     for name in "zero-bubble-h2", "zero-bubble", "1f1b":
         pipe = Pipeline(

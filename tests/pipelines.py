@@ -1,5 +1,7 @@
 """Small layered nets, and the checks that hold Pipeline to a one-process loop."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -106,6 +108,36 @@ def equivalence(
     torch.testing.assert_close(
         pipe.gather_state_dict(), {} if dist.get_rank() else dict(layers().state_dict())
     )
+
+
+def follow(model, batches, loss_fn=cross_entropy, before=None, after=None, label="", **options):
+    """Train `model` in a pipeline and in one process, and compare each loss and the final weights.
+
+    `before` changes the model that the pipeline gets, and `after` the pipeline.
+    """
+    reference = copy.deepcopy(model)
+    pipe = Pipeline(before(model) if before else model, batches[0][0], **options)
+    if after:
+        after(pipe)
+    optimizers = [torch.optim.SGD(net.parameters(), 0.1, momentum=0.9) for net in (pipe, reference)]
+
+    def own(value):
+        if pipe.replicas > 1 and isinstance(value, dict):
+            return {key: own(item) for key, item in value.items()}
+        return value.tensor_split(pipe.replicas)[pipe.replica] if pipe.replicas > 1 else value
+
+    for inputs, targets in batches:
+        loss = pipe.train_step(own(inputs), own(targets), loss_fn)
+        expected = loss_fn(reference(inputs), targets)
+        expected = expected[0] if isinstance(expected, tuple) else expected
+        expected.backward()
+        assert loss.item() == pytest.approx(expected.item()), label
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    for key, value in pipe.module.state_dict().items():
+        expected = reference.state_dict()[key.replace("_orig_mod.", "")]
+        torch.testing.assert_close(value, expected, atol=1e-10, rtol=0, msg=f"{label}: {key}")
 
 
 def noisy():

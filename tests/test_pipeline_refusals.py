@@ -1,6 +1,10 @@
 """What the pipeline cannot do, it says."""
 
+import types
+from datetime import timedelta
+
 import pytest
+import torch.distributed as dist
 from pipelines import noisy, rows
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -24,7 +28,32 @@ def refusals():
         pipe.train_step(rows(16)[0], rows(15)[1], cross_entropy)
     with pytest.raises(ValueError, match="0.bias"):
         pipe.load_state_dict({})
+    with pytest.raises(ValueError, match=r"6.bias has shape torch.Size\(\[3\]\)"):
+        pipe.load_state_dict(noisy().state_dict() | {"6.bias": rows(3)[1]})
+    pipe.micro_batches += pipe.stage
+    with pytest.raises(ValueError, match="ranks differ in .* micro_batches"):
+        pipe.train_step(*rows(16), cross_entropy)
 
 
 def test_refusals(ranks):
     ranks(2)(refusals)
+
+
+class Hide(nn.Module):
+    def forward(self, x):
+        return types.SimpleNamespace(x=x)
+
+
+def failure_on_one_rank():
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    pipe = Pipeline(nn.Sequential(Hide(), nn.Identity()), None, balance=[1, 1], micro_batches=1, group=group)
+    with pytest.raises((ValueError, RuntimeError)) as caught:
+        pipe.predict(rows(4)[0])
+    dist.barrier()
+    return str(caught.value)
+
+
+def test_when_one_rank_fails_the_other_stops_at_the_timeout_with_the_likely_cause(ranks):
+    first, last = ranks(2)(failure_on_one_rank)
+    assert "tuples, lists, mappings or dataclasses" in first
+    assert "that rank raised an error, or has fewer batches" in last
