@@ -12,12 +12,14 @@ import copy
 import ctypes
 import functools
 import importlib.util
+import inspect
 import json
 import math
 import multiprocessing
 import os
 import platform
 import random
+import re
 import resource
 import signal
 import statistics
@@ -27,14 +29,14 @@ import time
 import uuid
 import warnings
 import zlib
-from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from operator import itemgetter
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, cast
 
+import filelock
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -52,6 +54,11 @@ PER_MACHINE_FLAGS = ("data_dir", "out", "resume", "threads", "num_workers")
 MOST_SKIPPED_STEPS = 30  # in a row; fp16's scale needs 16 of them to fall to 1
 STEPS_TO_DOUBLE_SCALE = 2000
 LARGEST_IMAGE_SIDE = 4096
+MOST_SAMPLES = 10**8
+MOST_CLASSES = 10**6
+LONGEST_TIMEOUT = 10**9
+STATISTICS = ("running_mean", "running_var")
+PADDING = -100  # a target that does not count, as in torch's losses
 
 
 class UserError(ValueError):
@@ -83,7 +90,7 @@ def number(kind: type, least: float = -math.inf, above: float = -math.inf, most:
     def parse(text: str) -> Any:
         if not (least <= (value := kind(text)) <= most and value > above):
             bound = f"above {above}" if above > least else f"at least {least}"
-            raise argparse.ArgumentTypeError(f"{text} must be {bound}, and at most {most:.6g}")
+            raise argparse.ArgumentTypeError(f"{text} must be {bound}, and at most {most}")
         return value
 
     parse.__name__ = kind.__name__
@@ -101,6 +108,20 @@ class Help(argparse.ArgumentDefaultsHelpFormatter):
         return action.help if plain else super()._get_help_string(action)
 
 
+def listing(parse_item: Callable[[str], Any]) -> type[argparse.Action]:
+    """An argparse action for `nargs="+"`, whose items may be set apart by commas too."""
+
+    class Listing(argparse.Action):
+        def __call__(self, parser: Any, args: argparse.Namespace, words: Any, flag: Any = None) -> None:
+            items = re.findall(r"[\d.]+ [a-zA-Z/]+|[^\s,\[\]]+", ",".join(words)) or [""]
+            try:
+                setattr(args, self.dest, [parse_item(item) for item in items])
+            except (argparse.ArgumentTypeError, ValueError) as error:
+                parser.error(f"argument {flag}: {error}")
+
+    return Listing
+
+
 def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._ArgumentGroup]:
     """The shared flags, and an empty group for the script's own."""
     parser = Parser(description=(doc or "").split("\n")[0], formatter_class=Help, allow_abbrev=False)
@@ -110,17 +131,19 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     positive = number(float, above=0)
     amount = number(float, least=0)
     side = number(int, least=4, most=LARGEST_IMAGE_SIDE)
-
-    def epochs(text: str) -> list[float]:
-        return [amount(piece) for piece in text.split(",")]
+    samples = number(int, least=1, most=MOST_SAMPLES)
+    classes = number(int, least=1, most=MOST_CLASSES)
+    threads = number(int, least=1, most=1024)
+    workers = number(int, least=0, most=256)
+    seconds = number(float, above=0, most=LONGEST_TIMEOUT)
 
     add = parser.add_argument_group("data").add_argument
     sets = "synthetic, fake, cifar10, cifar100, mnist, fashion-mnist, folder"
     add("--dataset", default="synthetic", help=f"{sets} or FILE.py:function")
     add("--data-dir", default="data", help="where the data is, or is downloaded to")
-    add("--dataset-size", type=count, help="training samples (default: all; 12800 if generated)")
+    add("--dataset-size", type=samples, help="training samples (default: all; 12800 if generated)")
     add("--image-size", type=side, help="side (default: the set's own; 32 if generated; 224 for folder)")
-    add("--num-classes", type=count, help="(default: the data's; 10 if generated)")
+    add("--num-classes", type=classes, help="(default: the data's; 10 if generated)")
     add = parser.add_argument_group("model").add_argument
     models = "convnet, resnet20 to resnet110, amoebanet-d:L,D, a torchvision classifier"
     add("--model", default="convnet", help=f"{models} or FILE.py:function")
@@ -131,24 +154,24 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     add("--max-steps", type=count, help="stop at this step, without changing the schedule")
     add("--batch-size", type=count, default=128, help="samples a step, over all ranks")
     add("--micro-batches", type=count, default=1, help="accumulation steps, or pipeline chunks")
-    add("--optimizer", choices=list(OPTIMIZERS), default="sgd", help="the update rule")
+    add("--optimizer", type=str.lower, choices=list(OPTIMIZERS), default="sgd", help="the update rule")
     add("--lr", type=amount, help="used as given (default: 0.05 for sgd, else 0.001)")
     add("--momentum", type=number(float, least=0, most=1), default=0.9, help="or Adam's beta 1")
     add("--nesterov", action="store_true", help="for sgd")
     add("--weight-decay", type=amount, default=5e-4, help="as the optimizer defines it")
     add("--no-decay-norm", action="store_true", help="no weight decay on norms and biases")
     add("--lr-schedule", choices=["cosine", "step", "constant"], default="cosine", help="after warm-up")
-    add("--lr-milestones", type=epochs, help="epochs at which step divides by 10 (default: 50%%, 75%%)")
+    add("--lr-milestones", nargs="+", action=listing(amount), help="epochs (default: 50%%, 75%%)")
     add("--warmup-epochs", type=amount, default=0.0, help="of linear rise in the rate")
     add("--clip-grad", type=positive, help="largest global gradient norm")
-    add("--precision", choices=list(PRECISIONS), default="fp32", help="of autocast")
+    add("--precision", type=str.lower, choices=list(PRECISIONS), default="fp32", help="of autocast")
     add("--seed", type=whole, default=0, help="of weights, order, augmentation and dropout")
     add = parser.add_argument_group("machine").add_argument
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: cuda if each rank has a GPU")
     add("--backend", choices=["auto", "gloo", "nccl"], default="auto", help="auto: nccl on cuda")
-    add("--threads", type=count, help="for each rank (default: an equal share of the cores)")
-    add("--num-workers", type=whole, help="loader processes a rank (default: 4 for folder, else 0)")
-    add("--timeout", type=positive, default=600.0, help="seconds to wait for another rank")
+    add("--threads", type=threads, help="for each rank (default: an equal share of the cores)")
+    add("--num-workers", type=workers, help="loader processes a rank (default: 4 for folder, else 0)")
+    add("--timeout", type=seconds, default=600.0, help="seconds to wait for another rank")
     add = parser.add_argument_group("output").add_argument
     add("--out", help="the run's folder (default: a new one under runs/)")
     add("--resume", nargs="?", const=True, metavar="PATH", help="continue from --out, or from PATH")
@@ -186,15 +209,16 @@ def load_function(flag: str, text: str) -> Callable[..., Any]:
     if path.suffix != ".py" or not path.is_file():
         raise UserError(f"{flag} {text}: there is no such file; give FILE.py:function")
     module, key = sys.modules.get(path.stem), path.stem
+    as_theirs = extras().neighbours_first(path.parent) if HAS_SUPPORT else lambda function: function
     if getattr(module, "__file__", None) != str(path):
         key = key if module is None else f"{key}_{uuid.uuid4().hex}"
         spec: Any = importlib.util.spec_from_file_location(key, path)
         sys.path.append(str(path.parent))
         module = sys.modules[key] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        as_theirs(spec.loader.exec_module)(module)
     if not callable(getattr(module, name, None)):
         raise UserError(f"{flag} {text}: {path.name} has no function called {name!r}")
-    return getattr(module, name)
+    return as_theirs(getattr(module, name))
 
 
 def learning_rate(args: argparse.Namespace, step: int, steps_per_epoch: int) -> float:
@@ -249,6 +273,10 @@ def join_group(backend: str, seconds: float, cleanup: ExitStack) -> AbstractCont
     return extras().reported_once(store, rank, world_size) if watched else nullcontext()
 
 
+def to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True).contiguous()
+
+
 class World:
     """This rank among the others. Every rank makes each call."""
 
@@ -299,7 +327,7 @@ class World:
         for key, source in first_holders.items():
             box = [None]
             if self.rank == source:
-                box = [each_tensor(lambda tensor: tensor.to("cpu", copy=True).contiguous(), own[key])]
+                box = [own[key] if key.endswith("_extra_state") else each_tensor(to_host, own[key])]
             if source and self.rank == source:
                 dist.send_object_list(box, 0, group=self.control)
             elif source and self.rank == 0:
@@ -366,17 +394,33 @@ class Batch(NamedTuple):
 
 
 def each_tensor(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: each_tensor(function, item) for key, item in value.items()}
+    if isinstance(value, Mapping):
+        items = {key: each_tensor(function, item) for key, item in value.items()}
+        with suppress(TypeError):  # not every mapping can be made from a dict
+            return type(value)(items)  # type: ignore[call-arg]
+        return items
     if isinstance(value, tuple | list):
-        return tuple(each_tensor(function, item) for item in value)
+        return getattr(value, "_make", tuple)(each_tensor(function, item) for item in value)
     return function(value) if isinstance(value, Tensor) else value
 
 
+def tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    each_tensor(found.append, value)
+    return found
+
+
 def length(value: Any) -> int:
-    lengths: list[int] = []
-    each_tensor(lambda tensor: lengths.append(len(tensor)), value)
-    return lengths[0]
+    return next(len(tensor) for tensor in tensors(value) if tensor.dim())
+
+
+def take_rows(value: Any, rows: int, part: slice | Tensor) -> Any:
+    """What has no row for each sample, such as a table of positions, stays whole."""
+    return each_tensor(lambda tensor: tensor[part] if tensor.shape[:1] == (rows,) else tensor, value)
+
+
+def are_labels(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not targets.is_floating_point()
 
 
 class Generated:
@@ -449,6 +493,7 @@ class Slices:
     replica: int
     replicas: int
     shuffle: bool
+    chosen: Tensor | None = None  # which `count` samples of the data, if not the first
 
     def __getitem__(self, step: int) -> Any:
         size, seed = self.args.batch_size, self.args.seed
@@ -459,6 +504,9 @@ class Slices:
         indices, draws = (tensor.tensor_split(self.replicas)[self.replica] for tensor in (whole, draws))
         if not len(indices):
             return None
+        return self.load(indices if self.chosen is None else self.chosen[indices], draws)
+
+    def load(self, indices: Tensor, draws: Tensor) -> Any:
         if hasattr(self.data, "load_batch"):
             return self.data.load_batch(indices, draws)
         samples = []
@@ -503,16 +551,35 @@ class Loader:
         world.require_same({"the data's size": (self.samples, self.held_out, self.classes)})
         if self.classes < len(getattr(self.train, "classes", [])):
             raise UserError(f"--num-classes {self.classes}: the data has {len(self.train.classes)}")
+        if self.classes > MOST_CLASSES:
+            raise UserError(f"a label is {self.classes - 1:,}: number the classes from 0 to {MOST_CLASSES:,}")
         if self.samples < args.batch_size and not args.evaluate:
             problem = f"--batch-size {args.batch_size} exceeds the {self.samples} training samples"
             raise UserError(f"{problem}: lower it")
         if args.evaluate and not self.held_out:
             raise UserError("--evaluate needs a dataset with a validation set")
+        self.own_data = ":" in args.dataset
+        self.chosen = None
+        if self.own_data and self.samples < len(self.train):  # it may be sorted by class
+            self.chosen = torch.tensor(random.Random(0).sample(range(len(self.train)), self.samples))
+        targets = self.first(1).targets
+        self.labels_a_sample = max(1, targets.numel()) if are_labels(targets) else 1
+        self.check_rows = extras().row_checker(self) if HAS_SUPPORT and self.own_data else lambda _: None
+
+    def take_first_samples(self) -> None:
+        """As a run did that began before --dataset-size took a sample."""
+        self.chosen = None
+
+    def first(self, count: int) -> Batch:
+        """A batch of the first samples, on the host."""
+        data = self.train if self.samples else self.validation
+        numbers = torch.arange(count) % len(data)
+        loaded = Slices(data, count, self.args, 0, 1, shuffle=False).load(numbers, numbers)
+        return self.to_batch(loaded, torch.device("cpu"))
 
     def sample(self, replicas: int) -> Any:
         """The inputs of one replica's first batch."""
-        loaded = Slices(self.train, self.samples, self.args, 0, replicas, shuffle=False)[0]
-        return self.to_batch(loaded, torch.device("cpu")).inputs
+        return self.first(math.ceil(self.args.batch_size / replicas)).inputs
 
     def to_batch(self, loaded: Any, device: torch.device) -> Batch:
         if isinstance(loaded, UserError):
@@ -530,12 +597,17 @@ class Loader:
         workers = args.num_workers if numbers else 0
         if workers is None:
             workers = 4 if args.dataset == "folder" else 0
-        slices: Any = Slices(data, count, args, place.replica, place.replicas, shuffle)
+        chosen = self.chosen if shuffle else None
+        slices: Any = Slices(data, count, args, place.replica, place.replicas, shuffle, chosen)
         options: Any = {"worker_init_fn": follow_rank, "pin_memory": self.device.type == "cuda"}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             source = iter(DataLoader(slices, None, sampler=numbers, num_workers=workers, **options))
-        yield from (self.to_batch(loaded, self.device) for loaded in source)
+        for loaded in source:
+            batch = self.to_batch(loaded, self.device)
+            if args.micro_batches > 1:
+                self.check_rows(batch)
+            yield batch
 
 
 # -------------------------------------------- Task --------------------------------------------
@@ -557,17 +629,39 @@ def cross_entropy(outputs: Any, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(main, targets) + 0.3 * extra
 
 
+class Tally(NamedTuple):
+    """Sums that add up over micro-batches, ranks and steps. They are kept as a tensor, in this order."""
+
+    loss: float  # each mean, times its count
+    counts: float
+    top1: float
+    top5: float
+    labels: float
+    samples: float
+
+    def means(self) -> dict[str, Any]:
+        return {
+            "top1": 100 * self.top1 / self.labels if self.labels else math.nan,
+            "top5": 100 * self.top5 / self.labels if self.labels else math.nan,
+            "loss": self.loss / self.counts if self.counts else math.nan,
+            "samples": int(self.samples),
+        }
+
+
+def count_hits(outputs: Any, targets: Any) -> list[Any]:
+    """Top-1 hits, top-5 hits and labels. There are none unless the outputs score classes."""
+    logits = outputs[0] if isinstance(outputs, tuple | list) else outputs
+    scored = isinstance(logits, Tensor) and logits.dim() > 1 and are_labels(targets)
+    if not scored or targets.shape != logits.shape[:1] + logits.shape[2:]:
+        return [0, 0, 0]
+    hits = logits.detach().topk(min(5, logits.shape[1]), 1).indices == targets.unsqueeze(1)
+    return [hits[:, 0].sum(), hits.sum(), (targets != PADDING).sum()]
+
+
 def score(outputs: Any, targets: Any, loss: Tensor) -> Tensor:
     """Sums over the samples: loss, top-1 hits, top-5 hits, and 1. Hits are NaN without classes."""
-    logits = outputs[0] if isinstance(outputs, tuple | list) else outputs
-    means = torch.tensor([0, math.nan, math.nan, 1], dtype=torch.float64, device=loss.device)
-    means[0] = loss.detach()
-    labelled = isinstance(logits, Tensor) and isinstance(targets, Tensor) and not targets.is_floating_point()
-    if labelled and logits.dim() > 1 and targets.shape == logits.shape[:1] + logits.shape[2:]:
-        hits = logits.detach().topk(min(5, logits.shape[1]), 1).indices == targets.unsqueeze(1)
-        means[1] = hits[:, 0].double().mean()
-        means[2] = hits.any(1).double().mean()
-    return means * length(targets)
+    top1, top5, labels = loss.new_tensor(count_hits(outputs, targets), dtype=torch.float64)
+    return torch.stack([loss.detach(), top1 / labels, top5 / labels, labels**0]) * length(targets)
 
 
 def add_missing_momentum(optimizer: optim.Optimizer, *_: object) -> None:
@@ -589,16 +683,23 @@ class Task:
             "sgd": {"momentum": args.momentum, "nesterov": args.nesterov, "fused": True},
             "rmsprop": {"momentum": args.momentum},
         }.get(args.optimizer, {"betas": (args.momentum, 0.999), "fused": True})
+        self.denominator = extras().Denominator(loader) if HAS_SUPPORT else None
         # Of the whole model, once it is built.
         self.parameters = 0
         self.weight_bytes = 0
         self.shapes: dict[str, Any] = {}
+        self.ties: dict[str, str] = {}  # a tensor's further names, to its first
 
     def build(self, lazy: bool) -> nn.Module:
         args, classes = self.args, self.loader.classes
         seed_all(derive_seed(args.seed, "model"))
         if ".py" in args.model:
-            model = load_function("--model", args.model)(num_classes=classes)
+            make = load_function("--model", args.model)
+            wanted = inspect.signature(make).parameters
+            if any(name == "num_classes" or one.kind is one.VAR_KEYWORD for name, one in wanted.items()):
+                model = make(num_classes=classes)
+            else:
+                model = make(*[classes for one in wanted.values() if one.default is one.empty][:1])
             if not isinstance(model, nn.Module):
                 raise UserError(f"--model {args.model} must return an nn.Module")
         elif args.model == "convnet":
@@ -608,7 +709,9 @@ class Task:
             model = extras(f"--model {args.model}").build_model(args.model, classes, sample, lazy)
         self.parameters = sum(param.numel() for param in model.parameters())
         self.weight_bytes = sum(param.nbytes for param in model.parameters() if param.requires_grad)
-        self.shapes = model.state_dict()  # which has version marks that some models need to load
+        self.shapes = model.state_dict(keep_vars=True)  # it has version marks that some models need to load
+        names = {value: key for key, value in reversed(self.shapes.items()) if isinstance(value, Tensor)}
+        self.ties = {k: names[v] for k, v in self.shapes.items() if isinstance(v, Tensor) and names[v] != k}
         self.shapes.update({key: getattr(value, "shape", None) for key, value in self.shapes.items()})
         return model.train()
 
@@ -619,6 +722,34 @@ class Task:
         plain = [param for param in params if param.dim() <= 1]
         return [{"params": [p for p in params if p.dim() > 1]}, {"params": plain, "weight_decay": 0.0}]
 
+    def counted_loss(self, outputs: Any, targets: Any, sums: Tensor | None) -> tuple[Tensor, Any]:
+        """The mean loss, and the count that it divides by, which is its weight. Adds a `Tally` to `sums`."""
+        mean, count = self.loss_fn(outputs, targets), None
+        if isinstance(mean, tuple) and len(mean) == 2:
+            mean, count = mean
+        if not isinstance(mean, Tensor) or mean.dim() or getattr(count, "ndim", 0):
+            raise UserError(f"--loss {self.args.loss} must return one number, the mean, or (mean, count)")
+        if count is None and self.is_mean_over_labels(outputs, targets):
+            count = (targets != PADDING).sum()
+        elif count is None:
+            count = length(targets) * self.loader.labels_a_sample
+        count = torch.as_tensor(count).detach()
+        if not count.is_cpu or not count:  # padding alone has the mean 0 / 0, and must add nothing
+            counts = (count != 0).to(mean.device)
+            mean = mean.where(counts, 0)
+            for tensor in (tensor for tensor in tensors(outputs) if tensor.requires_grad):
+                tensor.register_hook(lambda grad: grad if grad is None else grad.where(counts, 0))
+        if sums is not None:
+            terms = [mean.detach().double() * count, count, *count_hits(outputs, targets), length(targets)]
+            for total, term in zip(sums, terms, strict=True):
+                total += term
+        return mean, count
+
+    def is_mean_over_labels(self, outputs: Any, targets: Any) -> bool:
+        if self.loss_fn is cross_entropy:
+            return are_labels(targets)
+        return bool(self.denominator and self.denominator.is_labels(self.loss_fn, outputs, targets))
+
     def autocast(self) -> torch.autocast:
         precision = self.args.precision
         return torch.autocast(self.loader.device.type, PRECISIONS[precision], enabled=precision != "fp32")
@@ -627,10 +758,21 @@ class Task:
 # -------------------------------------------- Meter --------------------------------------------
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in a failure, as a full disk does not."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save wraps the cause
+        cause = error.__context__ if isinstance(error, RuntimeError) and error.__context__ else error
+        raise OSError(f"cannot write {path} ({cause}): make room or mend that, then continue") from error
+
+
 def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
     """After a crash `path` is the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
+    with writing(path), ExitStack() as cleanup:
+        cleanup.callback(partial.unlink, missing_ok=True)
         with partial.open("wb") as file:
             write(file)
             file.flush()
@@ -638,10 +780,14 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
         partial.replace(path)
         os.fsync(folder := os.open(path.parent, os.O_RDONLY))
         os.close(folder)
-    except (OSError, RuntimeError) as error:
-        partial.unlink(missing_ok=True)
-        cause = error.__context__ or error
-        raise OSError(f"cannot write {path} ({cause}): make room, then --resume") from error
+
+
+def lock_folder(out: Path, cleanup: ExitStack) -> None:
+    """Keep other jobs out. The system frees the lock when this process ends, however it does."""
+    try:
+        cleanup.enter_context(filelock.FileLock(out / ".lock").acquire(timeout=2))
+    except filelock.Timeout:
+        raise UserError(f"--out {out} is in use by a running job: end that, or give another folder") from None
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -728,18 +874,19 @@ def summarize_timings(timings: np.ndarray, args: argparse.Namespace) -> dict[str
 class Meter:
     """Time, memory, bytes and scores; the progress line, and metrics.jsonl."""
 
-    def __init__(self, world: World, loader: Loader, out: Path, history: list[dict[str, Any]]) -> None:
+    def __init__(self, world: World, loader: Loader, origin: Origin) -> None:
         self.world = world
         self.loader = loader
-        self.metrics_path = out / "metrics.jsonl"
-        self.history = history  # that file's lines, on rank 0
-        self.elapsed = history[-1]["elapsed"] if history else 0.0
+        self.metrics_path = origin.out / "metrics.jsonl"
+        self.history = origin.history  # that file's lines, on rank 0
+        self.elapsed = self.history[-1]["elapsed"] if self.history else 0.0
+        self.best = origin.best  # the merit of best.pt
         self.clock = Clock(world.device)
         self.timeline: list[Span] = []
         # For each step and rank: seconds in all, for data and waiting; bytes sent. Small tensors
         # that last would pin the heap between the large ones, and memory would creep up.
         self.timings = array.array("d")
-        self.sums = torch.zeros(4, dtype=torch.float64, device=world.device)  # the step's `score`
+        self.sums = torch.zeros(len(Tally._fields), dtype=torch.float64, device=world.device)  # of the step
         self.pending: tuple[Any, Tensor, dict[str, Any]] | None = None
         self.signal = 0  # that this rank got
         self.stopping = 0  # that signal, once every rank knows of it
@@ -761,7 +908,7 @@ class Meter:
     def note_signal(self, number: int) -> None:
         self.signal = number
 
-    def send(self, step: int, lr: float, engine: Engine) -> None:
+    def send(self, step: int, lr: float, loss_scale: float, engine: Engine) -> None:
         """The ranks' figures travel during the next step, so that bookkeeping adds no barrier."""
         self.record()
         seconds, self.timeline = self.clock.lap()
@@ -777,7 +924,7 @@ class Meter:
             "lr": lr,
             "skipped": engine.step_skipped,
             "grad_norm": engine.grad_norm,
-            "loss_scale": engine.loss_scale,
+            "loss_scale": loss_scale,
         }
         self.pending = dist.all_reduce(figures, group=self.world.control, async_op=True), figures, line
 
@@ -796,7 +943,7 @@ class Meter:
         self.timings.extend(timings.flatten().tolist())
         seconds = timings[:, 0].max().item()
         self.elapsed += seconds
-        scores = means(sums.sum(0))
+        scores = Tally(*sums.sum(0).tolist()).means()
         self.log(line | {"loss": scores["loss"], "top1": scores["top1"], "seconds": seconds})
         terminal = sys.stdout.isatty()
         if time.monotonic() - self.shown > (0.2 if terminal else 10):
@@ -814,7 +961,7 @@ class Meter:
 
     def log(self, line: dict[str, Any]) -> None:
         self.history.append(line | {"elapsed": self.elapsed})
-        with self.metrics_path.open("a") as file:
+        with writing(self.metrics_path), self.metrics_path.open("a") as file:
             file.write(to_json(self.history[-1]))
         kind, values = ("validation", line["validation"]) if "validation" in line else ("train", line)
         for key in "loss", "top1", "top5", "lr":
@@ -828,9 +975,7 @@ class Meter:
         return statistics.fmean(values) if values else None
 
     def is_best(self, scores: dict[str, Any]) -> bool:
-        earlier = [line["validation"] for line in self.history if "validation" in line]
-        kept = self.metrics_path.with_name("best.pt").exists()
-        return not kept or all(merit(scores) > merit(other) for other in earlier)
+        return self.best is None or merit(scores) > self.best
 
     def validated(self, step: int, scores: dict[str, Any] | None) -> None:
         self.scores = scores
@@ -841,6 +986,8 @@ class Meter:
             form.format(scores[key]) for key, form in SCORES.items() if scores and not math.isnan(scores[key])
         ]
         self.world.say(("" if args.evaluate else text) + "  ".join(shown))
+        if scores and self.is_best(scores):
+            self.best = merit(scores)
         if scores and self.world.rank == 0 and not args.evaluate:
             self.log({"step": step, "epoch": math.ceil(epoch), "validation": scores})
 
@@ -860,18 +1007,9 @@ class Meter:
 
 
 def merit(scores: dict[str, Any]) -> float:
-    return -scores["loss"] if math.isnan(scores["top1"]) else scores["top1"]
-
-
-def means(sums: Tensor) -> dict[str, Any]:
-    """Scores, from the sum of what `score` gives."""
-    loss, top1, top5, count = sums.tolist()
-    return {
-        "top1": 100 * top1 / count,
-        "top5": 100 * top5 / count,
-        "loss": loss / count,
-        "samples": int(count),
-    }
+    """Top-1 where there is one, or else by the loss. In a file, NaN is None."""
+    top1, loss = (math.nan if scores[key] is None else scores[key] for key in ("top1", "loss"))
+    return next(value for value in (top1, -loss, -math.inf) if not math.isnan(value))
 
 
 # ------------------------------------------ The job ------------------------------------------
@@ -897,21 +1035,51 @@ class Trainee:
     predict: Callable[[Any], Any]
     layout: dict[str, Any]
 
+    def copy_buffers(self) -> dict[str, Tensor]:
+        return {name: buffer.detach().clone() for name, buffer in self.model.named_buffers()}
+
+    def restore_buffers(self, copies: dict[str, Tensor]) -> None:
+        for name, buffer in self.model.named_buffers():
+            if name in copies and copies[name].shape == buffer.shape:
+                buffer.detach().copy_(copies[name])
+
+    def spoilt(self) -> list[str]:
+        """The names of what is not finite. A mask or a running bound may be infinite by design."""
+        names = []
+        for name, value in self.model.state_dict(keep_vars=True).items():
+            if isinstance(value, Tensor) and value.is_floating_point() and not value.sum().isfinite():
+                learnt = value.requires_grad or name.endswith(STATISTICS)
+                if value.isnan().any() or (learnt and value.isinf().any()):
+                    names.append(name)
+        return names
+
 
 @dataclass
 class Progress:
     step: int = 0
     loss_scale: float = 1.0
     steps_at_scale: int = 0
-    skipped: int = 0  # steps in a row
+    skipped_steps: int = 0
+    skipped: int = 0  # in a row
 
     def advance(self, skipped: bool, scaling: bool) -> None:
         self.step += 1
+        self.skipped_steps += skipped
         self.skipped = self.skipped + 1 if skipped else 0
         if scaling:  # every rank saw the same overflow, so all scale alike
             self.steps_at_scale = 0 if skipped else (self.steps_at_scale + 1) % STEPS_TO_DOUBLE_SCALE
             if not self.steps_at_scale:
                 self.loss_scale = max(1.0, self.loss_scale * (0.5 if skipped else 2))
+
+
+class Origin(NamedTuple):
+    """Where a job begins: anew, or at a checkpoint."""
+
+    out: Path
+    progress: Progress
+    layout: dict[str, Any]
+    history: list[dict[str, Any]]
+    best: float | None
 
 
 @contextmanager
@@ -976,16 +1144,21 @@ class Job:
         self.task = Task(args, self.loader)
         name = f"runs/{strategy}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         self.out = Path(args.out or world.share(name)).expanduser()
-        self.progress = Progress(loss_scale=2.0**16 if args.precision == "fp16" else 1.0)
-        self.lr = args.lr  # of the step that is running
-        self.saved_layout: dict[str, Any] = {}
-        history: list[dict[str, Any]] = []
+        origin = Origin(
+            self.out, Progress(loss_scale=2.0**16 if args.precision == "fp16" else 1.0), {}, [], None
+        )
         self.checkpoints = extras().Checkpoints(self) if HAS_SUPPORT else None
         if self.checkpoints:
-            self.out, self.progress, self.saved_layout, history = self.checkpoints.origin()
-        elif world.rank == 0 and self.holds_a_run():
-            raise UserError(f"--out {self.out} holds an earlier run: give another folder")
-        self.meter = Meter(world, self.loader, self.out, history)
+            origin = self.checkpoints.origin(origin)
+        self.out = origin.out
+        self.progress = origin.progress
+        self.saved_layout = origin.layout
+        self.meter = Meter(world, self.loader, origin)
+        # Of the step that is running.
+        self.lr = args.lr
+        self.buffers_before: dict[str, Tensor] = {}
+        self.counts: list[Tensor] | None = None  # of the micro-batches so far, within `split`
+        self.counting: tuple[Any, Tensor] | None = None  # their sum, on its way to all ranks
 
     def holds_a_run(self, out: Path | None = None) -> bool:
         patterns = ("result.json", "metrics.jsonl", "model.pt", "best.pt", "checkpoints/*.pt")
@@ -1026,7 +1199,15 @@ class Job:
         if isinstance(inner := getattr(optimizer, "inner", optimizer), optim.SGD) and args.momentum:
             inner.register_step_pre_hook(add_missing_momentum)
         if self.checkpoints:
-            self.checkpoints.start()
+            self.checkpoints.load()
+        with world.first_rank_first():
+            if world.rank == 0 and not (self.checkpoints and self.checkpoints.locked):
+                self.out.mkdir(parents=True, exist_ok=True)
+                lock_folder(self.out, self.cleanup)
+                if self.holds_a_run():
+                    raise UserError(f"--out {self.out} holds an earlier run: give another folder")
+        if self.checkpoints and not args.evaluate:
+            self.checkpoints.claim()
 
         held_out = f"{loader.held_out:,} for validation" if loader.held_out else "no validation set"
         world.say(
@@ -1041,10 +1222,10 @@ class Job:
             world.say(line)
         if not self.checkpoints:
             world.say("checkpoints are off: there is no support/ folder beside common.py")
-        if world.rank == 0:
-            self.out.mkdir(parents=True, exist_ok=True)
-            if not args.evaluate:
-                self.meter.open(self.progress.step, self.cleanup)
+            if self.task.loss_fn is not cross_entropy:
+                world.say("--loss is taken for a mean over samples, unless it returns (mean, count)")
+        if world.rank == 0 and not args.evaluate:
+            self.meter.open(self.progress.step, self.cleanup)
 
     def load(self, data: Any, count: int, numbers: range, shuffle: bool) -> Generator[Batch]:
         return self.loader.slices(data, count, numbers, shuffle, self.place)
@@ -1071,6 +1252,7 @@ class Job:
             seed_all(seed := derive_seed(args.seed, "step", progress.step, self.world.rank))
             if self.world.device.type == "cuda":
                 torch.cuda.manual_seed(seed)
+            self.buffers_before = trainee.copy_buffers()
             yield batch
 
     @property
@@ -1078,31 +1260,56 @@ class Job:
         return len(range(self.place.replica, self.args.batch_size, self.place.replicas))
 
     def split(self, batch: Batch) -> Iterator[Batch]:
+        """The micro-batches. Each must weigh its count over the whole batch's, which is known only at
+        the end. So `scaled_loss` divides by the usual total, and the step's loss scale sets that right.
+        """
+        self.counts = []
         rows, start = self.slice_size, 0
         for piece in torch.arange(rows).tensor_split(min(self.args.micro_batches, rows)):
             stop = start + len(piece)
-            inputs, targets = each_tensor(itemgetter(slice(start, stop)), batch[:2])
+            inputs, targets = take_rows(batch[:2], rows, slice(start, stop))
             yield Batch(inputs, targets, len(piece) / rows, stop == rows)
             start = stop
+        if self.counting:
+            work, total = self.counting
+            with self.meter.clock("wait"):
+                work.wait()
+            usual = self.args.batch_size * self.loader.labels_a_sample
+            self.trainee.engine.loss_scale *= total.item() / usual or 1.0
+        self.counts = self.counting = None
+
+    def counted_loss(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
+        """The mean loss and its count, for an engine that weights by it. Training's calls are logged."""
+        return self.task.counted_loss(outputs, targets, self.meter.sums if torch.is_grad_enabled() else None)
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         """The mean loss, weighted so that a plain mean over uneven replicas is the batch's."""
-        loss = self.task.loss_fn(outputs, targets)
-        if not isinstance(loss, Tensor) or loss.dim():
-            raise UserError(f"--loss {self.args.loss} must return one number: the mean over samples")
-        self.meter.sums.add_(score(outputs, targets, loss))
-        return loss * (self.slice_size * self.place.replicas / self.args.batch_size)
+        mean, _ = self.counted_loss(outputs, targets)
+        return mean * (self.slice_size * self.place.replicas / self.args.batch_size)
 
     def scaled_loss(self, model: nn.Module, micro_batch: Batch) -> Tensor:
         with self.task.autocast():
-            loss = self.loss(model(micro_batch.inputs), micro_batch.targets)
+            mean, count = self.counted_loss(model(micro_batch.inputs), micro_batch.targets)
+        loss = mean * (self.slice_size * self.place.replicas / self.args.batch_size)
+        if self.counts is not None and (self.loader.own_data or self.task.loss_fn is not cross_entropy):
+            usual = length(micro_batch.targets) * self.loader.labels_a_sample
+            loss = loss * (count.double() / usual).to(torch.promote_types(loss.dtype, torch.float32))
+            self.counts.append(count.double())
+            if micro_batch.last:  # the sum travels during the last backward
+                total = torch.stack(self.counts).sum().cpu()
+                self.counting = dist.all_reduce(total, group=self.world.control, async_op=True), total
         return loss * (micro_batch.share * self.progress.loss_scale)
 
     def end_step(self) -> None:
         """Log the step; adjust the loss scale; save, validate or stop when it is time."""
         progress, meter, checkpoints = self.progress, self.meter, self.checkpoints
-        progress.advance(self.trainee.engine.step_skipped, scaling=self.args.precision == "fp16")
-        meter.send(progress.step, self.lr, self.trainee.engine)
+        engine = self.trainee.engine
+        if engine.step_skipped:
+            self.trainee.restore_buffers(self.buffers_before)
+        meter.send(progress.step + 1, self.lr, progress.loss_scale, engine)
+        progress.advance(engine.step_skipped, scaling=self.args.precision == "fp16")
+        if self.task.denominator:
+            self.task.denominator.warn_once(self.world)
         last = progress.step == self.loader.last_step
         learnt_nothing = last and progress.skipped == progress.step and progress.loss_scale == 1
         if learnt_nothing or progress.skipped >= MOST_SKIPPED_STEPS:
@@ -1121,6 +1328,7 @@ class Job:
     def validate(self) -> None:
         """Score every validation sample once, and keep the best weights."""
         args, world, loader, trainee = self.args, self.world, self.loader, self.trainee
+        self.require_finite()
         sums = torch.zeros_like(self.meter.sums)
         numbers = range(math.ceil(loader.held_out / args.batch_size))
         trainee.model.eval()
@@ -1128,19 +1336,28 @@ class Job:
             for batch in self.load(loader.validation, loader.held_out, numbers, shuffle=False):
                 with self.task.autocast():
                     if (outputs := trainee.predict(batch.inputs)) is not None:
-                        sums += score(outputs, batch.targets, self.task.loss_fn(outputs, batch.targets))
+                        self.task.counted_loss(outputs, batch.targets, sums)
         trainee.model.train()
         dist.all_reduce(sums := sums.cpu(), group=world.control)
-        scores = means(sums) if loader.held_out else None
+        scores = Tally(*sums.tolist()).means() if loader.held_out else None
         if scores and not args.evaluate and world.share(self.meter.is_best(scores)):
             self.save_weights("best.pt")
         self.meter.validated(self.progress.step, scores)
+        if scores and self.task.denominator:
+            self.task.denominator.warn_once(world)
+
+    def require_finite(self) -> None:
+        for names in filter(None, self.world.everyone(self.trainee.spoilt())):
+            remedy = "lower --lr, or check the data and the starting weights"
+            raise UserError(
+                f"{names[0]} is not finite at step {self.progress.step}, and is not saved: {remedy}"
+            )
 
     @contextmanager
     def averaged_buffers(self) -> Iterator[None]:
         """Give BatchNorm its replicas' mean statistics for a while, leaving the run as it was."""
         state, place = self.trainee.model.state_dict(), self.place
-        buffers = [value for key, value in state.items() if key.endswith(("running_mean", "running_var"))]
+        buffers = [value for key, value in state.items() if key.endswith(STATISTICS)]
         own = [buffer.to("cpu", copy=True) for buffer in buffers]
         replicas = self.world.everyone(own)[place.stage :: place.stages]
         for buffer, *copies in zip(buffers, *replicas, strict=True):
@@ -1175,6 +1392,7 @@ class Job:
             "strategy": self.strategy,
             "world_size": world.world_size,
             "steps": self.progress.step,
+            "skipped_steps": self.progress.skipped_steps,
             "weight_bytes": self.task.weight_bytes,
             **own_results,
             "notes": self.notes,
@@ -1182,11 +1400,17 @@ class Job:
             "environment": world.environment,
             **meter.summary(self.trainee.optimizer),
         }
-        if world.rank == 0 and not (self.checkpoints and self.checkpoints.keeps_result()):
-            text = to_json(result, indent=1)
-            write_atomically(self.out / "result.json", lambda file: file.write(text.encode()))
+        if world.rank == 0:
+            name, content = self.checkpoints.settle(result) if self.checkpoints else ("result.json", result)
+            write_atomically(self.out / name, lambda file: file.write(to_json(content, indent=1).encode()))
         if meter.timings:
             world.say(SUMMARY.format_map(result | {k: v / 1e6 for k, v in result.items() if "bytes" in k}))
+        if self.progress.skipped_steps:
+            world.say(
+                "{skipped_steps} of {steps} steps were skipped: their gradients were not finite".format_map(
+                    result
+                )
+            )
         world.say("\n".join([*self.notes, f"results: {self.out}"]))
         dist.barrier(world.control)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import itertools
 import json
 import os
+import pickle
 import shutil
 import socket
 import uuid
@@ -13,20 +15,23 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from . import preemption, weights
-from .core import Job, Progress, UserError, write_atomically
+from . import description, history, preemption, weights
+from .core import Job, Origin, UserError, lock_folder, summarize_timings, to_json, write_atomically
 
 FORMAT = 1
 KEEP = 3
 # The step count, the order of the data or the optimizer's state would mean something else.
 FIXED_FLAGS = ["model", "dataset", "dataset_size", "image_size", "batch_size", "seed"]
 FIXED_FLAGS += ["optimizer", "momentum"]
-FOR_ALL_RANKS = ("step", "world_size", "strategy", "args", "layout", "samples", "loss_scale")
+FOR_ALL_RANKS = ["step", "world_size", "strategy", "args", "layout", "samples", "loss_scale"]
+FOR_ALL_RANKS += ["optimizer_extras", "classes", "sampled", "skipped_steps"]
+TIMED_STEPS = 100  # whose times are saved, for a run that is resumed after its last step
 JOBS_IN_PROCESS = itertools.count()
 
 
@@ -50,7 +55,9 @@ def files_in(path: Path) -> list[Path]:
     """The checkpoints that a file, a run folder or its checkpoints/ offers, the newest first."""
     if path.is_file():
         return [path]
-    return sorted([*path.glob("checkpoints/step-*.pt"), *path.glob("step-*.pt")], reverse=True)
+    folders = [folder for folder in (path / "checkpoints", path) if folder.is_dir()]
+    files = [file for folder in folders for file in folder.iterdir()]  # glob would hide a refusal
+    return sorted((file for file in files if file.match("step-*.pt")), reverse=True)
 
 
 def read(path: Path) -> dict[str, Any] | None:
@@ -59,23 +66,23 @@ def read(path: Path) -> dict[str, Any] | None:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load does not look at the checksums
                 return None
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a bad offset
+            raise UserError(f"--resume: cannot read {path} ({error.strerror}): mend that first") from None
+        return None
+    try:
         saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-    except Exception:
+    except pickle.UnpicklingError:
+        saved = None
+    except RuntimeError as error:
+        if "mmap" in str(error):
+            raise UserError(f"--resume: cannot read {path} ({error}): mend that first") from None
         return None
     if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
         raise UserError(f"--resume: {path} is not a checkpoint; load plain weights with --init-from")
     if saved["format"] > FORMAT:
         raise UserError(f"--resume: {path} has format {saved['format']}; update fourways to read it")
     return saved
-
-
-class Origin(NamedTuple):
-    """Where a job begins."""
-
-    out: Path
-    progress: Progress
-    layout: dict[str, Any]
-    history: list[dict[str, Any]]
 
 
 class Checkpoints:
@@ -86,28 +93,35 @@ class Checkpoints:
         self.out = job.out
         self.keeper = job.world.local_rank == 0
         self.mirrors: list[int] = []  # the ranks that keep copies
+        self.mirrored = 0  # lines of the history that they have
         # Of the checkpoint that was found: its file, its content on rank 0, and what all ranks know of it.
         self.path = Path()
         self.saved: dict[str, Any] = {}
         self.head: dict[str, Any] = {}
-        args = job.args
-        self.names = set(job.world.everyone(identity(job)))
+        self.past = history.Past([], None, None)
+        self.measured: dict[str, Any] = {}
+
+        args, world = job.args, job.world
+        self.names = set(world.everyone(identity(job)))
         if not args.out:  # a restart finds the default folder of its first attempt
             folders = Path("runs").glob(f"{job.strategy}-*") if self.keeper else []
             mine = next((folder for folder in folders if owners(folder) & self.names), None)
-            self.out = next(filter(None, job.world.everyone(mine)), self.out)
-        own = self.keeper and bool(owners(self.out) & self.names)
+            self.out = next(filter(None, world.everyone(mine)), self.out)
         path = Path(args.resume).expanduser() if isinstance(args.resume, str) else None
-        local = files_in(self.out) if self.keeper else []
-        in_place = args.resume is True or (path is not None and path.resolve() == self.out.resolve())
-        in_place |= bool(path and local and local[0].resolve() in map(Path.resolve, files_in(path)[:1]))
-        if self.keeper and job.holds_a_run(self.out) and not (own or in_place or args.evaluate):
-            remedy = "continue it with a bare --resume, or give another folder"
-            raise UserError(f"--out {self.out} holds an earlier run: {remedy}")
+        with world.first_rank_first():
+            self.locked = world.rank == 0 and self.out.is_dir()  # a new folder is locked when it is made
+            if self.locked:
+                lock_folder(self.out, job.cleanup)
+            own = self.keeper and bool(owners(self.out) & self.names)
+            local = files_in(self.out) if self.keeper else []
+            given = files_in(path) if self.keeper and path else []
+            in_place = args.resume is True or (path is not None and path.resolve() == self.out.resolve())
+            in_place |= bool(local and given and local[0].resolve() == given[0].resolve())
+            if self.keeper and job.holds_a_run(self.out) and not (own or in_place or args.evaluate):
+                remedy = "continue it with a bare --resume, or give another folder"
+                raise UserError(f"--out {self.out} holds an earlier run: {remedy}")
 
-        self.found = self.search(local if own or in_place else [])
-        if not self.found and path:
-            self.found = self.search(files_in(path) if self.keeper else [])
+        self.found = self.search(local if own or in_place else []) or self.search(given)
         if not self.found and (path or (args.resume and args.evaluate)):
             raise UserError(f"--resume: there is no checkpoint at {path or self.out}")
         if not self.found and in_place and not own and (self.out / "model.pt").exists():
@@ -119,32 +133,34 @@ class Checkpoints:
 
     def search(self, candidates: list[Path]) -> bool:
         """Bring the newest whole checkpoint of all machines to rank 0, if there is one."""
-        job, damaged, newest = self.job, [], None
-        for path in candidates:
-            if newest := read(path):
-                break
-            damaged.append(str(path))
-        offers = job.world.everyone((newest["step"] if newest else -1, damaged))
-        damaged = sorted({name for _, names in offers for name in names})
-        source = max(range(job.world_size), key=lambda rank: offers[rank][0])
-        if offers[source][0] < 0:
+        world, damaged, newest = self.job.world, [], None
+        with world.first_rank_first():
+            for path in candidates:
+                if newest := read(path):
+                    self.past = history.recall(newest, path, self.out)
+                    break
+                damaged.append(str(path))
+        steps = world.everyone(newest["step"] if newest else -1)
+        damaged = sorted({name for names in world.everyone(damaged) for name in names})
+        if max(steps) < 0:
             if damaged:
                 remedy = "restore a copy, or start in another --out"
                 raise UserError(f"every checkpoint is damaged ({', '.join(damaged)}): {remedy}")
             return False
         for name in damaged:
-            job.world.say(f"warning: {name} is damaged; using the checkpoint of step {offers[source][0]}")
-        self.path = job.world.share(path if newest else None, source)
+            world.say(f"warning: {name} is damaged; using the checkpoint of step {max(steps)}")
+        source = steps.index(max(steps))
+        self.path = world.share(path if newest else None, source)
         if source:
+            self.past = world.share(self.past, source)._replace(best_file=self.out / "best.pt")
             temporary = self.out / f".received-{uuid.uuid4().hex}"
             self.copy(self.path, source, temporary, [0])
-            if job.world.rank == 0:
+            if world.rank == 0:
                 newest = read(temporary)
                 temporary.unlink()  # the mapping keeps it readable
-        self.saved = newest if newest and job.world.rank == 0 else {}
-        self.head = job.world.share(
-            {key: self.saved.get(key) for key in (*FOR_ALL_RANKS, "optimizer_extras")}
-        )
+        self.saved = newest if newest and world.rank == 0 else {}
+        self.head = world.share({key: self.saved.get(key) for key in FOR_ALL_RANKS})
+        self.measured = self.saved.get("measured", {})
         return True
 
     def copy(self, path: Path, source: int, target: Path, receivers: list[int]) -> None:
@@ -180,6 +196,7 @@ class Checkpoints:
                 f"--resume: the data had {self.head['samples']} samples and now has {job.loader.samples}; "
                 "start anew with --init-from"
             )
+        description.require_same_classes(self.head["classes"], job.loader, f"--resume: {self.path}")
         changes = [
             f"--{key.replace('_', '-')} {new} (was {before[key]})"
             for key, new in vars(job.args).items()
@@ -195,31 +212,50 @@ class Checkpoints:
             names[param] for group in self.job.trainee.optimizer.param_groups for param in group["params"]
         ]
 
-    def own_buffers(self) -> dict[str, torch.Tensor]:
-        state = self.job.trainee.model.state_dict()
-        return {name: buffer for name, buffer in self.job.trainee.model.named_buffers() if name in state}
+    def own_state(self) -> dict[str, Any]:
+        """What may differ between replicas: buffers, and what `get_extra_state` gives."""
+        model = self.job.trainee.model
+        buffers = dict(model.named_buffers())
+        return {
+            name: value.to("cpu", copy=True) if name in buffers else value
+            for name, value in model.state_dict().items()
+            if name in buffers or name.endswith(weights.EXTRA)
+        }
 
-    def origin(self) -> Origin:
-        job, head = self.job, self.head
+    def origin(self, fresh: Origin) -> Origin:
+        job, head, past = self.job, self.head, self.past
         if not self.found:
-            return Origin(self.out, job.progress, {}, [])
-        progress = dataclasses.replace(job.progress, step=head["step"])
+            return fresh._replace(out=self.out)
+        if not head["sampled"]:
+            job.loader.take_first_samples()
+        skipped = head["skipped_steps"]
+        if skipped is None:
+            skipped = job.world.share(sum(line.get("skipped", 0) for line in past.lines))
+        progress = dataclasses.replace(fresh.progress, step=head["step"], skipped_steps=skipped)
         if head["args"]["precision"] == job.args.precision:
-            progress = Progress(head["step"], *head["loss_scale"])
-        history = [] if job.args.evaluate else json.loads(self.saved.get("metrics", "[]"))
-        return Origin(self.out, progress, head["layout"], history)
+            progress.loss_scale, progress.steps_at_scale = head["loss_scale"]
+        if job.args.evaluate or job.world.rank:
+            return Origin(self.out, progress, head["layout"], [], None)
+        if past.lines and past.lines[0]["step"] > 1:
+            job.world.say(
+                f"the run's metrics.jsonl is not at hand: the log starts at step {past.lines[0]['step']}"
+            )
+        best = past.best if past.best_file and past.best_file.exists() else None
+        if best is None and past.best is not None:
+            job.world.say(
+                "the best weights up to this step are not at hand: best.pt is the best from here on"
+            )
+        return Origin(self.out, progress, head["layout"], past.lines, best)
 
-    def start(self) -> None:
-        """Load the checkpoint or --init-from, and get ready to save."""
-        job, args = self.job, self.job.args
+    def load(self) -> None:
+        """Load the checkpoint or --init-from."""
+        job = self.job
+        with job.world.first_rank_first():
+            weights.require_plain_extra_state(job.trainee.model)
         if self.found:
             self.restore()
-        elif args.init_from:
-            found = weights.read(args.init_from) if job.world.rank == 0 else {}
-            weights.load(job, found, f"--init-from {args.init_from}", new_head=not args.evaluate)
-        if not args.evaluate:
-            self.claim()
-            job.cleanup.enter_context(preemption.noting_signals(job.meter))
+        elif job.args.init_from:
+            weights.initialize(job)
 
     def restore(self) -> None:
         job, head, saved = self.job, self.head, self.saved
@@ -229,8 +265,7 @@ class Checkpoints:
         if (head["world_size"], head["layout"]) == (job.world_size, job.trainee.layout):
             box: list[Any] = [None]
             dist.scatter_object_list(box, saved.get("per_rank"), 0, group=job.world.control)
-            for name, buffer in self.own_buffers().items():
-                buffer.copy_(box[0]["buffers"][name])
+            weights.put(job.trainee.model, box[0]["buffers"].items())
 
         # An optimizer that gathers its state on rank 0 gives the others {}, and loads from there.
         template = job.trainee.optimizer.state_dict()
@@ -269,9 +304,10 @@ class Checkpoints:
             for partial in [*self.out.glob(".*.partial"), *self.out.glob("checkpoints/.*.partial")]:
                 partial.unlink()
             mark()
-            best = self.path.parent.parent / "best.pt" if self.found else None
-            if best and best.exists() and not (self.out / "best.pt").exists():
-                with best.open("rb") as source:
+            text = to_json(description.describe(job), indent=1)
+            write_atomically(self.out / "model.json", lambda file: file.write(text.encode()))
+            if self.past.best_file and job.meter.best is not None and not (self.out / "best.pt").exists():
+                with self.past.best_file.open("rb") as source:
                     write_atomically(self.out / "best.pt", lambda file: shutil.copyfileobj(source, file))
         dist.barrier(job.world.control)
         # A job that torchrun may restart can lose any machine, so each disk gets the checkpoints.
@@ -280,6 +316,7 @@ class Checkpoints:
         self.mirrors = [rank for rank, wanted in enumerate(apart) if wanted]
         if job.world.rank in self.mirrors:
             mark()
+        job.cleanup.enter_context(preemption.noting_signals(job.meter))
 
     def due(self) -> bool:
         job = self.job
@@ -296,19 +333,31 @@ class Checkpoints:
         if self.job.meter.stopping and self.job.progress.step < self.job.loader.last_step:
             preemption.leave(self.job)
 
-    def keeps_result(self) -> bool:
-        """Whether a run that trained nothing new should leave result.json as it is."""
+    def settle(self, result: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The name and content of the result's file. A run that trains nothing new loses no measurement."""
         job, path = self.job, self.out / "result.json"
-        if job.meter.timings or not path.exists():
-            return False
-        return job.args.evaluate or json.loads(path.read_text())["steps"] == job.progress.step
+        if job.args.evaluate and (self.out / "metrics.jsonl").exists():
+            job.world.say("the scores are in evaluation.json, as result.json is the training's")
+            return "evaluation.json", result
+        if job.args.evaluate or job.meter.timings:
+            return path.name, result
+        earlier = json.loads(path.read_text()) if path.exists() else {}
+        if earlier.get("steps") == job.progress.step and earlier["samples_per_second"]:
+            return path.name, earlier | {"validation": result["validation"]}
+        if self.measured and (self.head["strategy"], self.head["world_size"]) == (
+            job.strategy,
+            job.world_size,
+        ):
+            timings = np.reshape(self.measured.pop("timings"), (-1, job.world_size, 4))
+            return path.name, result | summarize_timings(timings, job.args) | self.measured
+        return path.name, result
 
     def save(self) -> None:
         job = self.job
-        buffers = {name: buffer.to("cpu", copy=True) for name, buffer in self.own_buffers().items()}
+        job.require_finite()
         per_rank: list[Any] = [None] * job.world_size
         dist.gather_object(
-            {"buffers": buffers}, None if job.world.rank else per_rank, 0, group=job.world.control
+            {"buffers": self.own_state()}, None if job.world.rank else per_rank, 0, group=job.world.control
         )
         state, names = job.trainee.optimizer.state_dict(), self.parameter_names()
         saved = {
@@ -322,13 +371,26 @@ class Checkpoints:
             "optimizer": job.world.gather({names[i]: value for i, value in state.get("state", {}).items()}),
             "optimizer_extras": {k: v for k, v in state.items() if k not in ("state", "param_groups")},
             "loss_scale": [job.progress.loss_scale, job.progress.steps_at_scale],
-            "metrics": json.dumps(job.meter.history),
+            "metrics": json.dumps(job.meter.history[-history.LINES_SAVED :]),
+            "best": job.meter.best,
+            "skipped_steps": job.progress.skipped_steps,
+            "classes": description.class_names(job.loader),
+            "sampled": job.loader.chosen is not None,
+            "measured": {
+                "timings": job.meter.timings[-4 * job.world_size * TIMED_STEPS :].tolist(),
+                "peak_memory_bytes": max(job.world.everyone(job.meter.peak_memory)),
+            },
             "layout": job.trainee.layout,
             "per_rank": per_rank,
         }
         path = self.out / "checkpoints" / f"step-{job.progress.step:09d}.pt"
         if job.world.rank == 0:
             write_atomically(path, lambda file: torch.save(saved, file))
+        if self.mirrors:
+            news = job.world.share(job.meter.history[self.mirrored :])
+            if job.world.rank in self.mirrors:
+                history.extend(self.out, news, anew=not self.mirrored)
+            self.mirrored += len(news)
         self.copy(path, 0, path, self.mirrors)
         if job.world.rank in (0, *self.mirrors):  # any later step here was found to be damaged
             for old in [file for file in files_in(self.out) if file <= path][KEEP:]:

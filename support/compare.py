@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import itertools
 import json
 import os
 import re
@@ -19,6 +20,7 @@ import torch
 from . import core, report
 from .core import UserError
 
+MOST_RANKS = 16  # or one for each core or card; each is a process of over 500 MB
 LINK = ["bash", str(Path(__file__).with_name("link.sh"))]
 
 
@@ -54,18 +56,30 @@ def link_problem() -> str | None:
     )
 
 
+def link(text: str) -> str:
+    """A rate as tc spells it, from 1g, 100Mbps, 1 Gbit/s and the like."""
+    if text.lower() == "none":
+        return "none"
+    rate = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg])(bits?|be?)?(ps|/s|/sec)?", text.lower())
+    if not rate or not float(rate[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not none or a rate like 100mbit or 1gbit")
+    if re.search(r"B(ps|/s|/sec)?$", text):
+        raise argparse.ArgumentTypeError(f"{text!r} may mean bytes: give bits, as 100mbit or 1gbit")
+    return f"{rate[1]}{rate[2]}bit"
+
+
+def strategy(text: str) -> str:
+    if text.lower() not in OWN_FLAGS:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(OWN_FLAGS)}")
+    return text.lower()
+
+
 def links(text: str) -> list[str]:
-    rates = list(dict.fromkeys(text.lower().replace(" ", "").split(",")))
-    for rate in rates:
-        if not re.fullmatch(r"none|\d+(\.\d+)?[kmg]bit", rate) or not report.bits_per_second(rate):
-            raise argparse.ArgumentTypeError(f"{rate!r} is not none or a rate like 100mbit or 1gbit")
-    return rates
+    return list(dict.fromkeys(link(item.strip()) for item in text.split(",")))
 
 
 def strategies(text: str) -> list[str]:
-    if not set(names := text.split(",")) <= OWN_FLAGS.keys():
-        raise argparse.ArgumentTypeError(f"choose from {','.join(OWN_FLAGS)}")
-    return list(dict.fromkeys(names))
+    return list(dict.fromkeys(strategy(item.strip()) for item in text.split(",")))
 
 
 def make_parser() -> core.Parser:
@@ -76,9 +90,15 @@ def make_parser() -> core.Parser:
     )
     count = core.number(int, least=1)
     parser.add_argument("--nproc", type=count, default=2, help="ranks")
-    parser.add_argument("--link", type=links, default="none", help="rates, as 100mbit,1gbit,none")
-    parser.add_argument("--only", type=strategies, default=",".join(OWN_FLAGS), help="strategies")
-    parser.add_argument("--repeat", type=count, default=1, help="runs of each, for the spread")
+    parser.add_argument(
+        "--link", nargs="+", action=core.listing(link), default=["none"], help="rates, as 100mbit,1gbit,none"
+    )
+    parser.add_argument(
+        "--only", nargs="+", action=core.listing(strategy), default=list(OWN_FLAGS), help="strategies"
+    )
+    parser.add_argument(
+        "--repeat", type=core.number(int, least=1, most=1000), default=1, help="runs of each, for the spread"
+    )
     parser.add_argument("--baseline", type=Path, metavar="DIR", help="fail if worse than this comparison")
     parser.add_argument("--out", type=Path, metavar="DIR", help="(default: a new folder under runs/)")
     parser.add_argument(
@@ -108,6 +128,7 @@ def launch(command: list[str], log: Path, threads: int) -> str | None:
     pipe: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     job: Any  # in a session of its own, so that a Ctrl-C reaches it once, from us
     with (
+        core.writing(log),
         log.open("wb") as file,
         subprocess.Popen(command, env=environment, start_new_session=True, **pipe) as job,
     ):
@@ -132,6 +153,11 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
     args = core.parse(core.make_parser("", "")[0], shared)
     if args.resume or args.evaluate:
         raise UserError("--resume and --evaluate are for one script: a comparison trains anew")
+    most = max(MOST_RANKS, core.count_cores(), torch.cuda.device_count())
+    if options.nproc > most:
+        raise UserError(
+            f"--nproc {options.nproc}: this machine takes {most} ranks at most; see the estimates"
+        )
     if earlier:
         report.require_same_job(report.first_result(earlier)["args"], vars(args), "--baseline")
     if options.link != ["none"] and (problem := link_problem()):
@@ -142,11 +168,11 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
         shared += ["--device", "cuda" if torch.cuda.device_count() >= options.nproc else "cpu"]
 
     # One process goes first, on the real network, so that it fetches the data for the rest.
-    jobs = [("none", report.ALONE)] + [(link, name) for link in options.link for name in options.only]
+    jobs = [("none", report.ALONE)] + list(dict.fromkeys(itertools.product(options.link, options.only)))
     for repeat in range(1, options.repeat + 1):
         for link, name in jobs:
             folder = options.out / (f"repeat-{repeat}" if options.repeat > 1 else "")
-            folder /= f"link-{link}/{name}" if len(options.link) > 1 and name in own else name
+            folder /= f"link-{link}/{name}" if len(set(options.link)) > 1 and name in own else name
             folder.mkdir(parents=True)
             script = str(core.HERE / f"train_{name if name in own else 'ddp'}.py")
             program = [script, *shared, *own.get(name, []), f"--out={folder}"]
@@ -159,9 +185,9 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
                 else f"DGC's momentum correction needs sgd, not {args.optimizer}"
             )
             if why:
-                (folder / "absent.json").write_text(
-                    json.dumps({"name": name, "link": link, "failed": applies, "why": why})
-                )
+                absence = json.dumps({"name": name, "link": link, "failed": applies, "why": why})
+                with core.writing(folder / "absent.json"):
+                    (folder / "absent.json").write_text(absence)
 
 
 def main(argv: list[str] | None = None) -> None:

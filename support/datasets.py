@@ -36,17 +36,30 @@ SOURCES = {
 }
 CIFAR_MOMENTS = ([0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010])
 MOMENTS = {"mnist": ([0.1307], [0.3081]), "fashion-mnist": ([0.2860], [0.3530])}
+CLASSES = {
+    "cifar10": "airplane,automobile,bird,cat,deer,dog,frog,horse,ship,truck",
+    "fashion-mnist": "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot",
+}
 TORCHVISION_FOLDERS = {"mnist": "MNIST/raw", "fashion-mnist": "FashionMNIST/raw"}
 
 
 class Images:
     def __init__(self, name: str, images: Any, labels: Any, side: int | None, augment: bool) -> None:
         self.images, self.labels = torch.from_numpy(images), torch.from_numpy(labels).long()
-        self.classes = range(100 if name == "cifar100" else 10)
-        self.side, self.augment = side or images.shape[-1], augment
-        self.mean, self.deviation = (
-            255 * torch.tensor(v).view(-1, 1, 1) for v in MOMENTS.get(name, CIFAR_MOMENTS)
+        self.classes = (
+            CLASSES[name].split(",") if name in CLASSES else range(100 if name == "cifar100" else 10)
         )
+        self.side, self.augment = side or images.shape[-1], augment
+        mean, deviation = MOMENTS.get(name, CIFAR_MOMENTS)
+        self.mean, self.deviation = (
+            255 * torch.tensor(values).view(-1, 1, 1) for values in (mean, deviation)
+        )
+        self.description = {
+            "image_size": self.side,
+            "resize": self.side,
+            "mean": mean * (3 // len(mean)),
+            "deviation": deviation * (3 // len(mean)),
+        }
         if len(images) != len(labels) or labels.max() >= len(self.classes):
             raise ValueError("the labels do not fit the images")
 

@@ -1,10 +1,13 @@
 """All that common.py takes from this folder."""
 
-from . import checkpoints, cut, datasets, failures, models
+from . import checkpoints, cut, datasets, denominator, failures, models, neighbours, slicing
 
 
 class Extras:
     Checkpoints = checkpoints.Checkpoints
+    Denominator = denominator.Denominator
+    neighbours_first = staticmethod(neighbours.neighbours_first)
+    row_checker = staticmethod(slicing.row_checker)
     build_model = staticmethod(models.build)
     cut = staticmethod(cut.cut)
     fresh_store = staticmethod(failures.fresh_store)

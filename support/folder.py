@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import random
+import re
 import unicodedata
 import warnings
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -16,7 +19,10 @@ from torchvision import transforms
 from .core import UserError
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
-VALIDATION_NAMES = ("val", "valid", "validation", "test")
+SUFFIXES |= {".avif", ".jpe", ".jp2", ".pbm", ".pnm"}
+TRAINING_NAMES = ("train", "training")
+VALIDATION_NAMES = ("val", "valid", "validation", "dev", "eval", "evaluation", "holdout", "test", "testing")
+MEAN, DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 MOST_PIXELS = 80_000_000
 
 
@@ -27,10 +33,12 @@ class Photos:
         self.labels = np.array([label for _, label in samples])
         self.classes = classes
         self.notices: list[str] = []
-        crop = [transforms.Resize(round(side * 256 / 224)), transforms.CenterCrop(side)]
+        resize = round(side * 256 / 224)
+        self.description = {"image_size": side, "resize": resize, "mean": MEAN, "deviation": DEVIATION}
+        crop = [transforms.Resize(resize), transforms.CenterCrop(side)]
         if train:
             crop = [transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip()]
-        normalize = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        normalize = transforms.Normalize(MEAN, DEVIATION)
         self.transform = transforms.Compose([*crop, transforms.ToTensor(), normalize])
 
     def __len__(self) -> int:
@@ -58,50 +66,120 @@ def read_image(path: str) -> Image.Image:
 
 
 def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir", "lost+found")
 
 
-def subfolders(folder: Path) -> dict[str, Path]:
-    """By name. macOS spells accents in another way than Linux does."""
-    found = (path for path in folder.iterdir() if path.is_dir() and is_visible(path.name))
-    return dict(sorted((unicodedata.normalize("NFC", path.name), path) for path in found))
+class Tree(NamedTuple):
+    """A folder, without what is hidden."""
+
+    path: Path
+    images: list[str]  # at any depth
+    others: list[str]  # the other files, at any depth
+    folders: dict[str, Tree]  # those that hold images, by name
+
+    def unwrapped(self) -> Tree:
+        """Archives often unpack into one folder that holds everything."""
+        if len(self.folders) == 1 and (inner := next(iter(self.folders.values()))).folders:
+            return inner.unwrapped()
+        return self
+
+    def classes(self) -> dict[str, list[str]]:
+        return {name: list(self.folders[name].images) for name in sorted(self.folders)}
 
 
-def images_by_class(folder: Path) -> dict[str, list[str]]:
-    classes: dict[str, list[str]] = {}
-    for name, path in subfolders(folder).items():
-        for parent, folders, files in os.walk(path):
-            folders[:] = sorted(filter(is_visible, folders))
-            for file in sorted(filter(is_visible, files)):
-                if os.path.splitext(file)[1].lower() in SUFFIXES:
-                    classes.setdefault(name, []).append(os.path.join(parent, file))
-    return classes
+def scan(path: Path, above: frozenset[Path] = frozenset()) -> Tree:
+    """Links are followed, except back to a folder above."""
+    tree, real = Tree(path, [], [], {}), path.resolve()
+    if any(folder.is_relative_to(real) for folder in above):
+        return tree
+    try:
+        with os.scandir(path) as listing:
+            entries = sorted((entry.is_dir(), entry.name) for entry in listing if is_visible(entry.name))
+    except OSError as error:
+        raise UserError(f"--data-dir: cannot read {path} ({error.strerror}): mend or move it") from None
+    for is_folder, name in entries:
+        if not is_folder:
+            is_image = os.path.splitext(name)[1].lower() in SUFFIXES
+            (tree.images if is_image else tree.others).append(os.path.join(path, name))
+            continue
+        inner = scan(path / name, above | {real})
+        tree.images.extend(inner.images)
+        tree.others.extend(inner.others)
+        if inner.images:  # macOS spells accents in another way than Linux does
+            tree.folders[unicodedata.normalize("NFC", name)] = inner
+    return tree
+
+
+def named(root: Tree, words: tuple[str, ...]) -> list[Tree]:
+    """The folders called as `Train`, `seg_train`, `trainset` or `train2017` are, the plainest first."""
+    exact = [tree for word in words for name, tree in root.folders.items() if name.lower() == word]
+    patterns = [rf"(?<![a-z]){word}(set|data|images|imgs)?(?![a-z])" for word in words]
+    spaced = {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower(): tree for name, tree in root.folders.items()}
+    near = [tree for pattern in patterns for name, tree in spaced.items() if re.search(pattern, name)]
+    return list({tree.path: tree for tree in exact + near}.values())
+
+
+def find_splits(root: Tree) -> tuple[Tree, Tree | None]:
+    """The folders that hold the classes, for training and for validation."""
+    training, validation = named(root, TRAINING_NAMES), named(root, VALIDATION_NAMES)
+    # A split holds classes. A folder called train that holds none is a class.
+    splits = [tree for tree in training if len(tree.unwrapped().folders) > 1]
+    if len(splits) > 1 and splits[0].path.name.lower() not in TRAINING_NAMES:
+        found = ", ".join(tree.path.name for tree in splits)
+        raise UserError(f"--data-dir: {root.path} has several training folders ({found}): call one train")
+    if splits:
+        train = splits[0].unwrapped()
+        for tree in (tree for tree in validation if tree is not splits[0]):
+            tree = tree if tree.folders.keys() <= train.folders.keys() else tree.unwrapped()
+            if tree.folders.keys() & train.folders.keys() or len(tree.folders) > 1:
+                return train, tree
+        return train, None
+    only_splits = {tree.path for tree in training + validation} == {t.path for t in root.folders.values()}
+    if len(root.folders) < 2 or (training and validation and only_splits):
+        where = training[0].path if training else root.path
+        found = f"{len(root.images):,} images, in {', '.join(root.folders) or 'no folder'}"
+        raise UserError(
+            f"--data-dir: {where} needs images in at least two folders, one for each class; found {found}"
+        )
+    return root, None
+
+
+def left_out(whole: Tree, used: list[str]) -> list[str]:
+    notices = []
+    if unused := sorted(set(whole.images).difference(used)):
+        notices.append(
+            f"images left out, as they are in no class in use: {len(unused):,}, such as {unused[0]}"
+        )
+    if whole.others:
+        kinds = Counter(os.path.splitext(name)[1].lower() or "without a suffix" for name in whole.others)
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(5))
+        notices.append(
+            f"files left out, as they are no known kind of image: {len(whole.others):,} ({counts})"
+        )
+    return notices
 
 
 def load(root: Path, side: int, size: int | None) -> tuple[Photos, Photos]:
     if not root.is_dir():
         raise UserError(f"--data-dir {root} is not a folder: give the one that holds the classes")
-    splits = {name.lower(): path for name, path in subfolders(root).items()}
-    train_root = splits.get("train", splits.get("training", root))
-    train = images_by_class(train_root)
-    if len(train) < 2:
-        raise UserError(f"--data-dir: {train_root} needs images in at least two folders, one for each class")
-    validation: dict[str, list[str]] = {}
-    notices = []
-    for name in VALIDATION_NAMES if train_root != root else ():
-        if name in splits and not validation:
-            validation = images_by_class(splits[name])
-            if unknown := sorted(validation.keys() - train.keys()):
-                raise UserError(
-                    f"the class {unknown[0]!r} is in {splits[name]} but not in {train_root}: add or remove it"
-                )
+    whole = scan(root)
+    train_tree, validation_tree = find_splits(whole.unwrapped())
+    train = train_tree.classes()
+    validation = validation_tree.classes() if validation_tree else {}
+    names = ", ".join(list(train)[:12]) + (", ..." if len(train) > 12 else "")
+    notices = [f"{len(train):,} classes in {train_tree.path}: {names}"]
+    if validation_tree:
+        notices.append(f"validation on {validation_tree.path}")
+        for name in sorted(validation.keys() - train.keys()):
+            where = f"in {validation_tree.path} but not in {train_tree.path}"
+            raise UserError(f"the class {name!r} is {where}: add or remove it")
     shuffler = random.Random(0)  # not --seed: runs that are compared must hold out the same images
     if not validation:
         for name, paths in train.items():
             shuffler.shuffle(paths)
             count = min(len(paths) - 1, max(1, len(paths) // 10))
             validation[name], train[name] = paths[:count], paths[count:]
-        notices = ["no validation folder with classes: a tenth of each class is held out (seed 0)"]
+        notices.append("no validation folder with classes: a tenth of each class is held out (seed 0)")
     labels = {name: label for label, name in enumerate(train)}
     samples, held_out = (
         [(path, labels[name]) for name in part for path in part[name]] for part in (train, validation)
@@ -109,5 +187,5 @@ def load(root: Path, side: int, size: int | None) -> tuple[Photos, Photos]:
     if size:  # the first ones are used, and must not all be of one class
         shuffler.shuffle(samples)
     photos = Photos(samples, list(labels), side, train=True)
-    photos.notices = notices
+    photos.notices = notices + left_out(whole, [path for path, _ in samples + held_out])
     return photos, Photos(held_out, list(labels), side, train=False)

@@ -73,6 +73,8 @@ def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Mo
         match = re.fullmatch(r"amoebanet-d:([1-9]\d*),([1-9]\d*)", name)
         if not match or int(match[1]) % 3 or int(match[2]) % 8 or side % 32:
             raise UserError("--model amoebanet-d:L,D needs multiples: L of 3, D of 8, --image-size of 32")
+        if int(match[1]) > 999 or int(match[2]) > 8192:
+            raise UserError("--model amoebanet-d:L,D takes L up to 999 and D up to 8192")
         model = amoebanet_d(int(match[1]), int(match[2]), num_classes)
         for layer in [] if lazy else model:
             layer.to_empty(device="cpu").reset_parameters()

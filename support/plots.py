@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from .core import writing
 from .rows import ALONE, Row
 
 COLOURS = {ALONE: "#777777", "ddp": "#0072b2", "oss": "#56b4e9", "pipeline": "#009e73", "dgc": "#d55e00"}
@@ -63,7 +64,7 @@ def memory(axes: Any, rows: list[Row]) -> bool:
 
 def timeline(axes: Any, rows: list[Row]) -> bool:
     row = next((row for row in reversed(rows) if row.name == "pipeline"), None)
-    if row is None:
+    if row is None or not all(row.results[0]["timeline"]):
         return False
     for rank, spans in enumerate(timelines := row.results[0]["timeline"]):
         zero = next(end for kind, _, end in spans if kind == "wait")  # all leave a collective then
@@ -107,6 +108,7 @@ def draw(rows: list[Row], out: Path) -> list[str]:
                 axes.legend(
                     unique.values(), unique.keys(), loc="upper left", bbox_to_anchor=(1, 1), frameon=False
                 )
-            figure.savefig(out / f"{picture.__name__}.png", dpi=110)
+            with writing(path := out / f"{picture.__name__}.png"):
+                figure.savefig(path, dpi=110)
             names.append(picture.__name__)
     return names

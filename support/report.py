@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import estimate
-from .core import UserError
+from .core import UserError, writing
 from .rows import ALONE, JOB_FLAGS, ORDER, Row, bits_per_second, first_result, read, require_same_job
 
 __all__ = ["ALONE", "JOB_FLAGS", "ORDER", "Row", "read", "write"]
@@ -200,6 +200,7 @@ def write(rows: list[Row], earlier: list[Row], out: Path) -> bool:
             ]
         else:
             parts.append("For pictures, `pip install matplotlib`.")
-    (out / "report.md").write_text("\n\n".join(parts + pictures) + "\n", encoding="utf-8")
+    with writing(out / "report.md"):
+        (out / "report.md").write_text("\n\n".join(parts + pictures) + "\n", encoding="utf-8")
     print("", *parts, f"report: {out / 'report.md'}", sep="\n\n")
     return not worse and not any(row.failed for row in rows)

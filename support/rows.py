@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .core import UserError
+from .datasets import SOURCES
 
 ALONE = "one-process"
 ORDER = [ALONE, "ddp", "oss", "pipeline", "dgc"]
@@ -72,8 +74,6 @@ def read(folders: list[Path]) -> list[Row]:
                     continue
                 if found["format"] != 1:
                     raise ValueError(f"format {found['format']}")
-                if not found["samples_per_second"]:  # it only evaluated
-                    continue
                 metrics = path.with_name("metrics.jsonl")
                 lines = map(json.loads, metrics.read_text().splitlines()) if metrics.exists() else []
                 found["curve"] = [
@@ -81,6 +81,10 @@ def read(folders: list[Path]) -> list[Row]:
                 ]
                 alone = found["world_size"] == 1 and found["strategy"] == "ddp" and path.parent.name != "ddp"
                 name, link = ALONE if alone else found["strategy"], found["environment"]["link"]
+                if not found["samples_per_second"]:
+                    what = "only evaluated" if found["args"]["evaluate"] else "timed no step"
+                    rows[str(path), link, 0] = Row(name, link, why=f"{path.parent} {what}")
+                    continue
                 rows.setdefault((name, link, found["world_size"]), Row(name, link)).results.append(found)
             except (ValueError, KeyError, TypeError) as error:
                 raise UserError(f"cannot read {path} ({error!r}): remove it, or update fourways") from None
@@ -89,7 +93,8 @@ def read(folders: list[Path]) -> list[Row]:
             require_same_job(first_result(list(rows.values()))["args"], result["args"], "one of the runs")
             require_same_job(row.results[0]["args"], result["args"], f"one {row.name} run", own=True)
     return sorted(
-        rows.values(), key=lambda row: (row.name != ALONE, bits_per_second(row.link), ORDER.index(row.name))
+        rows.values(),
+        key=lambda row: (row.name != ALONE, bits_per_second(row.link), [*ORDER, row.name].index(row.name)),
     )
 
 
@@ -103,9 +108,12 @@ def first_result(rows: list[Row]) -> dict[str, Any]:
 def require_same_job(one: dict[str, Any], other: dict[str, Any], what: str, own: bool = False) -> None:
     """With `own`, the strategy's flags must match too."""
     free = {"out", "data_dir", "resume", "seed", "timeout", "save_every", "tensorboard"}
-    for key in sorted(one.keys() & other.keys() - free) if own else JOB_FLAGS:
-        if one[key] != other[key]:
+    keys = sorted(one.keys() & other.keys() - free) if own else list(JOB_FLAGS)
+    places = {os.path.abspath(os.path.expanduser(args["data_dir"])) for args in (one, other)}
+    if len(places) > 1 and one["dataset"] not in ("synthetic", "fake", *SOURCES):
+        keys.append("data_dir")
+    for key in keys:
+        if one.get(key) != other.get(key):
             flag = "--" + key.replace("_", "-")
-            raise UserError(
-                f"{what} is of another job ({flag} {one[key]} against {other[key]}): compare like with like"
-            )
+            difference = f"{flag} {one.get(key)} against {other.get(key)}"
+            raise UserError(f"{what} is of another job ({difference}): compare like with like")

@@ -1,5 +1,7 @@
 """One-process training on whole batches. Of the product, only its seeds are used."""
 
+import random
+
 import torch
 from dgc_equations import Transcription
 from torch import nn
@@ -23,9 +25,12 @@ def whole_batches(size=18, steps=8):
 
 
 def one_batch_epochs(data, size, epochs):
-    """A script's batches at seed 0, if its data set is the first `size` samples."""
+    """A script's batches at seed 0, if `--dataset-size` and `--batch-size` are `size`."""
     generators = [torch.Generator().manual_seed(derive_seed(0, "order", epoch)) for epoch in range(epochs)]
-    return [data[torch.randperm(size, generator=generator)] for generator in generators]
+    chosen = torch.tensor(
+        random.Random(0).sample(range(len(data)), size) if size < len(data) else range(size)
+    )
+    return [data[chosen[torch.randperm(size, generator=generator)]] for generator in generators]
 
 
 def slices(batches, rank, size):

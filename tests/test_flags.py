@@ -1,12 +1,12 @@
 """Bad flags are named, and good ones are documented and reach the script."""
 
 import re
+import sys
 from argparse import Namespace
 
 import pytest
 import torch
-import user_job
-from jobs import ROOT, STRATEGIES, TINY, USER, Torchrun
+from jobs import ROOT, STRATEGIES, TABLE, TINY, USER, Torchrun
 from ranks import refusal
 
 import common
@@ -36,6 +36,27 @@ def test_run_all_gives_each_script_its_own_flags():
     }
 
 
+@pytest.mark.parametrize("words", [["30,60"], ["30", "60"], ["30, 60"], ["[30,", "60]"], ["30 60"]])
+def test_milestones_as_people_type_them(words):
+    args = common.parse(common.make_parser("", "")[0], ["--lr-milestones", *words, "--lr-schedule", "step"])
+    assert args.lr_milestones == [30, 60]
+
+
+def test_a_job_file_beside_the_users_own_common(train, tmp_path):
+    (tmp_path / "common.py").write_text("WIDTH = 6")
+    (tmp_path / "support").mkdir()
+    (tmp_path / "support" / "models.py").write_text("from torch.nn import Linear")
+    (tmp_path / "beside.py").write_text(
+        "from common import WIDTH\n"
+        "def bare():\n    from support.models import Linear\n    return Linear(WIDTH, 9)\n"
+        "def named(outputs, hidden=3):\n    return bare().__class__(WIDTH, outputs)\n"
+    )
+    for name, classes in ("bare", 9), ("named", 7):
+        run = train("ddp", 2, name, *TABLE, "--model", f"{tmp_path}/beside.py:{name}")
+        assert run.weights["weight"].shape == (classes, 6)
+    assert common.load_function("--model", f"{tmp_path}/beside.py:bare")() and sys.modules["common"] is common
+
+
 def test_tensorboard_missing(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     with pytest.raises(ValueError, match="pip install tensorboard"):
@@ -48,6 +69,11 @@ def test_tensorboard_missing(monkeypatch):
     ("ddp", ["--batch-size", 500], "exceeds the 96 training samples"),
     ("ddp", ["--batch-size", 1], "cannot feed 2 ranks"),
     ("ddp", ["--image-size", 100000], "at most 4096"),
+    ("ddp", ["--dataset-size", 10**12], "at most 100000000"),
+    ("ddp", ["--num-classes", 10**9], "at most 1000000"),
+    ("ddp", ["--timeout", 1e30], "--timeout"),
+    ("ddp", ["--threads", 10**9], "--threads"),
+    ("ddp", ["--lr-schedule", "step", "--lr-milestones", "30", "x"], "--lr-milestones"),
     ("ddp", ["--model", "resnet19"], "resnet18"),
     ("ddp", ["--model", "alexnet"], "--image-size 224"),
     ("ddp", ["--model", "amoebanet-d:4,16"], "L of 3"),
@@ -65,13 +91,6 @@ def test_bad_flags_are_named_and_leave_nothing(ranks, tmp_path, strategy, flags,
     for why in ranks(2)(refusal, strategy, *TINY, *flags, "--out", tmp_path / "run"):
         assert reason in why and "\n" not in why
     assert not (tmp_path / "run").exists()
-
-
-def test_a_file_that_is_no_state_dict_is_named(ranks, tmp_path):
-    torch.save(user_job.mlp(2), tmp_path / "pickled.pt")
-    for name, reason in ("pickled.pt", "not a state_dict"), ("gone.pt", "No such file"):
-        (why,) = ranks(1)(refusal, "ddp", *TINY, "--init-from", tmp_path / name, "--out", tmp_path)
-        assert name in why and reason in why
 
 
 def test_more_ranks_than_cards(monkeypatch):

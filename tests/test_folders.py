@@ -1,5 +1,6 @@
 """Folders of images."""
 
+import json
 import shutil
 import tracemalloc
 import unicodedata
@@ -38,6 +39,63 @@ def test_a_messy_folder_is_a_clean_one(tmp_path, name):
     expected, actual = folder.load(clean, 16, None), folder.load(messy, 16, None)
     assert actual[0].classes == expected[0].classes and len(actual[0]) == 12
     torch.testing.assert_close(contents(actual[1]), contents(expected[1]))
+
+
+@pytest.mark.parametrize(("top", "splits"), [
+    (".", ("seg_train/seg_train", "seg_test/seg_test")), (".", ("train_set", "test_set")),
+    (".", ("train", "dev")), ("archive/photos", ("TrainData", "val2017")), ("one", ("Training", "Testing")),
+])  # fmt: skip
+def test_folders_as_archives_unpack(tmp_path, top, splits):
+    expected = folder.load(tree(tmp_path / "clean"), 16, None)
+    tree(tmp_path / "messy" / top, splits)
+    actual = folder.load(tmp_path / "messy", 16, None)
+    assert actual[0].classes == expected[0].classes and len(actual[0]) == 12
+    torch.testing.assert_close(contents(actual[1]), contents(expected[1]))
+
+
+def test_a_class_may_be_called_train_but_splits_are_no_classes(tmp_path):
+    tree(tmp_path / "vehicles" / "wrapper", ["."], ["bus", "train"])
+    assert folder.load(tmp_path / "vehicles", 16, None)[0].classes == ["bus", "train"]
+    tree(tmp_path / "split", classes=["bus", "train"])
+    assert folder.load(tmp_path / "split", 16, None)[0].classes == ["bus", "train"]
+    tree(tmp_path / "unlabelled", ["."], ["train_images", "test_images"])
+    with pytest.raises(ValueError, match="found 8 images, in test_images, train_images"):
+        folder.load(tmp_path / "unlabelled", 16, None)
+
+
+def test_links_are_followed_and_what_is_left_out_is_counted(tmp_path):
+    root = tree(tmp_path / "photos", ("train", "val", "test"))
+    more = tree(tmp_path / "elsewhere", ["."], ["more"]) / "more"
+    (root / "train" / "cat" / "more").symlink_to(more)
+    (more / "loop").symlink_to(root / "train")
+    picture(0).save(root / "train" / "dog" / "new.avif")
+    (root / "train" / "dog" / "phone.HEIC").touch()
+    train, _ = folder.load(root, 16, None)
+    assert len(contents(train)) == 12 + 4 + 1
+    said = "\n".join(train.notices)
+    assert "3 classes" in said and "café au lait, cat, dog" in said
+    assert "in no class in use: 12" in said and "1 .heic" in said
+
+
+def test_classes_are_saved_and_a_renamed_one_is_refused(train, ranks, tmp_path):
+    root = tree(tmp_path / "photos")
+    flags = ["--dataset", "folder", "--data-dir", root, "--image-size", 16, "--batch-size", 6, "--epochs", 1]
+    flags += ["--num-workers", 0, "--device", "cpu"]
+    out = train("ddp", 1, "run", *flags).out
+    facts = json.loads((out / "model.json").read_text())
+    assert (facts["model"], facts["classes"]) == ("convnet", ["café au lait", "cat", "dog"])
+    for split in "train", "val":
+        (root / split / "cat").rename(root / split / "tabby")
+    (checkpoint,) = (out / "checkpoints").iterdir()
+    for more in (
+        ["--resume", out],
+        ["--evaluate", "--resume", out],
+        ["--evaluate", "--init-from", out / "best.pt"],
+        ["--evaluate", "--init-from", checkpoint],
+    ):
+        for why in ranks(2)(refusal, "ddp", *flags, *more, "--out", tmp_path / "new"):
+            assert "class 1 was 'cat' in training and is 'dog' now" in why
+    assert "was 'cat'" in train("ddp", 1, "tuned", *flags, "--init-from", out / "model.pt").printed
 
 
 def test_grey_deep_and_jpeg_images(tmp_path):

@@ -70,3 +70,15 @@ def test_the_gate(runs, monkeypatch, capsys):
         assert complaint in capsys.readouterr().out
     with pytest.raises(SystemExit, match="--baseline is of another job"):
         compare.main(["--baseline", str(baseline), "--out", str(runs.parent / "new")])
+
+
+def test_no_run_vanishes_and_other_data_is_another_job(runs, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    baseline = shutil.copytree(runs, runs.parent / "baseline")
+    edit(runs / "oss", samples_per_second=None)
+    assert "oss timed no step" in make_report(runs)
+    for strategy in STRATEGIES:
+        edit(baseline / strategy, args={"dataset": "folder", "data_dir": "cats"})
+    flags = ["--dataset", "folder", "--data-dir", "dogs", *map(str, TABLE[2:]), "--baseline", str(baseline)]
+    with pytest.raises(SystemExit, match="another job .--data-dir cats against dogs"):
+        compare.main([*flags, "--out", str(runs.parent / "new")])

@@ -59,10 +59,17 @@ def test_links_that_cannot_be_made_get_one_line(monkeypatch, tmp_path):
         compare.main(["--link", "1gbit", "--out", str(tmp_path)])
 
 
-@pytest.mark.parametrize(
-    "flags", ["--link 1gbit;ls", "--link 0mbit", "--only zero", "--epoch 3", "--repeat 0", "--resume x"]
-)
+@pytest.mark.parametrize("flags", [
+    "--link 1gbit;ls", "--link 0mbit", "--link 100MB/s", "--only zero", "--epoch 3", "--repeat 0",
+    "--resume x", "--nproc 1000",
+])  # fmt: skip
 def test_bad_flags_start_nothing(tmp_path, flags):
     with pytest.raises(SystemExit, match=f"^error: .*{flags.split()[0]}"):
         compare.main([*flags.split(), "--out", str(tmp_path)])
     assert not list(tmp_path.iterdir())
+
+
+def test_lists_and_rates_as_people_type_them():
+    words = ["--link", "1g,", "100Mbps", "2.5 Gbit/s, None", "--only", "ddp, OSS", "dgc"]
+    options = compare.make_parser().parse_args(words)
+    assert options.link == ["1gbit", "100mbit", "2.5gbit", "none"] and options.only == ["ddp", "oss", "dgc"]

@@ -123,7 +123,7 @@ calls = 0
 def faulty(outputs, targets):
     """On rank 1, the eighth call of the first attempt does what FAULT says."""
     global calls
-    calls += 1
+    calls += torch.is_grad_enabled()
     if calls == 8 and dist.get_rank() == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         if os.environ["FAULT"] == "raise":
             raise KeyError("the real cause")
@@ -183,7 +183,8 @@ draws = []
 
 def drawing(outputs, targets):
     """Notes what dropout would draw at each step."""
-    draws.append(torch.rand(()).item())
+    if torch.is_grad_enabled():
+        draws.append(torch.rand(()).item())
     return nn.functional.cross_entropy(outputs, targets)
 
 
