@@ -50,6 +50,7 @@ HERE = Path(__file__).resolve().parent
 HAS_SUPPORT = (HERE / "support" / "checkpoints.py").exists()
 OPTIMIZERS = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW, "rmsprop": optim.RMSprop}
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS["bf16-weights"] = torch.bfloat16
 PER_MACHINE_FLAGS = ("data_dir", "out", "resume", "threads", "num_workers")
 MOST_SKIPPED_STEPS = 30  # in a row; fp16's scale needs 16 of them to fall to 1
 STEPS_TO_DOUBLE_SCALE = 2000
@@ -133,22 +134,26 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     side = number(int, least=4, most=LARGEST_IMAGE_SIDE)
     samples = number(int, least=1, most=MOST_SAMPLES)
     classes = number(int, least=1, most=MOST_CLASSES)
+    tokens = number(int, least=1, most=1 << 20)
     threads = number(int, least=1, most=1024)
     workers = number(int, least=0, most=256)
     seconds = number(float, above=0, most=LONGEST_TIMEOUT)
 
     add = parser.add_argument_group("data").add_argument
-    sets = "synthetic, fake, cifar10, cifar100, mnist, fashion-mnist, folder"
+    sets = "synthetic, fake, cifar10, cifar100, mnist, fashion-mnist, folder, text"
     add("--dataset", default="synthetic", help=f"{sets} or FILE.py:function")
     add("--data-dir", default="data", help="where the data is, or is downloaded to")
     add("--dataset-size", type=samples, help="training samples (default: all; 12800 if generated)")
     add("--image-size", type=side, help="side (default: the set's own; 32 if generated; 224 for folder)")
     add("--num-classes", type=classes, help="(default: the data's; 10 if generated)")
+    add("--seq-length", type=tokens, help="tokens a sample, for text (default: 128)")
+    add("--collate", help="FILE.py:function that turns a list of samples into a batch")
     add = parser.add_argument_group("model").add_argument
-    models = "convnet, resnet20 to resnet110, amoebanet-d:L,D, a torchvision classifier"
+    models = "convnet, resnet20 to resnet110, amoebanet-d:L,D, gpt:L,D, hf:NAME, a torchvision classifier"
     add("--model", default="convnet", help=f"{models} or FILE.py:function")
     add("--init-from", help="starting weights: a state_dict or a checkpoint")
     add("--loss", default="cross-entropy", help="or FILE.py:function of outputs and targets")
+    add("--compile", action="store_true", help="torch.compile the model, or the stage")
     add = parser.add_argument_group("recipe").add_argument
     add("--epochs", type=count, default=3, help="the schedule's length")
     add("--max-steps", type=count, help="stop at this step, without changing the schedule")
@@ -164,7 +169,13 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     add("--lr-milestones", nargs="+", action=listing(amount), help="epochs (default: 50%%, 75%%)")
     add("--warmup-epochs", type=amount, default=0.0, help="of linear rise in the rate")
     add("--clip-grad", type=positive, help="largest global gradient norm")
-    add("--precision", type=str.lower, choices=list(PRECISIONS), default="fp32", help="of autocast")
+    add(
+        "--precision",
+        type=str.lower,
+        choices=list(PRECISIONS),
+        default="fp32",
+        help="of autocast, or weights too",
+    )
     add("--seed", type=whole, default=0, help="of weights, order, augmentation and dropout")
     add = parser.add_argument_group("machine").add_argument
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: cuda if each rank has a GPU")
@@ -188,21 +199,25 @@ def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
         args.lr = 0.05 if args.optimizer == "sgd" else 0.001
     momentum_sgd = args.optimizer == "sgd" and args.momentum
     no_tensorboard = args.tensorboard and not importlib.util.find_spec("tensorboard")
+    trained = args.init_from or args.resume or args.model.startswith("hf:")
+    of_tokens = args.dataset == "text" or args.model.startswith("gpt:")
     for mistake, message in [
         (args.nesterov and not momentum_sgd, "--nesterov needs --optimizer sgd and a --momentum"),
         (args.lr_milestones and args.lr_schedule != "step", "--lr-milestones needs --lr-schedule step"),
-        (args.evaluate and not (args.init_from or args.resume), "--evaluate needs --init-from or --resume"),
+        (args.seq_length and not of_tokens, "--seq-length is for --dataset text, or --model gpt:L,D"),
+        (args.evaluate and not trained, "--evaluate needs --init-from or --resume"),
         (args.resume is True and not args.out, "--resume needs a PATH or an --out"),
-        (args.resume and not HAS_SUPPORT, "--resume needs the support/ folder beside common.py"),
-        (args.init_from and not HAS_SUPPORT, "--init-from needs the support/ folder beside common.py"),
         (no_tensorboard, "--tensorboard needs `pip install tensorboard`"),
     ]:
         if mistake:
             parser.error(message)
+    for flag in "resume", "init-from", "collate":
+        if getattr(args, flag.replace("-", "_")):
+            extras(f"--{flag}")
     return args
 
 
-def load_function(flag: str, text: str) -> Callable[..., Any]:
+def load_function(flag: str, text: str, required: bool = True) -> Any:
     """The function that `FILE.py:function` names. The file can import its neighbours."""
     file, _, name = text.rpartition(":")
     path = Path(file).expanduser().resolve()
@@ -216,6 +231,8 @@ def load_function(flag: str, text: str) -> Callable[..., Any]:
         sys.path.append(str(path.parent))
         module = sys.modules[key] = importlib.util.module_from_spec(spec)
         as_theirs(spec.loader.exec_module)(module)
+    if not required and not inspect.isfunction(getattr(module, name, None)):
+        return None
     if not callable(getattr(module, name, None)):
         raise UserError(f"{flag} {text}: {path.name} has no function called {name!r}")
     return as_theirs(getattr(module, name))
@@ -393,6 +410,14 @@ class Batch(NamedTuple):
     last: bool = True
 
 
+class Keywords(dict[str, Any]):
+    """A batch that is a dict. The model gets its entries as keywords, the labels too."""
+
+
+def call(model: Callable[..., Any], inputs: Any) -> Any:
+    return model(**inputs) if isinstance(inputs, Keywords) else model(inputs)
+
+
 def each_tensor(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         items = {key: each_tensor(function, item) for key, item in value.items()}
@@ -401,6 +426,9 @@ def each_tensor(function: Callable[[Tensor], Any], value: Any) -> Any:
         return items
     if isinstance(value, tuple | list):
         return getattr(value, "_make", tuple)(each_tensor(function, item) for item in value)
+    if hasattr(value, "logits") and hasattr(value, "__dict__"):  # a model's output, as a dataclass say
+        value = copy.copy(value)
+        vars(value).update(each_tensor(function, vars(value)))
     return function(value) if isinstance(value, Tensor) else value
 
 
@@ -417,6 +445,15 @@ def length(value: Any) -> int:
 def take_rows(value: Any, rows: int, part: slice | Tensor) -> Any:
     """What has no row for each sample, such as a table of positions, stays whole."""
     return each_tensor(lambda tensor: tensor[part] if tensor.shape[:1] == (rows,) else tensor, value)
+
+
+def split_rows(batch: Batch, rows: int, count: int) -> Iterator[Batch]:
+    start = 0
+    for piece in torch.arange(rows).tensor_split(min(count, rows)):
+        stop = start + len(piece)
+        inputs, targets = take_rows(batch[:2], rows, slice(start, stop))
+        yield Batch(inputs, targets, len(piece) / rows, stop == rows)
+        start = stop
 
 
 def are_labels(targets: Any) -> bool:
@@ -468,9 +505,14 @@ def load_data(args: argparse.Namespace) -> tuple[Any, Any]:
     train, validation = sets if isinstance(sets, tuple) and len(sets) == 2 else (sets, None)
     for data in [train] if validation is None else [train, validation]:
         indexed = hasattr(data, "__len__") and not isinstance(data, IterableDataset)
-        if not indexed or (len(data) and not (isinstance(data[0], tuple | list) and len(data[0]) == 2)):
-            raise UserError(f"--dataset {args.dataset} must return map-style datasets of (input, target)")
+        if not indexed or (len(data) and not (args.collate or is_pair(data[0]) or hasattr(data[0], "keys"))):
+            kinds = "of (input, target) or of dicts; other samples need --collate"
+            raise UserError(f"--dataset {args.dataset} must return map-style datasets {kinds}")
     return train, validation
+
+
+def is_pair(sample: Any) -> bool:
+    return isinstance(sample, tuple | list) and len(sample) == 2
 
 
 def count_classes(*sets: Any) -> int:
@@ -494,6 +536,7 @@ class Slices:
     replicas: int
     shuffle: bool
     chosen: Tensor | None = None  # which `count` samples of the data, if not the first
+    collate: Callable[[list[Any]], Any] = default_collate
 
     def __getitem__(self, step: int) -> Any:
         size, seed = self.args.batch_size, self.args.seed
@@ -510,13 +553,13 @@ class Slices:
         if hasattr(self.data, "load_batch"):
             return self.data.load_batch(indices, draws)
         samples = []
-        for index, draw in zip(indices.tolist(), draws.tolist(), strict=True):
-            seed_all(draw)
-            try:
+        try:
+            for index, draw in zip(indices.tolist(), draws.tolist(), strict=True):
+                seed_all(draw)
                 samples.append(self.data[index])
-            except UserError as error:
-                return error  # raised in a loader worker, it would be buried in a traceback
-        return default_collate(samples)
+            return self.collate(samples)
+        except UserError as error:
+            return error  # raised in a loader worker, it would be buried in a traceback
 
 
 @functools.lru_cache(maxsize=2)
@@ -540,10 +583,16 @@ class Loader:
     def __init__(self, args: argparse.Namespace, world: World) -> None:
         self.args = args
         self.device = world.device
+        self.own_data = ":" in args.dataset
+        self.text = args.dataset == "text"
         with world.first_rank_first():
             seed_all(derive_seed(args.seed, "data"))
             self.train, self.validation = sets = load_data(args)
-            self.classes = args.num_classes or (len(self.train) and count_classes(*sets))
+            self.collate = extras().Collate(args) if HAS_SUPPORT else default_collate
+            count = count_classes
+            if self.own_data and len(self.train) and (args.collate or not is_pair(self.train[0])):
+                count = extras("a sample that is a dict").Collate(args).count_classes
+            self.classes = args.num_classes or (len(self.train) and count(*sets))
         self.samples = min(len(self.train), args.dataset_size or len(self.train))
         self.held_out = 0 if self.validation is None else len(self.validation)
         self.steps_per_epoch = max(1, self.samples // args.batch_size)
@@ -558,11 +607,13 @@ class Loader:
             raise UserError(f"{problem}: lower it")
         if args.evaluate and not self.held_out:
             raise UserError("--evaluate needs a dataset with a validation set")
-        self.own_data = ":" in args.dataset
+        if args.collate and hasattr(self.train, "load_batch"):
+            raise UserError(f"--dataset {args.dataset} makes its own batches: leave out --collate")
         self.chosen = None
         if self.own_data and self.samples < len(self.train):  # it may be sorted by class
             self.chosen = torch.tensor(random.Random(0).sample(range(len(self.train)), self.samples))
-        targets = self.first(1).targets
+        inputs, targets, *_ = self.first(1)
+        self.keywords = isinstance(inputs, Keywords)
         self.labels_a_sample = max(1, targets.numel()) if are_labels(targets) else 1
         self.check_rows = extras().row_checker(self) if HAS_SUPPORT and self.own_data else lambda _: None
 
@@ -574,7 +625,7 @@ class Loader:
         """A batch of the first samples, on the host."""
         data = self.train if self.samples else self.validation
         numbers = torch.arange(count) % len(data)
-        loaded = Slices(data, count, self.args, 0, 1, shuffle=False).load(numbers, numbers)
+        loaded = Slices(data, count, self.args, 0, 1, False, None, self.collate).load(numbers, numbers)
         return self.to_batch(loaded, torch.device("cpu"))
 
     def sample(self, replicas: int) -> Any:
@@ -598,7 +649,7 @@ class Loader:
         if workers is None:
             workers = 4 if args.dataset == "folder" else 0
         chosen = self.chosen if shuffle else None
-        slices: Any = Slices(data, count, args, place.replica, place.replicas, shuffle, chosen)
+        slices: Any = Slices(data, count, args, place.replica, place.replicas, shuffle, chosen, self.collate)
         options: Any = {"worker_init_fn": follow_rank, "pin_memory": self.device.type == "cuda"}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -638,9 +689,12 @@ class Tally(NamedTuple):
     top5: float
     labels: float
     samples: float
+    tokens: float  # that a language model predicts
+    surprise: float  # their cross-entropy, in validation
 
     def means(self) -> dict[str, Any]:
-        return {
+        language = {"perplexity": math.exp(min(700, self.surprise / self.tokens))} if self.tokens else {}
+        return language | {
             "top1": 100 * self.top1 / self.labels if self.labels else math.nan,
             "top5": 100 * self.top5 / self.labels if self.labels else math.nan,
             "loss": self.loss / self.counts if self.counts else math.nan,
@@ -655,7 +709,18 @@ def count_hits(outputs: Any, targets: Any) -> list[Any]:
     if not scored or targets.shape != logits.shape[:1] + logits.shape[2:]:
         return [0, 0, 0]
     hits = logits.detach().topk(min(5, logits.shape[1]), 1).indices == targets.unsqueeze(1)
-    return [hits[:, 0].sum(), hits.sum(), (targets != PADDING).sum()]
+    return [hits[:, 0].sum(), hits.sum() if logits.shape[1] > 5 else math.nan, (targets != PADDING).sum()]
+
+
+def entry(outputs: Any, name: str) -> Any:
+    return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
+
+
+def own_loss(outputs: Any) -> Tensor | None:
+    """The `loss` of a model's output, or the output itself or its first member, if that is one number."""
+    first = outputs[0] if isinstance(outputs, tuple) else outputs
+    loss = entry(outputs, "loss")
+    return first if loss is None and isinstance(first, Tensor) and not first.dim() else loss
 
 
 def score(outputs: Any, targets: Any, loss: Tensor) -> Tensor:
@@ -686,6 +751,8 @@ class Task:
         self.denominator = extras().Denominator(loader) if HAS_SUPPORT else None
         # Of the whole model, once it is built.
         self.parameters = 0
+        self.trainable = 0
+        self.frozen: set[str] = set()  # the names of the other weights
         self.weight_bytes = 0
         self.shapes: dict[str, Any] = {}
         self.ties: dict[str, str] = {}  # a tensor's further names, to its first
@@ -693,7 +760,7 @@ class Task:
     def build(self, lazy: bool) -> nn.Module:
         args, classes = self.args, self.loader.classes
         seed_all(derive_seed(args.seed, "model"))
-        if ".py" in args.model:
+        if ".py" in args.model and not args.model.startswith("hf:"):
             make = load_function("--model", args.model)
             wanted = inspect.signature(make).parameters
             if any(name == "num_classes" or one.kind is one.VAR_KEYWORD for name, one in wanted.items()):
@@ -702,18 +769,33 @@ class Task:
                 model = make(*[classes for one in wanted.values() if one.default is one.empty][:1])
             if not isinstance(model, nn.Module):
                 raise UserError(f"--model {args.model} must return an nn.Module")
+        elif args.model == "convnet" and (self.loader.text or self.loader.keywords):
+            raise UserError("the default --model takes images: give gpt:4,256, hf:NAME or FILE.py:function")
         elif args.model == "convnet":
             model = convnet(classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         else:
-            sample = self.loader.sample(args.batch_size)
-            model = extras(f"--model {args.model}").build_model(args.model, classes, sample, lazy)
+            model = extras(f"--model {args.model}").build_model(self.loader, lazy)
+        if not (lazy and args.model.startswith("hf:")):  # which stays mapped from its file until it is cut
+            self.cast(model, half=False)
         self.parameters = sum(param.numel() for param in model.parameters())
-        self.weight_bytes = sum(param.nbytes for param in model.parameters() if param.requires_grad)
+        self.trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
+        self.frozen = {k for k, v in model.named_parameters(remove_duplicate=False) if not v.requires_grad}
+        self.weight_bytes = sum(p.numel() * max(4, p.itemsize) for p in model.parameters() if p.requires_grad)
         self.shapes = model.state_dict(keep_vars=True)  # it has version marks that some models need to load
         names = {value: key for key, value in reversed(self.shapes.items()) if isinstance(value, Tensor)}
         self.ties = {k: names[v] for k, v in self.shapes.items() if isinstance(v, Tensor) and names[v] != k}
         self.shapes.update({key: getattr(value, "shape", None) for key, value in self.shapes.items()})
         return model.train()
+
+    def cast(self, model: nn.Module, half: bool) -> None:
+        """Make --precision the truth. Norms stay in float32, as they do under autocast."""
+        for module in model.modules():
+            halve = half and "Norm" not in type(module).__name__
+            for tensor in *module.parameters(recurse=False), *module.buffers(recurse=False):
+                if halve and tensor.is_floating_point() and isinstance(tensor, nn.Parameter):
+                    tensor.data = tensor.data.bfloat16()
+                elif tensor.dtype in (torch.bfloat16, torch.float16):
+                    tensor.data = tensor.data.float()
 
     def param_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         params = [param for param in model.parameters() if param.requires_grad]
@@ -724,15 +806,17 @@ class Task:
 
     def counted_loss(self, outputs: Any, targets: Any, sums: Tensor | None) -> tuple[Tensor, Any]:
         """The mean loss, and the count that it divides by, which is its weight. Adds a `Tally` to `sums`."""
-        mean, count = self.loss_fn(outputs, targets), None
-        if isinstance(mean, tuple) and len(mean) == 2:
+        mean, count = own_loss(outputs) if self.loader.keywords else None, None
+        if self.loss_fn is not cross_entropy:
+            mean = self.loss_fn(outputs, targets)
+        elif mean is None:
+            mean = cross_entropy(*self.by_label(outputs, targets))
+        if is_pair(mean):
             mean, count = mean
         if not isinstance(mean, Tensor) or mean.dim() or getattr(count, "ndim", 0):
             raise UserError(f"--loss {self.args.loss} must return one number, the mean, or (mean, count)")
-        if count is None and self.is_mean_over_labels(outputs, targets):
-            count = (targets != PADDING).sum()
-        elif count is None:
-            count = length(targets) * self.loader.labels_a_sample
+        if count is None:
+            count = self.count(outputs, targets)
         count = torch.as_tensor(count).detach()
         if not count.is_cpu or not count:  # padding alone has the mean 0 / 0, and must add nothing
             counts = (count != 0).to(mean.device)
@@ -740,15 +824,41 @@ class Task:
             for tensor in (tensor for tensor in tensors(outputs) if tensor.requires_grad):
                 tensor.register_hook(lambda grad: grad if grad is None else grad.where(counts, 0))
         if sums is not None:
-            terms = [mean.detach().double() * count, count, *count_hits(outputs, targets), length(targets)]
+            terms = [mean.detach().double() * count, count, *self.scores(outputs, targets)]
             for total, term in zip(sums, terms, strict=True):
                 total += term
         return mean, count
 
-    def is_mean_over_labels(self, outputs: Any, targets: Any) -> bool:
-        if self.loss_fn is cross_entropy:
-            return are_labels(targets)
-        return bool(self.denominator and self.denominator.is_labels(self.loss_fn, outputs, targets))
+    def count(self, outputs: Any, targets: Any) -> Tensor | int:
+        """What a bare mean divides by: the labels other than padding, or else the samples."""
+        labels = targets if self.loss_fn is cross_entropy and are_labels(targets) else None
+        if self.denominator and (self.loader.keywords or self.loss_fn is not cross_entropy):
+            labels = self.denominator.labels(self.loss_fn, outputs, targets)
+        return length(targets) * self.loader.labels_a_sample if labels is None else (labels != PADDING).sum()
+
+    def scores(self, outputs: Any, targets: Any) -> list[Any]:
+        """The `Tally` from `top1` on. A language model has a perplexity in place of hits."""
+        shift = int(bool(self.denominator and self.denominator.shifted))
+        if not (self.loader.text or shift):
+            return [*count_hits(*self.by_label(outputs, targets)), length(targets), 0, 0]
+        surprise: Any = 0
+        if not torch.is_grad_enabled():
+            following = nn.functional.pad(targets[..., shift:], (0, shift), value=PADDING)
+            logits, labels = self.by_label(outputs, following)
+            scored = isinstance(logits, Tensor) and logits.dim() > 1
+            surprise = nn.functional.cross_entropy(logits, labels, reduction="sum") if scored else math.nan
+        return [0, 0, 0, length(targets), (targets[..., shift:] != PADDING).sum(), surprise]
+
+    def by_label(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        """Logits and targets as torch's losses take them. A sequence model has its classes last."""
+        named = None if isinstance(outputs, tuple) and not self.loader.keywords else entry(outputs, "logits")
+        logits = outputs if named is None else named
+        if isinstance(logits, Tensor) and are_labels(targets) and logits.shape[:-1] == targets.shape:
+            could_be_second = logits.shape[2:] == targets.shape[1:]
+            of_tokens = named is not None or self.loader.text or self.args.model.startswith("gpt:")
+            if logits.dim() > 2 and (of_tokens or not could_be_second):
+                return logits.flatten(0, -2), targets.flatten()
+        return logits, targets
 
     def autocast(self) -> torch.autocast:
         precision = self.args.precision
@@ -844,6 +954,7 @@ class Clock:
 
 
 SCORES = {"loss": "validation loss {:.4f}", "top1": "top-1 {:.2f}%", "top5": "top-5 {:.2f}%"}
+SCORES["perplexity"] = "perplexity {:,.2f}"
 SUMMARY = (
     "{samples_per_second:,.1f} samples/s (quartiles {samples_per_second_quartiles[0]:,.1f} to "
     "{samples_per_second_quartiles[1]:,.1f}); a step: data {data_seconds:.4f} s, compute "
@@ -888,6 +999,7 @@ class Meter:
         self.timings = array.array("d")
         self.sums = torch.zeros(len(Tally._fields), dtype=torch.float64, device=world.device)  # of the step
         self.pending: tuple[Any, Tensor, dict[str, Any]] | None = None
+        self.tokens = 0.0  # in the timed steps
         self.signal = 0  # that this rank got
         self.stopping = 0  # that signal, once every rank knows of it
         self.scores: dict[str, Any] | None = None  # of the last validation
@@ -943,7 +1055,9 @@ class Meter:
         self.timings.extend(timings.flatten().tolist())
         seconds = timings[:, 0].max().item()
         self.elapsed += seconds
-        scores = Tally(*sums.sum(0).tolist()).means()
+        tally = Tally(*sums.sum(0).tolist())
+        self.tokens += tally.tokens
+        scores = tally.means()
         self.log(line | {"loss": scores["loss"], "top1": scores["top1"], "seconds": seconds})
         terminal = sys.stdout.isatty()
         if time.monotonic() - self.shown > (0.2 if terminal else 10):
@@ -964,7 +1078,7 @@ class Meter:
         with writing(self.metrics_path), self.metrics_path.open("a") as file:
             file.write(to_json(self.history[-1]))
         kind, values = ("validation", line["validation"]) if "validation" in line else ("train", line)
-        for key in "loss", "top1", "top5", "lr":
+        for key in *SCORES, "lr":
             if self.board and values.get(key) is not None:
                 self.board.add_scalar(f"{kind}/{key}", values[key], line["step"])
 
@@ -982,9 +1096,8 @@ class Meter:
         self.scored_at = step
         args, epoch = self.loader.args, step / self.loader.steps_per_epoch
         text = f"epoch {epoch:.4g}/{args.epochs}  train loss {self.epoch_mean('loss') or math.nan:.4f}  "
-        shown = [
-            form.format(scores[key]) for key, form in SCORES.items() if scores and not math.isnan(scores[key])
-        ]
+        known = {key: value for key, value in (scores or {}).items() if not math.isnan(value)}
+        shown = [form.format(known[key]) for key, form in SCORES.items() if key in known]
         self.world.say(("" if args.evaluate else text) + "  ".join(shown))
         if scores and self.is_best(scores):
             self.best = merit(scores)
@@ -994,9 +1107,14 @@ class Meter:
     def summary(self, optimizer: optim.Optimizer) -> dict[str, Any]:
         """What result.json has of the measurements."""
         states = [value for state in optimizer.state.values() for value in state.values()]
+        states += getattr(optimizer, "masters", [])
         state_bytes = sum(value.nbytes for value in states if isinstance(value, Tensor) and value.dim())
+        timings = np.reshape(self.timings, (-1, self.world.world_size, 4))
+        speed = summarize_timings(timings, self.loader.args)
+        if self.tokens:
+            speed["tokens_per_second"] = self.tokens / len(timings) / speed["step_seconds"]
         return {
-            **summarize_timings(np.reshape(self.timings, (-1, self.world.world_size, 4)), self.loader.args),
+            **speed,
             "peak_memory_bytes": max(self.world.everyone(self.peak_memory or peak_memory(self.world.device))),
             "optimizer_state_bytes": max(self.world.everyone(state_bytes)),
             "train_loss": self.epoch_mean("loss"),
@@ -1021,8 +1139,22 @@ class Engine(Protocol):
     loss_scale: float  # the job sets it, and the step divides the gradients by it
     timer: Callable[[str], AbstractContextManager[Any]]  # the job sets it; "wait" marks idle time
     bytes_sent: float  # the job zeroes it before each step
-    step_skipped: bool
     grad_norm: float | None
+
+    @property
+    def step_skipped(self) -> bool: ...
+
+
+Evaluate = Callable[[Any, Any, Callable[[Any, Any], Any]], None]  # of inputs, targets and what scores outputs
+
+
+def in_pieces(
+    predict: Callable[..., Any], count: int, inputs: Any, targets: Any, score: Callable[..., Any]
+) -> None:
+    batch = Batch(inputs, targets)
+    for piece in split_rows(batch, length(targets), count) if count > 1 else [batch]:
+        if (outputs := call(predict, piece.inputs)) is not None:
+            score(outputs, piece.targets)
 
 
 @dataclass
@@ -1032,7 +1164,8 @@ class Trainee:
     model: nn.Module
     optimizer: optim.Optimizer
     engine: Engine
-    predict: Callable[[Any], Any]
+    predict: Callable[..., Any]
+    evaluate: Evaluate
     layout: dict[str, Any]
 
     def copy_buffers(self) -> dict[str, Tensor]:
@@ -1154,25 +1287,41 @@ class Job:
         self.progress = origin.progress
         self.saved_layout = origin.layout
         self.meter = Meter(world, self.loader, origin)
+        self.half_weights = False
         # Of the step that is running.
         self.lr = args.lr
         self.buffers_before: dict[str, Tensor] = {}
         self.counts: list[Tensor] | None = None  # of the micro-batches so far, within `split`
-        self.counting: tuple[Any, Tensor] | None = None  # their sum, on its way to all ranks
 
     def holds_a_run(self, out: Path | None = None) -> bool:
         patterns = ("result.json", "metrics.jsonl", "model.pt", "best.pt", "checkpoints/*.pt")
         return any(path.stat().st_size for pattern in patterns for path in (out or self.out).glob(pattern))
 
+    def build(self, lazy: bool, device: torch.device | None = None) -> nn.Module:
+        with self.world.first_rank_first() if self.args.model.startswith("hf:") else nullcontext():
+            model = self.task.build(lazy).to(device)
+        if self.task.denominator and self.loader.keywords:
+            self.task.denominator.examine_model(model)
+        if self.loader.text and getattr(model, "name_or_path", "") and self.loader.classes == 256:
+            self.world.say("warning: the text is read as bytes; define tokenizer() in the model's file")
+        return model
+
     def build_model(self) -> nn.Module:
-        return self.task.build(lazy=False).to(self.world.device)
+        return self.build(lazy=False, device=self.world.device)
 
     def build_layers(self, stages: int) -> nn.Sequential:
         """The model as a sequence of layers, on the host or still unbuilt."""
-        model: Any = self.task.build(lazy=True)
+        model: Any = self.build(lazy=True)
         if type(model).forward is nn.Sequential.forward and len(model) >= stages:
             return model
-        return extras("a --model that is not an nn.Sequential").cut(model, stages)
+        cut = extras("a --model that is not an nn.Sequential").cut
+        return cut(model, stages, self.loader.first(2).inputs, keywords=self.loader.keywords)
+
+    def cast(self, model: nn.Module) -> nn.Module:
+        """The model or the stage, with its weights as --precision has them. Call it before the optimizer."""
+        self.half_weights = self.args.precision == "bf16-weights"
+        self.task.cast(model, self.half_weights)
+        return model
 
     def start(
         self,
@@ -1183,19 +1332,26 @@ class Job:
         stages: int = 1,
         layout: dict[str, Any] | None = None,
         header: list[str] | None = None,
+        evaluate: Evaluate | None = None,
     ) -> None:
         """Load any saved state and print the header.
 
         `model` is what this rank holds: one of `stages` parts. `engine` is what communicates, if
         the optimizer does not. `layout` goes into checkpoints and comes back as `saved_layout`.
+        Validation calls `evaluate`, or else `predict` on each batch, or else `model` on each micro-batch.
         """
-        args, world, loader = self.args, self.world, self.loader
+        args, world = self.args, self.world
         self.place = place = Place(*divmod(world.rank, stages), world.world_size // stages, stages)
         engine = engine or cast(Engine, optimizer)
         engine.timer = self.meter.clock
-        self.trainee = Trainee(model, optimizer, engine, predict or model, layout or {})
+        evaluate = evaluate or functools.partial(
+            in_pieces, predict or model, 1 if predict else args.micro_batches
+        )
+        self.trainee = Trainee(model, optimizer, engine, predict or model, evaluate, layout or {})
         if args.batch_size < place.replicas:
             raise UserError(f"--batch-size {args.batch_size} cannot feed {place.replicas} ranks: raise it")
+        if self.half_weights and not getattr(optimizer, "master_weights", False):
+            extras("--precision bf16-weights").Masters(optimizer)
         if isinstance(inner := getattr(optimizer, "inner", optimizer), optim.SGD) and args.momentum:
             inner.register_step_pre_hook(add_missing_momentum)
         if self.checkpoints:
@@ -1208,24 +1364,34 @@ class Job:
                     raise UserError(f"--out {self.out} holds an earlier run: give another folder")
         if self.checkpoints and not args.evaluate:
             self.checkpoints.claim()
+        if args.compile:
+            model.compile()
+        self.print_header(header or [])
+        if world.rank == 0 and not args.evaluate:
+            self.meter.open(self.progress.step, self.cleanup)
 
+    def print_header(self, own_lines: list[str]) -> None:
+        args, world, loader, task = self.args, self.world, self.loader, self.task
+        size = f"{task.parameters:,} parameters"
+        if task.frozen:
+            size += f": {task.trainable:,} trainable, {task.parameters - task.trainable:,} frozen"
         held_out = f"{loader.held_out:,} for validation" if loader.held_out else "no validation set"
         world.say(
-            f"{self.strategy}: {args.model} ({self.task.parameters:,} parameters) on {args.dataset} "
+            f"{self.strategy}: {args.model} ({size}) on {args.dataset} "
             f"({loader.samples:,} samples, {held_out})\n"
             f"{loader.last_step} steps, {loader.steps_per_epoch} an epoch; batch {args.batch_size}, "
             f"micro-batches {args.micro_batches}, {args.optimizer} at {args.lr:g}, {args.precision}\n"
             f"world size {world.world_size}, "
             + "{device}, {backend}, threads a rank {threads}, torch {torch}".format_map(world.environment)
         )
-        for line in [*(header or []), *getattr(loader.train, "notices", [])]:
+        for line in [*own_lines, *getattr(loader.train, "notices", [])]:
             world.say(line)
+        if args.precision == "bf16-weights" and not self.half_weights:
+            world.say(f"{self.strategy} keeps fp32 weights, and computes in bf16 under autocast")
         if not self.checkpoints:
             world.say("checkpoints are off: there is no support/ folder beside common.py")
             if self.task.loss_fn is not cross_entropy:
                 world.say("--loss is taken for a mean over samples, unless it returns (mean, count)")
-        if world.rank == 0 and not args.evaluate:
-            self.meter.open(self.progress.step, self.cleanup)
 
     def load(self, data: Any, count: int, numbers: range, shuffle: bool) -> Generator[Batch]:
         return self.loader.slices(data, count, numbers, shuffle, self.place)
@@ -1260,23 +1426,9 @@ class Job:
         return len(range(self.place.replica, self.args.batch_size, self.place.replicas))
 
     def split(self, batch: Batch) -> Iterator[Batch]:
-        """The micro-batches. Each must weigh its count over the whole batch's, which is known only at
-        the end. So `scaled_loss` divides by the usual total, and the step's loss scale sets that right.
-        """
         self.counts = []
-        rows, start = self.slice_size, 0
-        for piece in torch.arange(rows).tensor_split(min(self.args.micro_batches, rows)):
-            stop = start + len(piece)
-            inputs, targets = take_rows(batch[:2], rows, slice(start, stop))
-            yield Batch(inputs, targets, len(piece) / rows, stop == rows)
-            start = stop
-        if self.counting:
-            work, total = self.counting
-            with self.meter.clock("wait"):
-                work.wait()
-            usual = self.args.batch_size * self.loader.labels_a_sample
-            self.trainee.engine.loss_scale *= total.item() / usual or 1.0
-        self.counts = self.counting = None
+        yield from split_rows(batch, self.slice_size, self.args.micro_batches)
+        self.counts = None
 
     def counted_loss(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
         """The mean loss and its count, for an engine that weights by it. Training's calls are logged."""
@@ -1289,16 +1441,28 @@ class Job:
 
     def scaled_loss(self, model: nn.Module, micro_batch: Batch) -> Tensor:
         with self.task.autocast():
-            mean, count = self.counted_loss(model(micro_batch.inputs), micro_batch.targets)
+            mean, count = self.counted_loss(call(model, micro_batch.inputs), micro_batch.targets)
         loss = mean * (self.slice_size * self.place.replicas / self.args.batch_size)
         if self.counts is not None and (self.loader.own_data or self.task.loss_fn is not cross_entropy):
             usual = length(micro_batch.targets) * self.loader.labels_a_sample
-            loss = loss * (count.double() / usual).to(torch.promote_types(loss.dtype, torch.float32))
-            self.counts.append(count.double())
-            if micro_batch.last:  # the sum travels during the last backward
-                total = torch.stack(self.counts).sum().cpu()
-                self.counting = dist.all_reduce(total, group=self.world.control, async_op=True), total
+            self.counts.append(count.to(self.world.device, torch.float64, non_blocking=True))
+            weight = self.counts[-1] / usual * (self.correct_for(self.counts) if micro_batch.last else 1)
+            loss = loss * weight.to(torch.promote_types(loss.dtype, torch.float32))
         return loss * (micro_batch.share * self.progress.loss_scale)
+
+    def correct_for(self, counts: list[Tensor]) -> Tensor:
+        """A micro-batch weighs its count over the whole batch's, which is known only before the last
+        backward. The earlier ones took it to be the usual total. Mend their gradients, and return the factor.
+        """
+        total = torch.stack(counts).sum()
+        with self.meter.clock("wait"):
+            dist.all_reduce(total, group=self.world.control if total.is_cpu else None)
+        usual = self.args.batch_size * self.loader.labels_a_sample
+        factor = torch.where(total > 0, usual / total, 1)
+        for param in self.trainee.model.parameters() if len(counts) > 1 else []:
+            if param.grad is not None:
+                param.grad.data.mul_(factor)  # through `data`, as this is no edit that a strategy must refuse
+        return factor
 
     def end_step(self) -> None:
         """Log the step; adjust the loss scale; save, validate or stop when it is time."""
@@ -1335,11 +1499,12 @@ class Job:
         with self.averaged_buffers(), torch.no_grad():
             for batch in self.load(loader.validation, loader.held_out, numbers, shuffle=False):
                 with self.task.autocast():
-                    if (outputs := trainee.predict(batch.inputs)) is not None:
-                        self.task.counted_loss(outputs, batch.targets, sums)
+                    trainee.evaluate(
+                        batch.inputs, batch.targets, lambda *pair: self.task.counted_loss(*pair, sums)
+                    )
         trainee.model.train()
-        dist.all_reduce(sums := sums.cpu(), group=world.control)
-        scores = Tally(*sums.tolist()).means() if loader.held_out else None
+        dist.all_reduce(totals := sums.cpu(), group=world.control)
+        scores = Tally(*totals.tolist()).means() if loader.held_out else None
         if scores and not args.evaluate and world.share(self.meter.is_best(scores)):
             self.save_weights("best.pt")
         self.meter.validated(self.progress.step, scores)
@@ -1369,16 +1534,20 @@ class Job:
                 buffer.copy_(values)
 
     def weights(self) -> dict[str, Tensor]:
-        """The whole model's state, on rank 0."""
-        weights = copy.copy(self.task.shapes)
+        """The whole model's state, on rank 0. A tied tensor's names share it, so a file has it once."""
+        weights, ties = copy.copy(self.task.shapes), self.task.ties
         with self.averaged_buffers():
-            weights.update(self.world.gather(self.trainee.model.state_dict()))
+            own = self.trainee.model.state_dict()
+            weights.update(self.world.gather({ties.get(key, key): value for key, value in own.items()}))
+        weights.update({key: weights[first] for key, first in ties.items()})
         return weights
 
     def save_weights(self, name: str) -> None:
         weights = self.weights()
         if self.world.rank == 0:
             write_atomically(self.out / name, lambda file: torch.save(weights, file))
+            if name == "model.pt" and self.args.model.startswith("hf:"):
+                extras().export(self.loader, weights, self.out)
 
     def finish(self, **own_results: Any) -> None:
         """Write `model.pt` and `result.json`, and print the summary."""
@@ -1393,7 +1562,7 @@ class Job:
             "world_size": world.world_size,
             "steps": self.progress.step,
             "skipped_steps": self.progress.skipped_steps,
-            "weight_bytes": self.task.weight_bytes,
+            "weight_bytes": self.task.weight_bytes // (2 if self.half_weights else 1),
             **own_results,
             "notes": self.notes,
             "args": vars(self.args),
@@ -1405,11 +1574,11 @@ class Job:
             write_atomically(self.out / name, lambda file: file.write(to_json(content, indent=1).encode()))
         if meter.timings:
             world.say(SUMMARY.format_map(result | {k: v / 1e6 for k, v in result.items() if "bytes" in k}))
-        if self.progress.skipped_steps:
+        if "tokens_per_second" in result:
+            world.say(f"{result['tokens_per_second']:,.0f} tokens/s")
+        if skipped := self.progress.skipped_steps:
             world.say(
-                "{skipped_steps} of {steps} steps were skipped: their gradients were not finite".format_map(
-                    result
-                )
+                f"{skipped} of {self.progress.step} steps were skipped: their gradients were not finite"
             )
         world.say("\n".join([*self.notes, f"results: {self.out}"]))
         dist.barrier(world.control)

@@ -431,7 +431,7 @@ def main(argv: list[str] | None = None) -> None:
 
     with common.open_job("ddp", make_parser(), argv) as job:
         args = job.args
-        model = job.build_model()
+        model = job.cast(job.build_model())
         optimizer = (_StockOptimizer if args.stock else AllReduceOptimizer)(
             job.param_groups(model),
             job.optimizer_class,

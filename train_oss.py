@@ -177,6 +177,7 @@ class ShardedOptimizer(Optimizer):
         self.inner = self._make_inner(optimizer_class, options)
         self.defaults = self.inner.defaults
         self.state = self.inner.state
+        self.masters = [bucket.master for bucket in self._buckets if bucket.master is not None]
 
         # gloo's own reduce-scatter and all-gather are three times slower than plain sends.
         self._use_sends = self._params[0].is_cpu
@@ -858,13 +859,14 @@ def main(argv: list[str] | None = None) -> None:
 
     with common.open_job("oss", make_parser(), argv) as job:
         args = job.args
-        model = job.build_model()
+        model = job.cast(job.build_model())
         optimizer = ShardedOptimizer(
             job.param_groups(model),
             job.optimizer_class,
             model=model,
             max_grad_norm=args.clip_grad,
             free_gradients=True,
+            master_weights=job.half_weights,
             **job.optimizer_options,
         )
         if not args.no_overlap_forward:

@@ -1491,12 +1491,12 @@ def main(argv: list[str] | None = None) -> None:
                 deferred_batch_norm=args.deferred_batch_norm,
                 timeout=timedelta(seconds=args.timeout),
             )
-        optimizer = job.optimizer_class(job.param_groups(pipe.module), **job.optimizer_options)
+        optimizer = job.optimizer_class(job.param_groups(job.cast(pipe.module)), **job.optimizer_options)
         job.start(
             pipe.module,
             optimizer,
             engine=pipe,
-            predict=pipe.predict,
+            evaluate=pipe.evaluate,
             stages=stages,
             layout={"balance": pipe.balance},
             header=pipe.describe(),
@@ -1505,7 +1505,7 @@ def main(argv: list[str] | None = None) -> None:
         for batch in job.batches():
             optimizer.zero_grad()
             with job.autocast():
-                pipe.train_step(batch.inputs, batch.targets, job.loss)
+                pipe.train_step(batch.inputs, batch.targets, job.counted_loss)
             optimizer.step()
             job.end_step()
         job.finish(balance=pipe.balance)

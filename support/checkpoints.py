@@ -21,14 +21,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from . import description, history, preemption, weights
+from . import description, frozen, history, preemption, weights
 from .core import Job, Origin, UserError, lock_folder, summarize_timings, to_json, write_atomically
 
 FORMAT = 1
 KEEP = 3
 # The step count, the order of the data or the optimizer's state would mean something else.
 FIXED_FLAGS = ["model", "dataset", "dataset_size", "image_size", "batch_size", "seed"]
-FIXED_FLAGS += ["optimizer", "momentum"]
+FIXED_FLAGS += ["optimizer", "momentum", "seq_length"]
 FOR_ALL_RANKS = ["step", "world_size", "strategy", "args", "layout", "samples", "loss_scale"]
 FOR_ALL_RANKS += ["optimizer_extras", "classes", "sampled", "skipped_steps"]
 TIMED_STEPS = 100  # whose times are saved, for a run that is resumed after its last step
@@ -60,15 +60,19 @@ def files_in(path: Path) -> list[Path]:
     return sorted((file for file in files if file.match("step-*.pt")), reverse=True)
 
 
-def read(path: Path) -> dict[str, Any] | None:
-    """A checkpoint, mapped into memory; None if it is damaged."""
+def is_whole(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not look at the checksums
-                return None
+            return not archive.testzip()  # torch.load does not look at the checksums
     except Exception as error:
         if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a bad offset
             raise UserError(f"--resume: cannot read {path} ({error.strerror}): mend that first") from None
+        return False
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    """A checkpoint, mapped into memory; None if it is damaged."""
+    if not is_whole(path):
         return None
     try:
         saved = torch.load(path, "cpu", weights_only=True, mmap=True)
@@ -80,9 +84,11 @@ def read(path: Path) -> dict[str, Any] | None:
         return None
     if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
         raise UserError(f"--resume: {path} is not a checkpoint; load plain weights with --init-from")
-    if saved["format"] > FORMAT:
+    if saved["format"] > frozen.FORMAT:
         raise UserError(f"--resume: {path} has format {saved['format']}; update fourways to read it")
-    return saved
+    if (apart := frozen.file_of(saved, path)) and apart.exists() and not is_whole(apart):
+        raise UserError(f"--resume: {apart}, with the frozen weights, is damaged: restore a copy")
+    return saved | {"model": frozen.weights_of(saved, path)}
 
 
 class Checkpoints:
@@ -94,6 +100,7 @@ class Checkpoints:
         self.keeper = job.world.local_rank == 0
         self.mirrors: list[int] = []  # the ranks that keep copies
         self.mirrored = 0  # lines of the history that they have
+        self.mirrored_frozen = ""  # the file of frozen weights that they have
         # Of the checkpoint that was found: its file, its content on rank 0, and what all ranks know of it.
         self.path = Path()
         self.saved: dict[str, Any] = {}
@@ -155,9 +162,12 @@ class Checkpoints:
             self.past = world.share(self.past, source)._replace(best_file=self.out / "best.pt")
             temporary = self.out / f".received-{uuid.uuid4().hex}"
             self.copy(self.path, source, temporary, [0])
+            if name := world.share(newest and newest.get("frozen"), source):
+                self.copy(self.path.with_name(name), source, temporary.with_name(name), [0])
             if world.rank == 0:
                 newest = read(temporary)
-                temporary.unlink()  # the mapping keeps it readable
+                for file in [temporary, temporary.with_name(name)] if name else [temporary]:
+                    file.unlink()  # the mapping keeps it readable
         self.saved = newest if newest and world.rank == 0 else {}
         self.head = world.share({key: self.saved.get(key) for key in FOR_ALL_RANKS})
         self.measured = self.saved.get("measured", {})
@@ -185,7 +195,7 @@ class Checkpoints:
     def check_flags(self) -> None:
         job, before = self.job, self.head["args"]
         for key in ["model"] if job.args.evaluate else FIXED_FLAGS:
-            old, new = before[key], getattr(job.args, key)
+            old, new = before.get(key), getattr(job.args, key)
             if Path(str(old)).name != Path(str(new)).name:
                 raise UserError(
                     f"--resume: {self.path} was trained with --{key.replace('_', '-')} {old}, "
@@ -207,10 +217,14 @@ class Checkpoints:
 
     def parameter_names(self) -> list[str]:
         """In the order in which the optimizer's state_dict numbers them."""
-        names = {param: name for name, param in self.job.trainee.model.named_parameters()}
-        return [
-            names[param] for group in self.job.trainee.optimizer.param_groups for param in group["params"]
-        ]
+        names = {param: name for name, param in self.parameters().items()}
+        groups = self.job.trainee.optimizer.param_groups
+        return [names[param] for group in groups for param in group["params"]]
+
+    def parameters(self) -> dict[str, Any]:
+        """A stage may know a tied weight by another name than the model's first."""
+        ties = self.job.task.ties
+        return {ties.get(name, name): param for name, param in self.job.trainee.model.named_parameters()}
 
     def own_state(self) -> dict[str, Any]:
         """What may differ between replicas: buffers, and what `get_extra_state` gives."""
@@ -259,7 +273,13 @@ class Checkpoints:
 
     def restore(self) -> None:
         job, head, saved = self.job, self.head, self.saved
-        weights.load(job, saved.get("model", {}), f"--resume {self.path}", new_head=False)
+        whole, whole_state = saved.get("model", {}), saved.get("optimizer", {})
+        for name, state in whole_state.items():  # the weight at its best, whichever precision is next
+            whole[name] = state.pop("master", whole[name])
+            if job.half_weights:
+                state["master"] = whole[name].float()
+        whole.update({name: whole[first] for name, first in job.task.ties.items() if first in whole_state})
+        weights.load(job, whole, f"--resume {self.path}", new_head=False)
         if job.args.evaluate:
             return
         if (head["world_size"], head["layout"]) == (job.world_size, job.trainee.layout):
@@ -276,11 +296,11 @@ class Checkpoints:
                 "or take the weights with --init-from"
             )
         numbers = {name: i for i, name in enumerate(self.parameter_names())} if template else {}
-        params, states = dict(job.trainee.model.named_parameters()), {}
-        for name, state in weights.scatter(job, saved.get("optimizer", {})):
+        params, states = self.parameters(), {}
+        for name, state in weights.scatter(job, whole_state):
             if name in numbers:  # fused optimizers need their state laid out as the parameter is
                 states[numbers[name]] = {
-                    key: torch.empty_like(params[name], device="cpu").copy_(value)
+                    key: torch.empty_like(params[name], device="cpu", dtype=value.dtype).copy_(value)
                     if getattr(value, "shape", None) == params[name].shape
                     else value
                     for key, value in state.items()
@@ -304,7 +324,7 @@ class Checkpoints:
             for partial in [*self.out.glob(".*.partial"), *self.out.glob("checkpoints/.*.partial")]:
                 partial.unlink()
             mark()
-            text = to_json(description.describe(job), indent=1)
+            text = to_json(description.describe(job.loader), indent=1)
             write_atomically(self.out / "model.json", lambda file: file.write(text.encode()))
             if self.past.best_file and job.meter.best is not None and not (self.out / "best.pt").exists():
                 with self.past.best_file.open("rb") as source:
@@ -385,8 +405,13 @@ class Checkpoints:
         }
         path = self.out / "checkpoints" / f"step-{job.progress.step:09d}.pt"
         if job.world.rank == 0:
+            if 2 * job.task.trainable < job.task.parameters:
+                frozen.set_apart(saved, job.task.frozen & saved["model"].keys(), path.parent)
             write_atomically(path, lambda file: torch.save(saved, file))
         if self.mirrors:
+            if (name := job.world.share(saved.get("frozen"))) and name != self.mirrored_frozen:
+                self.copy(path.with_name(name), 0, path.with_name(name), self.mirrors)
+                self.mirrored_frozen = name
             news = job.world.share(job.meter.history[self.mirrored :])
             if job.world.rank in self.mirrors:
                 history.extend(self.out, news, anew=not self.mirrored)
@@ -395,4 +420,5 @@ class Checkpoints:
         if job.world.rank in (0, *self.mirrors):  # any later step here was found to be damaged
             for old in [file for file in files_in(self.out) if file <= path][KEEP:]:
                 old.unlink(missing_ok=True)
+            frozen.keep_newest(path.parent, KEEP)
         dist.barrier(job.world.control)

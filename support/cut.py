@@ -1,142 +1,82 @@
-"""Cut any traceable model into layers for the pipeline, keeping its parameter names.
-
-A layer starts wherever a weight matrix or kernel is first used. The values that are alive at
-that point are the tuple that it takes. Train and eval mode are traced apart and cut alike.
-"""
+"""Cut a model into layers for the pipeline: by tracing it, or else at its list of blocks."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, fx, nn
+import torch
+from torch import Tensor, nn
+
+from . import blocks, traced
+from .layers import Layers, run, twin
+from .traced import Layer, Tracer, find, split, weights_used
+
+__all__ = ["Layer", "Layers", "Tracer", "cut", "find", "split", "weights_used"]
+
+TOLERANCE = 1e-4  # as a share of a tensor's largest entry
 
 
-class Tracer(fx.Tracer):
-    proxy_buffer_attributes = True
+def cut(
+    model: nn.Module, least: int = 1, sample: Any = None, *, keywords: bool | None = None, check: bool = True
+) -> Layers:
+    """The model as a Sequential of `least` layers or more, if it has them, with its weights and their names.
 
-    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        """Call the model with one input, so that its other arguments keep their defaults."""
-        return root_fn, [self.root, self.create_proxy("placeholder", "inputs", (), {})]
-
-
-class Layer(nn.Module):
-    """Holds what its two graphs use, under the model's own names."""
-
-    def __init__(self, model: nn.Module, graphs: dict[bool, fx.Graph], stored: Mapping[str, Any]) -> None:
-        super().__init__()
-        self.forwards = {mode: type(fx.GraphModule(model, graph)).forward for mode, graph in graphs.items()}
-        nodes = [node for graph in graphs.values() for node in graph.nodes]
-        for name in sorted({node.target for node in nodes if node.op in ("call_module", "get_attr")}):
-            self.adopt(name, find(model, name), name in stored)
-
-    def adopt(self, name: str, value: Any, persistent: bool) -> None:
-        owner: nn.Module = self
-        *path, leaf = name.split(".")
-        for step in path:
-            if not hasattr(owner, step):
-                owner.add_module(step, nn.Module())
-            owner = getattr(owner, step)
-        if getattr(owner, leaf, None) is value:
-            return
-        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-            owner.register_buffer(leaf, value, persistent)  # constants too must follow the device
-        else:
-            setattr(owner, leaf, value)
-
-    def forward(self, values: Any) -> Any:
-        return self.forwards[self.training](self, values)
+    `sample` is a small batch of inputs, on the model's device. A mapping goes to the model as keywords,
+    unless `keywords` is false. A cut whose outputs or gradients differ from the model's on it is
+    refused. Without it, only tracing is tried.
+    """
+    keywords = isinstance(sample, Mapping) if keywords is None else keywords
+    ways = {"trace it": lambda: traced.layers_of(model, least, list(sample) if keywords else None)}
+    if sample is not None:
+        ways["cut it at its blocks"] = lambda: Layers(*blocks.layers_of(model, sample, keywords))
+    failures = []
+    for way, make in ways.items():
+        try:
+            with forked(model):
+                layers = make()
+            if check and sample is not None:
+                require_same(model, layers, sample, keywords)
+            return layers
+        except Exception as error:
+            failures.append(f"{way} ({str(error).partition(chr(10))[0] or type(error).__name__})")
+    raise ValueError(
+        f"{type(model).__name__} cannot be cut: torch.fx cannot {', nor can we '.join(failures)}. Let "
+        "--model FILE.py:function return an nn.Sequential whose layers pass tensors or tuples"
+    )
 
 
-class Layers(nn.Sequential):
-    """A Sequential whose names leave out the layers' numbers."""
-
-    def named_modules(
-        self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
-    ) -> Iterator[Any]:
-        memo = set() if memo is None else memo
-        yield prefix, self
-        for layer in self:
-            yield from layer.named_modules(memo, prefix, remove_duplicate)
-
-    def state_dict(self, **options: Any) -> dict[str, Any]:  # type: ignore[override]
-        return {key: value for layer in self for key, value in layer.state_dict(**options).items()}
+def forked(model: nn.Module) -> Any:
+    device = next(model.parameters(), torch.empty(0)).device
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
-def find(model: nn.Module, name: Any) -> Any:
-    return functools.reduce(getattr, name.split("."), model)
+def require_same(model: nn.Module, layers: Layers, sample: Any, keywords: bool) -> None:
+    """Compare the outputs, and the gradient of each layer's smallest weight, in train and eval mode."""
+    trainable = [[param for param in layer.parameters() if param.requires_grad] for layer in layers]
+    probes = {min(params, key=Tensor.numel) for params in trainable if params}
 
+    def results(net: nn.Module, keywords: bool, training: bool) -> list[Tensor]:
+        trial, outputs = twin(net, probes), []
+        for module in trial.modules():  # what the user has put in eval mode stays so
+            module.training &= training
+        with forked(model), torch.enable_grad():
+            blocks.replace(run(trial, copy.deepcopy(sample), keywords), Tensor, outputs.append)
+            if roots := [output for output in outputs if output.requires_grad]:
+                torch.autograd.backward(roots, [torch.randn(root.shape).to(root) for root in roots])
+        copies = dict(zip(net.parameters(), trial.parameters(), strict=True))
+        grads = [torch.zeros_like(p) if copies[p].grad is None else copies[p].grad for p in probes]
+        return [tensor.detach().float() for tensor in outputs + grads]
 
-def weights_used(model: nn.Module, node: fx.Node) -> list[Tensor]:
-    used = [find(model, source.target) for source in node.all_input_nodes if source.op == "get_attr"]
-    if node.op == "call_module":
-        used += find(model, node.target).parameters()
-    return [weight for weight in used if isinstance(weight, nn.Parameter) and weight.dim() > 1]
-
-
-def split(graph: fx.Graph, layer_of: dict[fx.Node, int], count: int) -> list[fx.Graph]:
-    """A graph for each layer. Attributes are fetched where they are used, and never passed on."""
-    last_use = {node: max((layer_of[user] for user in node.users), default=-1) for node in layer_of}
-    graphs: list[fx.Graph] = []
-    alive: list[fx.Node] = []
-    for number in range(count):
-        piece = fx.Graph()
-        values = fx.Proxy(piece.placeholder("values"))
-        copies = {node: values[i].node for i, node in enumerate(alive)}  # type: ignore[index]
-
-        def copy_of(node: fx.Node, piece: fx.Graph = piece, copies: Any = copies) -> fx.Node:
-            return piece.node_copy(node) if node.op == "get_attr" else copies[node]
-
-        for node in (node for node, layer in layer_of.items() if layer == number):
-            copies[node] = values.node if node.op == "placeholder" else piece.node_copy(node, copy_of)
-            copies[node].type = None
-        alive = [node for node in copies if last_use[node] > number]
-        if number < count - 1:
-            piece.output(tuple(copies[node] for node in alive))
-        graphs.append(piece)
-    return graphs
-
-
-def cut(model: nn.Module, least: int = 1) -> Layers:
-    """The model as layers that share its parameters. With too few, every module starts one."""
-    graphs, modes = {}, {module: module.training for module in model.modules()}
-    try:
-        for training in True, False:
-            graphs[training] = Tracer().trace(model.train(training))
-    except Exception as error:
-        raise ValueError(
-            f"torch.fx cannot trace {type(model).__name__} ({error}). Let --model FILE.py:function "
-            "return an nn.Sequential whose layers each take and return a tensor or a tuple"
-        ) from None
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-    def marks(node: fx.Node, fine: bool) -> list[Any]:
-        return [*weights_used(model, node), *([node.target] if fine and node.op == "call_module" else [])]
-
-    for fine in False, True:
-        starts: dict[Any, int] = {}  # the layer in which a weight or a module is first used
-        numbers = itertools.count()
-        for node in graphs[True].nodes:
-            if (found := marks(node, fine)) and not any(mark in starts for mark in found):
-                starts |= dict.fromkeys(found, next(numbers))
-        if (count := max(1, next(numbers))) >= least:
-            break
-    pieces = {}
-    for training, graph in graphs.items():
-        layer_of, number = {}, 0
-        for node in (node for node in graph.nodes if node.op != "get_attr"):
-            number = max([number, *(starts.get(mark, 0) for mark in marks(node, fine))])
-            layer_of[node] = count - 1 if node.op == "output" else number
-        pieces[training] = split(graph, layer_of, count)
-
-    stored = model.state_dict(keep_vars=True)
-    layers = Layers(*(Layer(model, {mode: pieces[mode][i] for mode in pieces}, stored) for i in range(count)))
-    holders = {id(v): layer for layer in layers for v in layer.state_dict(keep_vars=True).values()}
-    for name in sorted(stored.keys() - layers.state_dict().keys()):  # unused, or a second name
-        holder: Any = holders.get(id(stored[name]), layers[-1])
-        holder.adopt(name, stored[name], persistent=True)
-    return layers.train(model.training)
+    for training in True, False:
+        try:
+            expected = results(model, keywords, training)
+        except Exception:
+            if isinstance(layers[0], Layer):  # a traced graph is the model's own code, and may go unchecked
+                return
+            raise
+        for right, found in zip(expected, results(layers, False, training), strict=True):
+            margin = TOLERANCE * right.nan_to_num(0, 0, 0).abs().max().item() if right.numel() else 0
+            if right.shape != found.shape or not found.allclose(right, 0, margin + 1e-6, equal_nan=True):
+                raise ValueError("the layers' results differ from the model's")

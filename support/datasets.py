@@ -19,6 +19,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
+from . import text
 from .core import UserError
 
 IDX_FILES = [
@@ -142,8 +143,10 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
         from . import folder
 
         return folder.load(data_dir, args.image_size or 224, args.dataset_size)
+    if name == "text":
+        return text.load(args)
     if name not in SOURCES:
-        known = ", ".join(["synthetic", "fake", *SOURCES, "folder"])
+        known = ", ".join(["synthetic", "fake", *SOURCES, "folder", "text"])
         raise UserError(f"--dataset {name} is unknown: use {known} or FILE.py:function")
     paths, cifar = fetch(name, data_dir), name.startswith("cifar")
     reading = paths[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from .core import Job, Loader, UserError
+from .core import Loader, UserError
 
 
 def class_names(loader: Loader) -> list[str] | None:
@@ -13,9 +13,8 @@ def class_names(loader: Loader) -> list[str] | None:
     return None if classes is None or isinstance(classes, range) else [str(name) for name in classes]
 
 
-def describe(job: Job) -> dict[str, Any]:
-    loader = job.loader
-    known = {"model": job.args.model, "num_classes": loader.classes, "classes": class_names(loader)}
+def describe(loader: Loader) -> dict[str, Any]:
+    known = {"model": loader.args.model, "num_classes": loader.classes, "classes": class_names(loader)}
     return known | ({} if loader.own_data else getattr(loader.train, "description", {}))
 
 

@@ -21,6 +21,7 @@ class Masters:
         halves = [param for param in self.params() if param.dtype in (torch.bfloat16, torch.float16)]
         self.masters = {param: param.detach().float() for param in halves if param.requires_grad}
         self.stepped: set[Tensor] = set()  # the others' masters are their weights, and are not saved
+        vars(optimizer)["masters"] = list(self.masters.values())  # as a ShardedOptimizer has them
         stepper = getattr(optimizer, "inner", optimizer)
         stepper.register_step_pre_hook(self.before_step)
         stepper.register_step_post_hook(self.after_step)

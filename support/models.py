@@ -1,4 +1,4 @@
-"""Named models: the CIFAR ResNets, AmoebaNet-D and torchvision's classifiers."""
+"""Named models: the CIFAR ResNets, AmoebaNet-D, the GPT, and those of torchvision and transformers."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import pretrained
 from .amoebanet import amoebanet_d
-from .core import UserError
+from .core import Loader, UserError
+from .gpt import gpt
 
 CIFAR_RESNETS = {f"resnet{depth}": depth for depth in (20, 32, 44, 56, 110)}
 
@@ -61,12 +63,25 @@ def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
     return model
 
 
+def for_data(loader: Loader, lazy: bool) -> nn.Module:
+    name, sample = loader.args.model, loader.first(1).inputs
+    if name.startswith("hf:"):
+        return pretrained.build(loader, lazy)
+    if not name.startswith("gpt"):
+        return build(name, loader.classes, sample, lazy)
+    match = re.fullmatch(r"gpt: ?([1-9]\d*), ?([1-9]\d*)", name)
+    if not match or int(match[1]) > 999 or int(match[2]) > 16384 or int(match[2]) % 8:
+        raise UserError("--model gpt:L,D takes up to 999 blocks, and a width up to 16384 that 8 divides")
+    if not isinstance(sample, Tensor) or sample.is_floating_point() or sample.dim() != 2:
+        raise UserError(f"--model {name} takes a tensor of tokens: use --dataset text")
+    return gpt(int(match[1]), int(match[2]), loader.classes, loader.args.seq_length or sample.shape[1], lazy)
+
+
 def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Module:
     """With `lazy`, a model that can build its layers one by one is left on the meta device."""
     if not isinstance(sample, Tensor) or sample.dim() != 4 or sample.shape[1] != 3:
-        raise UserError(
-            f"--model {name} takes images of three channels: for other data give FILE.py:function"
-        )
+        remedy = "for other data give gpt:L,D, hf:NAME or FILE.py:function"
+        raise UserError(f"--model {name} takes images of three channels: {remedy}")
     side = sample.shape[-1]
     model: Any
     if name.startswith("amoebanet"):

@@ -19,6 +19,7 @@ JOB_FLAGS = (
     "model", "dataset", "dataset_size", "image_size", "num_classes", "loss", "init_from", "epochs",
     "max_steps", "batch_size", "optimizer", "lr", "momentum", "nesterov", "weight_decay",
     "no_decay_norm", "lr_schedule", "lr_milestones", "warmup_epochs", "clip_grad", "precision",
+    "seq_length", "collate",
 )  # fmt: skip
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import description
+from . import description, frozen
 from .core import Job, UserError
 
 EXTRA = "_extra_state"  # ends the key of what a module's get_extra_state() gives
@@ -76,7 +76,7 @@ def read_with_classes(name: str) -> tuple[dict[str, Any], list[str] | None]:
     ours = path.name in ("model.pt", "best.pt") and beside.exists()
     facts = json.loads(beside.read_text()) if ours else content if "per_rank" in content else {}
     state = usual[0] if usual else content if is_state(content) else next(iter(nested.values()))
-    return state, facts.get("classes")
+    return frozen.weights_of(content, path) if "per_rank" in content else state, facts.get("classes")
 
 
 def read(path: str) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def test_padded_targets_equal_one_process(train, strategy, size, own, loss):
 @pytest.mark.parametrize("strategy", ["oss", "pipeline"])
 def test_any_other_loss_gets_one_warning(train, strategy, job, loss, warnings):
     run = train(strategy, 2, "run", *job, "--loss", loss, "--lr", 0.001)
-    assert run.printed.count("Let it return (mean, count)") == warnings
+    assert run.printed.count("Let --loss return (mean, count)") == warnings
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "pipeline"])

@@ -1,0 +1,22 @@
+"""Fine-tune a pretrained language model on your text with LoRA. It needs transformers and peft.
+
+torchrun --nproc_per_node=2 train_pipeline.py --dataset text --data-dir book.txt \\
+    --model examples/lora.py:model --optimizer adamw --lr 1e-3 --batch-size 16
+"""
+
+import peft
+import transformers
+from torch import nn
+
+NAME = "distilbert/distilgpt2"
+
+
+def tokenizer() -> transformers.PreTrainedTokenizerBase:
+    """`--dataset text` looks for this function beside the model's. Without it, text is bytes."""
+    return transformers.AutoTokenizer.from_pretrained(NAME)
+
+
+def model() -> nn.Module:
+    base = transformers.AutoModelForCausalLM.from_pretrained(NAME, use_cache=False)
+    base.gradient_checkpointing_enable({"use_reentrant": False})
+    return peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True))

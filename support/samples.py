@@ -1,0 +1,56 @@
+"""From the user's samples to a batch of inputs and targets: dicts, and `--collate`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from .core import Keywords, UserError, are_labels, load_function
+
+AT_ONCE = 256  # samples, when looking for the largest label
+
+
+def stack(samples: list[Any]) -> Any:
+    if isinstance(samples[0], Mapping):  # torch would turn a list of tokens into a tensor for each position
+        samples = [{key: as_tensor(value) for key, value in sample.items()} for sample in samples]
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError) as error:
+        remedy = "give --collate FILE.py:function, which pads a list of samples into a batch"
+        raise UserError(f"the samples cannot be stacked ({error}): {remedy}") from None
+
+
+def as_tensor(value: Any) -> Any:
+    numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+    return torch.tensor(value) if numbers else value
+
+
+class Collate:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.function = load_function("--collate", args.collate) if args.collate else stack
+
+    def __call__(self, samples: list[Any]) -> Any:
+        batch = self.function(samples)
+        if isinstance(batch, Mapping) and isinstance(batch.get("labels"), torch.Tensor):
+            return Keywords(batch), batch["labels"]
+        if isinstance(batch, tuple | list) and len(batch) == 2:
+            return batch
+        found = f"has {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else "is neither"
+        raise UserError(f"a batch must be (inputs, targets) or a dict with a tensor of labels: this {found}")
+
+    def count_classes(self, *sets: Any) -> int:
+        """As `common.count_classes`, for labels that may exist only in a batch."""
+        if hasattr(sets[0], "classes"):
+            return len(sets[0].classes)
+        largest = 0
+        for data in (data for data in sets if data is not None):
+            for start in range(0, len(data), AT_ONCE):
+                _, targets = self([data[i] for i in range(start, min(start + AT_ONCE, len(data)))])
+                if not are_labels(targets):
+                    return targets[0].numel() if isinstance(targets, torch.Tensor) else 1
+                largest = max(largest, int(targets.max()))
+        return 1 + largest
