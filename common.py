@@ -1494,14 +1494,13 @@ class Job:
         args, world, loader, trainee = self.args, self.world, self.loader, self.trainee
         self.require_finite()
         sums = torch.zeros_like(self.meter.sums)
+        add_scores = functools.partial(self.task.counted_loss, sums=sums)
         numbers = range(math.ceil(loader.held_out / args.batch_size))
         trainee.model.eval()
         with self.averaged_buffers(), torch.no_grad():
             for batch in self.load(loader.validation, loader.held_out, numbers, shuffle=False):
                 with self.task.autocast():
-                    trainee.evaluate(
-                        batch.inputs, batch.targets, lambda *pair: self.task.counted_loss(*pair, sums)
-                    )
+                    trainee.evaluate(batch.inputs, batch.targets, add_scores)
         trainee.model.train()
         dist.all_reduce(totals := sums.cpu(), group=world.control)
         scores = Tally(*totals.tolist()).means() if loader.held_out else None

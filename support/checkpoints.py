@@ -380,7 +380,7 @@ class Checkpoints:
             {"buffers": self.own_state()}, None if job.world.rank else per_rank, 0, group=job.world.control
         )
         state, names = job.trainee.optimizer.state_dict(), self.parameter_names()
-        saved = {
+        saved: dict[str, Any] = {
             "format": FORMAT,
             "step": job.progress.step,
             "strategy": job.strategy,

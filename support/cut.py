@@ -58,7 +58,8 @@ def require_same(model: nn.Module, layers: Layers, sample: Any, keywords: bool) 
     probes = {min(params, key=Tensor.numel) for params in trainable if params}
 
     def results(net: nn.Module, keywords: bool, training: bool) -> list[Tensor]:
-        trial, outputs = twin(net, probes), []
+        trial = twin(net, probes)
+        outputs: list[Tensor] = []
         for module in trial.modules():  # what the user has put in eval mode stays so
             module.training &= training
         with forked(model), torch.enable_grad():

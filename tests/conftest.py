@@ -1,9 +1,18 @@
 import functools
+import os
 
 import jobs
 import pytest
 import torch
 from ranks import Ranks
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Tokens go to a folder of the tests' own. Downloaded models stay where they are."""
+    usual = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", f"{usual}/huggingface")
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,171 @@
+"""`--dataset text`, the built-in GPT, pretrained language models and the examples."""
+
+import argparse
+import json
+import math
+import os
+import random
+import re
+import shlex
+
+import pytest
+import torch
+import transformer_jobs
+import transformers
+from jobs import EVERY, ROOT, assert_same
+from ranks import refusal
+from torch.nn.functional import cross_entropy
+
+from common import UserError, derive_seed
+from support import gpt, text
+
+WORDS = "a bad cafe had faded. big jade hid each cabbage.".split()
+BOOK = " ".join(random.Random(0).choices(WORDS, k=150)).replace(". ", ".\n")
+LENGTH = 16
+RECIPE = [
+    "--batch-size",
+    12,
+    "--epochs",
+    1,
+    "--lr-schedule",
+    "constant",
+    "--weight-decay",
+    0,
+    "--device",
+    "cpu",
+]
+
+
+@pytest.fixture
+def book(tmp_path):
+    (tmp_path / "book.txt").write_text(BOOK)
+    return ["--dataset", "text", "--data-dir", tmp_path / "book.txt", "--seq-length", LENGTH, *RECIPE]
+
+
+def plain_loop(model, tokens, forward):
+    """Returns the perplexity on the last tenth."""
+    runs = torch.tensor(tokens).unfold(0, LENGTH + 1, LENGTH)
+    train, held_out = runs[: -(len(runs) // 10)], runs[-(len(runs) // 10) :]
+
+    def loss(rows):
+        return cross_entropy(forward(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(derive_seed(0, "order", 0)))
+    for indices in order.split(12)[: len(train) // 12]:
+        optimizer.zero_grad()
+        loss(train[indices]).backward()
+        optimizer.step()
+    return math.exp(loss(held_out).item())
+
+
+@EVERY
+def test_the_gpt_on_bytes_equals_a_plain_loop(train, book, strategy):
+    dense = ["--compress-ratio", 1] if strategy == "dgc" else []
+    run = train(strategy, 3, "run", *book, "--model", "gpt:2,16", "--micro-batches", 2, *dense)
+    torch.manual_seed(derive_seed(0, "model"))
+    model = gpt.gpt(2, 16, 256, LENGTH)
+    perplexity = plain_loop(model, list(BOOK.encode()), model)
+    assert_same(run.weights, model.state_dict(), 1e-6)
+    assert run.result["validation"]["perplexity"] == pytest.approx(perplexity, rel=1e-5)
+    assert run.result["tokens_per_second"] == pytest.approx(LENGTH * run.result["samples_per_second"])
+    assert json.loads((run.out / "model.json").read_text())["tokenizer"] == "bytes"
+
+
+def test_the_gpt_cannot_see_ahead():
+    model, tokens = gpt.gpt(2, 16, 10, 6), torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 3, 9, 9, 9]])
+    one, other = model(tokens)
+    assert torch.allclose(one[:3], other[:3], atol=1e-6) and not torch.allclose(one[3:], other[3:], atol=1e-3)
+
+
+@pytest.mark.parametrize("strategy", ["oss", "pipeline"])
+def test_a_pretrained_model_equals_a_plain_loop_and_opens_again(train, book, tmp_path, strategy):
+    transformer_jobs.save_language_model(hub := tmp_path / "my model")
+    run = train(strategy, 3, "run", *book, "--model", f"hf:{hub}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(hub)
+    tokens = transformers.AutoTokenizer.from_pretrained(run.out / "pretrained").encode(BOOK)
+    perplexity = plain_loop(model, tokens, lambda rows: model(rows).logits)
+    assert run.result["validation"]["perplexity"] == pytest.approx(perplexity, rel=1e-5)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(run.out / "pretrained")
+    assert_same(opened.state_dict(), model.state_dict(), 1e-6)
+
+
+def tokens_of(path, model="gpt:1,8"):
+    train, _ = text.load(argparse.Namespace(data_dir=str(path), model=model, seq_length=2))
+    return train.path.read_bytes(), train.notices
+
+
+@pytest.mark.parametrize("saved", ["café\r\nau lait\r\n".encode(), "café\nau lait\n".encode("utf-8-sig")])
+def test_line_ends_and_byte_order_marks_make_no_difference(tmp_path, saved):
+    (tmp_path / "a.txt").write_bytes(saved)
+    assert tokens_of(tmp_path / "a.txt")[0] == "café\nau lait\n".encode()
+
+
+def test_a_folder_is_read_in_order_without_what_is_not_text(tmp_path):
+    files = {"b.md": "second", "a/1.TXT": "first", ".git/x": "no", ".DS_Store": "\0", "cover.jpg": "\0"}
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    tokens, notices = tokens_of(tmp_path)
+    assert tokens == b"first\nsecond" and "not text: 1" in notices[-1]
+    (tmp_path / "b.md").write_text("edited!")
+    assert tokens_of(tmp_path)[0] == b"first\nedited!"
+
+
+@pytest.mark.parametrize(("saved", "why"), [
+    ("some text".encode("utf-16"), "a.txt is not UTF-8"), ("café au lait".encode("latin-1"), "not UTF-8"),
+    (b"", "0 tokens, too few"), (None, "does not exist"),
+])  # fmt: skip
+def test_text_that_cannot_be_used_is_named(tmp_path, saved, why):
+    if saved is not None:
+        (tmp_path / "a.txt").write_bytes(saved)
+    with pytest.raises(UserError, match=why):
+        tokens_of(tmp_path / "a.txt")
+
+
+def test_text_is_tokenized_in_pieces_as_if_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "PIECE", 20)
+    (tmp_path / "a.txt").write_text(BOOK)
+    pieces = list(text.pieces(tmp_path / "a.txt"))
+    assert "".join(pieces) == BOOK and max(map(len, pieces)) < 40
+    assert sum(len(piece.split()) for piece in pieces) == len(BOOK.split())
+
+
+@pytest.mark.parametrize(("words", "why"), [
+    ([], "give gpt:4,256"), (["--model", "gpt:2"], "gpt:L,D"), (["--model", "resnet18"], "takes images"),
+    (["--model", "hf:/nowhere"], "a folder from save_pretrained"),
+])  # fmt: skip
+def test_a_model_that_does_not_suit_text_is_refused(ranks, book, tmp_path, words, why):
+    assert why in ranks(1)(refusal, "ddp", *book, *words, "--out", tmp_path / "run")[0]
+
+
+def test_without_transformers_the_remedy_is_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(UserError, match="^--model hf:gpt2 needs `pip install transformers`$"):
+        tokens_of(ROOT / "LICENSE", "hf:gpt2")
+
+
+def example_flags(name):
+    command = re.search(r"train_\w+\.py (.*?)\n\"\"\"", (ROOT / "examples" / name).read_text(), re.S)[1]
+    return [
+        word.replace("examples/", f"{ROOT}/examples/") for word in shlex.split(command.replace("\\\n", ""))
+    ]
+
+
+def test_the_job_example_learns_the_same_in_a_pipeline(train):
+    sharded = train("oss", 2, "oss", *example_flags("job.py"), "--device", "cpu")
+    staged = train("pipeline", 3, "pipeline", *example_flags("job.py"), "--device", "cpu")
+    assert_same(staged.weights, sharded.weights, 1e-4)
+    assert sharded.result["validation"]["top1"] > 85
+
+
+def test_the_lora_example_lowers_distilgpt2s_perplexity(train, book):
+    try:
+        transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
+    except OSError as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+    job = [*example_flags("lora.py"), *book, "--batch-size", 2, "--seq-length", 8, "--epochs", 2]
+    run = train("pipeline", 2, "run", *job, "--micro-batches", 1, "--lr", 3e-3, "--balance", "5,3")
+    first, second = (line["validation"]["perplexity"] for line in run.validations)
+    assert second < first and "147,456 trainable" in run.printed
+    assert all(os.path.getsize(path) < 3e6 for path in run.out.glob("checkpoints/step-*.pt"))

@@ -1,0 +1,101 @@
+"""Tiny models of the transformers library, built from their configs, and data for them."""
+
+import peft
+import torch
+import transformers
+from torch import nn
+
+SIZES = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 24}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+VOCABULARY = 30
+
+
+def gpt2(vocabulary=VOCABULARY):
+    options = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
+    sizes = {"n_embd": 16, "n_layer": 3, "n_head": 2, "n_positions": 32}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=vocabulary, **sizes, **options))
+
+
+def llama():
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_key_value_heads=1, **SIZES)
+    return transformers.LlamaForCausalLM(config)
+
+
+def bert():
+    config = transformers.BertConfig(vocab_size=VOCABULARY, num_labels=3, **SIZES, **NO_DROPOUT)
+    return transformers.BertForSequenceClassification(config)
+
+
+def vit():
+    config = transformers.ViTConfig(image_size=8, patch_size=4, num_labels=3, **SIZES, **NO_DROPOUT)
+    return transformers.ViTForImageClassification(config)
+
+
+def lora():
+    base = llama()
+    base.gradient_checkpointing_enable({"use_reentrant": False})
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return peft.get_peft_model(base, config)
+
+
+def reentrant():
+    model = gpt2()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    return model
+
+
+def sentences():
+    """Of unlike lengths, as lists, which is how a tokenizer leaves them."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(2, 12, (35,), generator=generator).tolist()
+    samples = [
+        {"input_ids": torch.randint(1, VOCABULARY, (n,), generator=generator).tolist()} for n in lengths
+    ]
+    return samples[:24], samples[24:]
+
+
+def pad(samples):
+    rows = [torch.tensor(sample["input_ids"]) for sample in samples]
+    tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    return {
+        "input_ids": tokens,
+        "attention_mask": (tokens > 0).long(),
+        "labels": tokens.where(tokens > 0, -100),
+    }
+
+
+def pad_with_a_class(samples):
+    batch = pad(samples)
+    return batch | {"labels": batch["input_ids"][:, 0] % 3}
+
+
+def pictures():
+    images = torch.randn(35, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    samples = [{"pixel_values": image, "labels": number % 3} for number, image in enumerate(images)]
+    return samples[:24], samples[24:]
+
+
+stack = torch.utils.data.default_collate
+
+
+class Relaying(nn.Module):
+    """Its blocks hand on a second value, which a cut at the blocks would lose. No tracer can follow it."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Bilinear(4, 4, 4) for _ in range(3))
+
+    def forward(self, x):
+        first = x if x.sum() < 1e9 else -x
+        memory = torch.ones_like(x)
+        for block in self.blocks:
+            first, memory = block(first, memory), first
+        return first
+
+
+def save_language_model(folder):
+    """A folder as the hub would give it, with a tokenizer of single characters."""
+    letters = {letter: number for number, letter in enumerate(["<|endoftext|>", "Ġ", "Ċ", *"abcdefghij."])}
+    transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(folder)
+    torch.manual_seed(0)
+    gpt2(len(letters)).save_pretrained(folder)
