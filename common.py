@@ -1213,6 +1213,7 @@ class Origin(NamedTuple):
     layout: dict[str, Any]
     history: list[dict[str, Any]]
     best: float | None
+    resumed: str = ""  # the strategy that wrote the checkpoint
 
 
 @contextmanager
@@ -1286,6 +1287,7 @@ class Job:
         self.out = origin.out
         self.progress = origin.progress
         self.saved_layout = origin.layout
+        self.resumed = origin.resumed
         self.meter = Meter(world, self.loader, origin)
         self.half_weights = False
         # Of the step that is running.

@@ -10,7 +10,7 @@ Momentum is applied before the choice, so a late update still carries its own mo
 Biases and norms are few, and are averaged densely. Weight decay is the same everywhere, so it
 is never sent; it has a momentum of its own. With S bytes of weights on W ranks, a rank keeps
 the weights, the gradients and 3S of state, and sends about 2S(W-1) * ratio bytes a step.
-Paper: Lin et al., arXiv 1712.01887.
+Paper: Lin et al., arXiv 1712.01887. The class also takes Adam and AdamW, which the paper does not.
 
     torchrun --nproc_per_node=2 train_dgc.py
 
@@ -40,6 +40,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.adam import adam
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
 
@@ -115,7 +116,7 @@ class Stack(NamedTuple):
 
 
 class DGCOptimizer(Optimizer):
-    """Momentum SGD that sends `compress_ratio` of each tensor of two or more dimensions.
+    """Momentum SGD, Adam or AdamW that sends `compress_ratio` of each tensor of two or more dimensions.
 
     It is `plain_loop` with these changes:
 
@@ -125,7 +126,9 @@ class DGCOptimizer(Optimizer):
     - Overlap. Each message travels while the next is chosen.
     - The rest of the paper: a share that falls to `compress_ratio` in four phases over
       `warmup_steps`, local clipping, Nesterov's momentum and weight decay. Keywords that are not
-      named here are SGD's.
+      named here are those of `optimizer_class`.
+    - Beyond the paper: Adam (`_accumulate_adam`), and tensors with fewer elements than
+      `dense_below` travel whole, as one or two entries a step would starve them.
 
     Every rank builds it, runs backward and steps. All start from rank 0's `params`, and from all
     of its weights and buffers if they give `model`, or give the model as `params`. `param.grad`
@@ -150,6 +153,7 @@ class DGCOptimizer(Optimizer):
         half_values: bool = False,
         group: dist.ProcessGroup | None = None,
         local_grad_norm: float | None = None,
+        dense_below: int = 0,
         **options: Any,
     ) -> None:
         if isinstance(params, nn.Module):
@@ -163,6 +167,7 @@ class DGCOptimizer(Optimizer):
         self.sample_ratio = sample_ratio
         self.momentum_masking = momentum_masking
         self.half_values = half_values
+        self.dense_below = dense_below
         self.group = group
         self.rank = dist.get_rank(group)
         self.world_size = dist.get_world_size(group)
@@ -174,6 +179,7 @@ class DGCOptimizer(Optimizer):
         self.bytes_sent = 0.0
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
+        self._adam = optimizer_class is not torch.optim.SGD
         self._params = [param for param in self._all_params() if param.requires_grad]
         self._refuse_unsuitable()
         model = nn.Module() if model is None else model
@@ -184,7 +190,7 @@ class DGCOptimizer(Optimizer):
         self._messages = [list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // entries)]
         # One spare entry, always zero, is where the padding of a short payload points.
         self._weights = self._params[0].new_zeros(size + 1)
-        self._velocity = torch.zeros_like(self._weights)
+        self._velocity = self._weights.new_zeros(0 if self._adam else size + 1)
         self._residual = torch.zeros_like(self._weights)
         self._homes: dict[Tensor, Tensor] = {}  # each compressed parameter's place in `_weights`
         self._zeros: dict[Tensor, Tensor] = {}  # and a zero gradient for it; they share their memory
@@ -222,11 +228,12 @@ class DGCOptimizer(Optimizer):
         if self.step_skipped:
             return loss
 
+        accumulate = self._accumulate_adam if self._adam else self._accumulate
         arrivals = [self._send_dense(used, scale)]
         for stacks in self._messages:
             chosen = []
             for stack in stacks:
-                self._accumulate(stack, used, scale)
+                accumulate(stack, used, scale)
                 chosen.append(self._select(stack, used))
             if any(len(indices) for indices in chosen):
                 arrivals.append(self._send(stacks, chosen))
@@ -275,7 +282,7 @@ class DGCOptimizer(Optimizer):
         params = [param for param in stack.params if param in used]
         grads = [self._zeros[p] if p.grad is None else _shaped(_flat(p.grad, p), p) for p in params]
         residuals = [self.state[param]["residual"] for param in params]
-        velocities = [self.state[param]["velocity"] for param in params]
+        velocities = [{"momentum_buffer": self.state[param]["velocity"]} for param in params]
         settings = self.param_groups[stack.group] | {"lr": -1.0, "weight_decay": 0.0}
         _sgd(residuals, grads, velocities, settings, scale)
 
@@ -307,7 +314,7 @@ class DGCOptimizer(Optimizer):
         exact = self._residual[indices]
         values = exact.clamp(-LARGEST_HALF, LARGEST_HALF).half() if self.half_values else exact
         self._residual[indices] = exact - values  # v[I] = 0, or the rounding error
-        if self.momentum_masking:
+        if self.momentum_masking and not self._adam:
             self._velocity.index_fill_(0, indices, 0)  # u[I] = 0
 
         positions = indices.int() if len(self._weights) < 2**31 else indices
@@ -331,22 +338,51 @@ class DGCOptimizer(Optimizer):
         return apply
 
     def _decay(self, used: set[Tensor]) -> None:
-        """Weight decay is the same on all ranks, so it is never sent. It has its own momentum."""
+        """Weight decay is the same on all ranks, so it is never sent. Under SGD it has a momentum."""
         self._decaying |= any(settings["weight_decay"] for settings in self.param_groups)
-        if self._decaying:
+        if self._adam:
+            self._decay_adamw(used)
+        elif self._decaying:
             self._stock_step({param: zeros for param, zeros in self._zeros.items() if param in used})
 
     def _stock_step(self, grads: dict[Tensor, Tensor]) -> None:
         """What the plain optimizer would do with these gradients."""
         for settings in self.param_groups:
             params = [param for param in settings["params"] if param in grads]
-            buffers = [self.state[param]["momentum_buffer"] for param in params]
-            _sgd(params, [grads[param] for param in params], buffers, settings)
+            states = [self.state[param] for param in params]
+            (_adam if self._adam else _sgd)(params, [grads[param] for param in params], states, settings)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Here for loops that switch strategy: only `step()` communicates."""
         yield
+
+    # With Adam.
+
+    def _accumulate_adam(self, stack: Stack, used: set[Tensor], scale: float) -> None:
+        """s = β2 * s + (1 - β2) * g² / W, then v = v + g / (√s + ε), with Adam's correction of s.
+
+        So each rank saves up its own Adam update. g² / W estimates the square of the ranks' mean
+        gradient, which is mostly noise. There is no first moment: v already sums g over the steps
+        between two sends, and a second delay on top of that one trains worse.
+        """
+        settings, root = self.param_groups[stack.group], math.sqrt(self.world_size)
+        as_update = {"lr": -root, "betas": (0.0, settings["betas"][1]), "weight_decay": 0.0}
+        for param in (param for param in stack.params if param in used):
+            grad = self._zeros[param] if param.grad is None else _shaped(_flat(param.grad, param), param)
+            grad = grad * (scale / root)
+            if settings["weight_decay"] and not settings["decoupled_weight_decay"]:
+                grad.add_(param, alpha=settings["weight_decay"] / root)
+            state = self.state[param] | {"exp_avg": grad}
+            _adam([state["residual"]], [grad], [state], settings | as_update)
+
+    def _decay_adamw(self, used: set[Tensor]) -> None:
+        for settings in self.param_groups:
+            if settings["weight_decay"] and settings["decoupled_weight_decay"]:
+                for param in (
+                    param for param in settings["params"] if param in used and param in self._homes
+                ):
+                    param.mul_(1 - settings["lr"] * settings["weight_decay"])
 
     # Fast paths.
 
@@ -394,7 +430,7 @@ class DGCOptimizer(Optimizer):
         self._refuse_settings()
 
     def _refuse_settings(self) -> None:
-        for key in "dampening", "maximize":
+        for key in "dampening", "maximize", "amsgrad":
             if any(settings.get(key) for settings in self.param_groups):
                 raise ValueError(f"DGC's equations have no {key}: leave it out")
 
@@ -426,7 +462,8 @@ class DGCOptimizer(Optimizer):
             return stacks
         start = 0
         for number, settings in enumerate(self.param_groups):
-            params = [p for p in settings["params"] if p.requires_grad and p.dim() > 1 and p.numel()]
+            params = [param for param in settings["params"] if param.requires_grad and param.dim() > 1]
+            params = [param for param in params if param.numel() >= max(1, self.dense_below)]
             for size, same in itertools.groupby(sorted(params, key=Tensor.numel, reverse=True), Tensor.numel):
                 rows = list(same)
                 width = math.ceil(size / BLOCK) * BLOCK
@@ -442,10 +479,15 @@ class DGCOptimizer(Optimizer):
                 self._homes[param] = _home(self._weights, start, param)
                 _bring_home(param, self._homes[param])
                 self._zeros[param] = _shaped(zeros, param)
-                self.state[param]["velocity"] = _shaped(self._velocity[start:], param)
+                if not self._adam:
+                    self.state[param]["velocity"] = _shaped(self._velocity[start:], param)
                 self.state[param]["residual"] = _shaped(self._residual[start:], param)
         for param in self._params:
-            self.state[param]["momentum_buffer"] = torch.zeros_like(param)
+            keys = ["momentum_buffer"]
+            if self._adam:
+                self.state[param]["step"] = torch.zeros((), device=param.device, dtype=torch.float32)
+                keys = ["exp_avg_sq"] if param in self._homes else ["exp_avg", "exp_avg_sq"]
+            self.state[param].update({key: torch.zeros_like(param) for key in keys})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_messages"):
@@ -457,14 +499,15 @@ class DGCOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """All ranks call this. Rank 0 gets the whole state, on the CPU; the others get {}.
 
-        It is SGD's dict, with `steps`, and with a row for each rank in `velocity` and `residual`.
+        It is the plain optimizer's dict, with `steps`. A compressed tensor has a row for each rank
+        in `residual`, and in `velocity` or `exp_avg_sq`.
         """
         _meet(self.group, "state_dict")
         whole = super().state_dict()
         for number, state in sorted(whole["state"].items()):
             whole["state"][number] = saved = {}
             for key, value in state.items():
-                if key != "momentum_buffer":
+                if "residual" in state and key in ("residual", "velocity", "exp_avg_sq"):
                     saved[key] = self._gather(value)
                 elif self.rank == 0:
                     saved[key] = value.to("cpu", copy=True)
@@ -480,7 +523,7 @@ class DGCOptimizer(Optimizer):
         return torch.cat(gathered, 1).view(len(rows), *value.shape)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """All ranks call this, and take rank 0's dict: DGC's, or plain SGD's.
+        """All ranks call this, and take rank 0's dict: DGC's, or the plain optimizer's.
 
         At another world size every rank gets the mean residual and velocity, so nothing is lost.
         """
@@ -490,17 +533,21 @@ class DGCOptimizer(Optimizer):
             compressed = {number for number, state in state_dict["state"].items() if "residual" in state}
             head = state_dict["param_groups"], state_dict.get("steps", 0), compressed
         groups, steps, compressed = _from_rank_0(head, self.group)
-        if any("nesterov" not in settings for settings in groups):
-            raise ValueError("this is not the state of SGD or DGC: load the weights alone")
-        if compressed and self.compress_ratio == 1:
-            raise ValueError("this state has unsent residuals: keep compress_ratio below 1")
+        rule, mark = ("Adam", "amsgrad") if self._adam else ("SGD", "nesterov")
+        if any(mark not in settings for settings in groups):
+            raise ValueError(f"this is not the state of {rule} or DGC with {rule}: load the weights alone")
+        numbers = [number for settings in groups for number in settings["params"]]
+        params = dict(zip(numbers, self._all_params(), strict=False))
+        if any(params.get(number) not in self._homes for number in compressed):
+            raise ValueError(
+                "this state has unsent residuals: keep compress_ratio below 1, and do not raise dense_below"
+            )
         own = self.state
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state = own
         self.steps = steps
         self._decaying = True
-        numbers = [number for settings in groups for number in settings["params"]]
-        for number, param in zip(numbers, self._all_params(), strict=True):
+        for number, param in params.items():
             saved = {} if self.rank else state_dict["state"].get(number, {})
             for key, value in own.get(param, {}).items():
                 self._scatter(saved.get(key), value)
@@ -592,16 +639,29 @@ def select_sampled(rows: Tensor, k: int, sample_ratio: float, seed: int) -> Tens
 def _sgd(
     params: list[Tensor],
     grads: list[Tensor],
-    buffers: list[Tensor | None],
+    states: list[dict[str, Any]],
     settings: dict[str, Any],
     scale: float = 1.0,
 ) -> None:
-    """Torch's fused SGD step on `scale * grads`. All three lists must share memory layouts."""
+    """Torch's fused SGD step on `scale * grads`. A parameter, its gradient and its state share a layout."""
     if params:
         inverse = None if scale == 1 else torch.full((), 1 / scale, device=params[0].device)
         options = {key: settings[key] for key in ("lr", "momentum", "weight_decay", "nesterov")}
-        buffers = buffers if settings["momentum"] else []
+        buffers = [state["momentum_buffer"] for state in states if settings["momentum"]]
         sgd(params, grads, buffers, fused=True, grad_scale=inverse, dampening=0, maximize=False, **options)
+
+
+def _adam(
+    params: list[Tensor], grads: list[Tensor], states: list[dict[str, Any]], settings: dict[str, Any]
+) -> None:
+    """Torch's fused Adam step, likewise."""
+    if params:
+        means, squares, steps = (
+            [state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")
+        )
+        options = {key: settings[key] for key in ("lr", "weight_decay", "eps", "decoupled_weight_decay")}
+        options["beta1"], options["beta2"] = settings["betas"]
+        adam(params, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
 
 
 def _home(flat: Tensor, start: int, param: Tensor) -> Tensor:
@@ -642,9 +702,9 @@ DRIFTED = (
 
 
 def _refuse_rule(optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> None:
-    if optimizer_class is not torch.optim.SGD:
+    if optimizer_class not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
         name = getattr(optimizer_class, "__name__", optimizer_class)
-        raise ValueError(f"DGC's momentum correction holds for SGD only, not {name}: use SGD")
+        raise ValueError(f"DGC has rules for SGD, Adam and AdamW only, not {name}: use one of those")
     if "max_grad_norm" in options:
         raise ValueError("DGC never has the whole gradient: clip with local_grad_norm=")
 
@@ -713,6 +773,8 @@ def _meet(group: dist.ProcessGroup | None, call: str) -> None:
 
 # ---------------------------------------- The program ----------------------------------------
 
+DENSE_BELOW = 5000  # the script's default; the class's is the paper's
+
 
 def make_parser() -> Parser:
     if TYPE_CHECKING or not __package__:
@@ -724,6 +786,11 @@ def make_parser() -> Parser:
     share, epochs = common.number(float, above=0, most=1), common.number(float, least=0)
     own.add_argument("--compress-ratio", type=share, default=0.001, help="share of entries sent")
     own.add_argument("--compress-warmup-epochs", type=epochs, help="(default: --epochs / 4, at most 4)")
+    own.add_argument(
+        "--dense-below",
+        type=common.number(int, least=0),
+        help=f"smaller tensors travel whole (default: {DENSE_BELOW} elements, or the resumed run's)",
+    )
     own.add_argument("--selection", choices=["exact", "sampled"], default="exact", help="of the largest")
     own.add_argument("--sample-ratio", type=share, default=0.01, help="for --selection sampled")
     own.add_argument("--half-values", action="store_true", help="send values as float16")
@@ -742,6 +809,9 @@ def main(argv: list[str] | None = None) -> None:
         model = job.build_model()
         warmup = args.compress_warmup_epochs
         warmup = min(4, args.epochs / 4) if warmup is None else warmup
+        dense_below = args.dense_below
+        if dense_below is None:
+            dense_below = job.saved_layout.get("dense_below", 0 if job.resumed == "dgc" else DENSE_BELOW)
         optimizer = DGCOptimizer(
             job.param_groups(model),
             job.optimizer_class,
@@ -753,9 +823,10 @@ def main(argv: list[str] | None = None) -> None:
             sample_ratio=args.sample_ratio,
             momentum_masking=not args.no_momentum_masking,
             half_values=args.half_values,
+            dense_below=dense_below,
             **job.optimizer_options,
         )
-        job.start(model, optimizer)
+        job.start(model, optimizer, layout={"dense_below": dense_below} if dense_below else {})
 
         for batch in job.batches():
             optimizer.zero_grad()

@@ -249,7 +249,7 @@ class Checkpoints:
         if head["args"]["precision"] == job.args.precision:
             progress.loss_scale, progress.steps_at_scale = head["loss_scale"]
         if job.args.evaluate or job.world.rank:
-            return Origin(self.out, progress, head["layout"], [], None)
+            return Origin(self.out, progress, head["layout"], [], None, head["strategy"])
         if past.lines and past.lines[0]["step"] > 1:
             job.world.say(
                 f"the run's metrics.jsonl is not at hand: the log starts at step {past.lines[0]['step']}"
@@ -259,7 +259,7 @@ class Checkpoints:
             job.world.say(
                 "the best weights up to this step are not at hand: best.pt is the best from here on"
             )
-        return Origin(self.out, progress, head["layout"], past.lines, best)
+        return Origin(self.out, progress, head["layout"], past.lines, best, head["strategy"])
 
     def load(self) -> None:
         """Load the checkpoint or --init-from."""
@@ -305,9 +305,12 @@ class Checkpoints:
                     else value
                     for key, value in state.items()
                 }
-        job.trainee.optimizer.load_state_dict(
-            template and template | head["optimizer_extras"] | {"state": states}
-        )
+        try:
+            job.trainee.optimizer.load_state_dict(
+                template and template | head["optimizer_extras"] | {"state": states}
+            )
+        except ValueError as error:
+            raise UserError(f"--resume {self.path}: {error}") from None
         self.saved = {}
 
     def claim(self) -> None:

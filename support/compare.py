@@ -178,12 +178,8 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
             program = [script, *shared, *own.get(name, []), f"--out={folder}"]
             command = torchrun(options.nproc, link, program) if name in own else [sys.executable, *program]
             print(f"{name}, link {link}, run {repeat} of {options.repeat}", flush=True)
-            applies = name != "dgc" or args.optimizer == "sgd"
-            why = (
-                launch(command, folder / "log.txt", threads)
-                if applies
-                else f"DGC's momentum correction needs sgd, not {args.optimizer}"
-            )
+            applies = name != "dgc" or args.optimizer != "rmsprop"
+            why = launch(command, folder / "log.txt", threads) if applies else "DGC has no rule for rmsprop"
             if why:
                 absence = json.dumps({"name": name, "link": link, "failed": applies, "why": why})
                 with core.writing(folder / "absent.json"):

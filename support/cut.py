@@ -67,7 +67,7 @@ def require_same(model: nn.Module, layers: Layers, sample: Any, keywords: bool) 
             if roots := [output for output in outputs if output.requires_grad]:
                 torch.autograd.backward(roots, [torch.randn(root.shape).to(root) for root in roots])
         copies = dict(zip(net.parameters(), trial.parameters(), strict=True))
-        grads = [torch.zeros_like(p) if copies[p].grad is None else copies[p].grad for p in probes]
+        grads = [torch.zeros_like(p) if (grad := copies[p].grad) is None else grad for p in probes]
         return [tensor.detach().float() for tensor in outputs + grads]
 
     for training in True, False:

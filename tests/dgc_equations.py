@@ -12,6 +12,8 @@ from torch import nn
 
 from train_dgc import DGCOptimizer
 
+EPSILON = 1e-8  # Adam's default
+
 
 def two_groups(weight, step):
     """The rate and weight decay that `data_parallel.groups` gives."""
@@ -33,6 +35,7 @@ class Transcription:
     momentum: float = 0.9
     loss: Callable = loss_of  # of the model, the step and the rank
     rate_and_decay: Callable = two_groups
+    dense_below: int = 0
 
     def __post_init__(self):
         self.u, self.v, self.b = (defaultdict(float) for _ in range(3))
@@ -50,7 +53,7 @@ class Transcription:
         for w in set().union(*everyone):
             eta, decay = self.rate_and_decay(w, step)
             grads = [found.get(w, torch.zeros_like(w)).flatten() for found in everyone]
-            if w.dim() < 2:
+            if w.dim() < 2 or w.numel() < self.dense_below:
                 mean = sum(grads) / self.size
                 self.u[w] = mu * self.u[w] + mean
                 update = mean + mu * self.u[w] if self.nesterov else self.u[w]
@@ -71,7 +74,48 @@ class Transcription:
             w.data -= eta * (update.view(w.shape) + (d + mu * self.b[w] if self.nesterov else self.b[w]))
 
 
-def transcription(ratio=0.05, warmup=0, nesterov=False, masking=True, half=False, clip=None, device="cpu"):
+class AdamTranscription(Transcription):
+    """The rule of docs/dgc.md. Tensors that travel whole get torch's own optimizer."""
+
+    rule = torch.optim.AdamW
+
+    def step(self, step):
+        everyone = [self.gradients(step, rank) for rank in range(self.size)]
+        for w in set().union(*everyone):
+            eta, decay = self.rate_and_decay(w, step)
+            grads = [found.get(w, torch.zeros_like(w)) for found in everyone]
+            if w.dim() < 2 or w.numel() < self.dense_below:
+                w.grad = sum(grads) / self.size
+                self.b.setdefault(w, self.rule([w], eta, weight_decay=decay)).step()
+                continue
+            self.b[w] += 1
+            update = torch.zeros_like(w).flatten()
+            for rank, g in enumerate(grads):
+                g = (g + decay * w.detach() if self.rule is torch.optim.Adam else g).flatten()
+                s = self.u[w, rank] = 0.999 * self.u[w, rank] + 0.001 * g**2 / self.size
+                v = self.v[w, rank] = self.v[w, rank] + g / ((s / (1 - 0.999 ** self.b[w])).sqrt() + EPSILON)
+                top = v.abs().argsort(descending=True)[: math.ceil(len(v) * self.ratio)]
+                update[top] += v[top] / self.size
+                v[top] = 0
+            w.data -= eta * (update.view(w.shape) + (decay * w.data if self.rule is torch.optim.AdamW else 0))
+
+
+def adam_transcription(rule, clip=None, dense_below=0, device="cpu"):
+    settings = {"lr": 0.1, "weight_decay": 0.05}
+    options = {"compress_ratio": 0.05, "local_grad_norm": clip, "dense_below": dense_below}
+    model, optimizer, reference, _ = pair(DGCOptimizer, (rule, settings), device, **options)
+    optimizer.loss_scale = 64.0 if clip else 1.0
+    direct = AdamTranscription(reference, dist.get_world_size(), 0.05, clip=clip, dense_below=dense_below)
+    direct.rule = rule
+    for step in range(10):
+        our_step(model, optimizer, step)
+        direct.step(step)
+    assert_equal(model, reference)
+
+
+def transcription(
+    ratio=0.05, warmup=0, nesterov=False, masking=True, half=False, clip=None, dense_below=0, device="cpu"
+):
     model, optimizer, reference, _ = pair(
         DGCOptimizer,
         (SGD[0], SGD[1] | {"nesterov": nesterov}),
@@ -81,9 +125,11 @@ def transcription(ratio=0.05, warmup=0, nesterov=False, masking=True, half=False
         momentum_masking=masking,
         half_values=half,
         local_grad_norm=clip,
+        dense_below=dense_below,
     )
     optimizer.loss_scale = 64.0 if clip else 1.0
     direct = Transcription(reference, dist.get_world_size(), ratio, warmup, nesterov, masking, half, clip)
+    direct.dense_below = dense_below
     for step in range(10):
         our_step(model, optimizer, step)
         direct.step(step)

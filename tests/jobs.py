@@ -52,6 +52,7 @@ def assert_same(actual, expected, tolerance=0.0):
 
 def torchrun_command(size, strategy, *flags, launcher=("--standalone",)):
     start = [sys.executable, "-m", "torch.distributed.run", *launcher, f"--nproc_per_node={size}"]
+    flags = ["--dense-below", 0, *flags] if strategy == "dgc" else flags  # as in ranks.py
     return [*start, str(ROOT / f"train_{strategy}.py"), *map(str, flags)]
 
 

@@ -23,6 +23,7 @@ from train_dgc import DGCOptimizer
         {"warmup": 8},
         {"ratio": 0.01},
         {"ratio": 0.9},
+        {"dense_below": 48},
     ],
     ids=str,
 )
@@ -72,7 +73,8 @@ def test_ratio_one_is_dense_sgd(ranks, nesterov):
 
 def refusals():
     for options, reason in [
-        ({"optimizer_class": torch.optim.Adam}, "SGD only, not Adam"),
+        ({"optimizer_class": torch.optim.RMSprop}, "only, not RMSprop"),
+        ({"optimizer_class": torch.optim.Adam, "amsgrad": True}, "amsgrad"),
         ({"max_grad_norm": 1}, "local_grad_norm"),
         ({"dampening": 0.5}, "dampening"),
         ({"compress_ratio": 0}, "above 0"),

@@ -16,7 +16,7 @@ OWN_FLAGS = {
     "ddp": "--stock",
     "oss": "",
     "pipeline": "--schedule --balance --recompute --stages --deferred-batch-norm",
-    "dgc": "--compress-ratio --compress-warmup-epochs --selection --sample-ratio "
+    "dgc": "--compress-ratio --compress-warmup-epochs --dense-below --selection --sample-ratio "
     "--half-values --no-momentum-masking",
 }
 
@@ -83,7 +83,7 @@ def test_tensorboard_missing(monkeypatch):
     ("ddp", ["--optimizer", "adam", "--nesterov"], "--nesterov"),
     ("ddp", ["--evaluate"], "--init-from"),
     ("ddp", ["--schedule", "gpipe"], "unrecognized"),
-    ("dgc", ["--optimizer", "adam"], "SGD only"),
+    ("dgc", ["--optimizer", "rmsprop"], "only, not RMSprop"),
     ("pipeline", ["--balance", "1,2"], "add up to 13"),
     ("pipeline", ["--stages", 3], "must divide 2"),
 ])  # fmt: skip

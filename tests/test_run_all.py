@@ -22,12 +22,12 @@ def test_run_all_from_elsewhere_goes_on_after_a_failure(tmp_path):
     (home := tmp_path / "my $work `dir`").mkdir()
     shutil.copy(ROOT / "tests" / "user_job.py", home / "my job.py")
     (home / "common.py").write_text("raise SystemExit('the user has a common.py too')")
-    flags = [*TABLE, "--model", "my job.py:mlp", "--optimizer", "adam", "--balance", "1,99"]
+    flags = [*TABLE, "--model", "my job.py:mlp", "--optimizer", "rmsprop", "--balance", "1,99"]
     flags += ["--only", "pipeline,oss,dgc", "--half-values", "--out", "a b"]
     code, output = run([*RUN_ALL, *flags], cwd=home, env=ENVIRONMENT)
     text = (home / "a b" / "report.md").read_text()
     assert code == 1 and "failed: balance must be 2 positive counts" in text, output
-    assert "does not apply: DGC's momentum correction needs sgd, not adam" in text
+    assert "does not apply: DGC has no rule for rmsprop" in text
     alone, sharded = (row for row in report.read([home / "a b"]) if row.results)
     assert (alone["world_size"], sharded["world_size"]) == (1, 2) and alone.top1 == sharded.top1
     assert f"{sharded.top1:.2f}%" in text and (home / "a b" / "accuracy.png").stat().st_size

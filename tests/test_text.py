@@ -19,7 +19,7 @@ from torch.nn.functional import cross_entropy
 from common import UserError, derive_seed
 from support import gpt, text
 
-WORDS = "a bad cafe had faded. big jade hid each cabbage.".split()
+WORDS = ["a", "bad", "cafe", "had", "faded.", "big", "jade", "hid", "each", "cabbage."]
 BOOK = " ".join(random.Random(0).choices(WORDS, k=150)).replace(". ", ".\n")
 LENGTH = 16
 RECIPE = [
