@@ -20,7 +20,6 @@ import os
 import platform
 import random
 import re
-import resource
 import signal
 import statistics
 import sys
@@ -29,6 +28,7 @@ import time
 import uuid
 import warnings
 import zlib
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -45,6 +45,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 if TYPE_CHECKING:
     from support.extras import Extras
+    from support.failures import Watch
 
 HERE = Path(__file__).resolve().parent
 HAS_SUPPORT = (HERE / "support" / "checkpoints.py").exists()
@@ -59,6 +60,7 @@ MOST_SAMPLES = 10**8
 MOST_CLASSES = 10**6
 LONGEST_TIMEOUT = 10**9
 STATISTICS = ("running_mean", "running_var")
+CPU = torch.device("cpu")
 PADDING = -100  # a target that does not count, as in torch's losses
 
 
@@ -178,10 +180,11 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     )
     add("--seed", type=whole, default=0, help="of weights, order, augmentation and dropout")
     add = parser.add_argument_group("machine").add_argument
-    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: cuda if each rank has a GPU")
-    add("--backend", choices=["auto", "gloo", "nccl"], default="auto", help="auto: nccl on cuda")
+    devices = dict.fromkeys(["auto", "cpu", "cuda", (torch.accelerator.current_accelerator() or CPU).type])
+    add("--device", choices=list(devices), default="auto", help="auto: a GPU each, if there are enough")
+    add("--backend", choices=["auto", "gloo", "nccl"], default="auto", help="auto: torch's choice")
     add("--threads", type=threads, help="for each rank (default: an equal share of the cores)")
-    add("--num-workers", type=workers, help="loader processes a rank (default: 4 for folder, else 0)")
+    add("--num-workers", type=workers, help="loader processes a rank (default: 4 for folder, 2 on a GPU)")
     add("--timeout", type=seconds, default=600.0, help="seconds to wait for another rank")
     add = parser.add_argument_group("output").add_argument
     add("--out", help="the run's folder (default: a new one under runs/)")
@@ -254,40 +257,92 @@ def learning_rate(args: argparse.Namespace, step: int, steps_per_epoch: int) -> 
 # ------------------------------------------- World -------------------------------------------
 
 
-def choose_device(args: argparse.Namespace) -> tuple[torch.device, str]:
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cards = torch.cuda.device_count()
-    wanted = args.device == "cuda" or args.backend == "nccl"
-    if args.device == "cpu" and wanted:
+def accelerator() -> str | None:
+    """The kind of this machine's cards, if torch has a backend for them. It has none for Apple's."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return (
+        found.type
+        if found and dist.Backend.default_device_backend_map.get(found.type, "gloo") != "gloo"
+        else None
+    )
+
+
+class Cards(NamedTuple):
+    """What one rank sees. Ranks may see all of their machine's cards, or one each."""
+
+    host: str
+    names: list[str]
+    current: int
+
+
+def visible_cards() -> Cards:
+    if not (kind := accelerator()):
+        return Cards(platform.node(), [], 0)
+    cards = map(torch.get_device_module(kind).get_device_properties, range(torch.accelerator.device_count()))
+    names = [str(getattr(card, "uuid", "")) for card in cards]
+    return Cards(platform.node(), names, torch.accelerator.current_device_index())
+
+
+def everyones_cards(store: dist.Store, rank: int, world_size: int, own: Cards) -> list[Cards]:
+    """Through the store, as the choice of a backend depends on it."""
+    job = (store.add("cards", 1) - 1) // world_size  # a borrowed group may serve many
+    store.set(f"cards/{job}/{rank}", json.dumps(own))
+    return [Cards(*json.loads(store.get(f"cards/{job}/{peer}"))) for peer in range(world_size)]
+
+
+def choose_device(
+    args: argparse.Namespace, seen: list[Cards] | None = None, rank: int = 0
+) -> tuple[torch.device, str]:
+    """A card each if all ranks can have one, and else the CPU for all. `seen` is what each rank sees."""
+    if seen is None:
+        seen = [visible_cards()] * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        rank = int(os.environ.get("LOCAL_RANK", 0)) % len(seen)
+    if args.device == "cpu" and args.backend == "nccl":
         raise UserError("--backend nccl needs --device cuda")
-    if wanted and (not cards or (cards < ranks and args.backend != "gloo")):
-        remedy = "start fewer, or share the cards with --backend gloo" if cards else "use --device cpu"
-        raise UserError(f"--device cuda: this machine has {ranks} ranks and {cards} GPUs; {remedy}")
-    if not wanted and (args.device == "cpu" or cards < ranks):
+    wanted = "cuda" if args.backend == "nccl" else args.device
+    if wanted == "cpu":
         return torch.device("cpu"), "gloo"
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % cards)
-    torch.cuda.set_device(device)
+    kind = accelerator()
+    sharers = Counter((cards.host, *cards.names) for cards in seen)
+    for (host, *names), ranks in sharers.items():
+        count = len(names) if wanted in ("auto", kind) else 0
+        if count < ranks and wanted == "auto":
+            return torch.device("cpu"), "gloo"
+        if not count or (count < ranks and args.backend != "gloo"):
+            remedy = "start fewer, or share the cards with --backend gloo" if count else "use --device cpu"
+            raise UserError(f"--device {wanted}: {host} has {ranks} ranks and {count} GPUs; {remedy}")
+    own = seen[rank]
+    peers = [peer for peer, cards in enumerate(seen) if (cards.host, cards.names) == (own.host, own.names)]
+    placed = len({seen[peer].current for peer in peers}) == len(peers)  # by a launcher, such as Ray
+    device = torch.device(str(kind), own.current if placed else peers.index(rank) % len(own.names))
+    torch.accelerator.set_device_index(device.index)
     torch.backends.cudnn.benchmark = True
-    return device, "gloo" if args.backend == "gloo" else "nccl"
+    return device, "gloo" if args.backend == "gloo" else dist.get_default_backend_for_device(device)
 
 
 def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def join_group(backend: str, seconds: float, cleanup: ExitStack) -> AbstractContextManager[None]:
-    """Make the process group. Within the result, an error on one rank ends them all."""
-    timeout = timedelta(seconds=seconds)
+def join_group(args: argparse.Namespace, cleanup: ExitStack) -> tuple[torch.device, Watch | None]:
+    """Choose the device, and make a process group if there is none. In a `Watch`, an error ends all."""
+    borrowed, timeout = dist.is_initialized(), timedelta(seconds=args.timeout)
     store: dist.Store = dist.HashStore()
     rank, world_size = 0, 1
-    if "RANK" in os.environ:
+    if borrowed:
+        store = cast(dist.ProcessGroup, dist.group.WORLD).get_group_store()
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+    elif "RANK" in os.environ:
         store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-    watched = HAS_SUPPORT and world_size > 1
+    watched = HAS_SUPPORT and world_size > 1 and not borrowed
     if watched:
-        store = extras().fresh_store(store, rank, world_size, seconds)
-    dist.init_process_group(backend, None, timeout, world_size, rank, store)
-    cleanup.callback(dist.destroy_process_group)
-    return extras().reported_once(store, rank, world_size) if watched else nullcontext()
+        store = extras().fresh_store(store, rank, world_size, args.timeout)
+    own = Cards(platform.node(), [], 0) if args.device == "cpu" else visible_cards()
+    device, backend = choose_device(args, everyones_cards(store, rank, world_size, own), rank)
+    if not borrowed:
+        dist.init_process_group(backend, None, timeout, world_size, rank, store)
+        cleanup.callback(dist.destroy_process_group)
+    return device, extras().Watch(store, args.timeout) if watched else None
 
 
 def to_host(tensor: Tensor) -> Tensor:
@@ -301,21 +356,27 @@ class World:
         self.device = device
         self.rank = dist.get_rank()
         self.world_size = dist.get_world_size()
-        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         # Bookkeeping has its own group, on the host, so that it never queues behind gradients.
         self.control: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=args.timeout))
         self.patient: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=6))
         for group in self.control, self.patient:
             cleanup.callback(dist.destroy_process_group, group)
-        cores = count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        hosts = self.everyone(host := platform.node())  # for launchers that do not say
+        self.local_rank = int(os.environ.get("LOCAL_RANK", hosts[: self.rank].count(host)))
+        cores = count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", hosts.count(host)))
         torch.set_num_threads(args.threads or max(1, cores))
         if platform.libc_ver()[0] == "glibc":  # keep freed tensors' pages: faults can cost a third
             ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
             ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        name = (
+            f"{platform.machine()} CPU"
+            if device == CPU
+            else torch.get_device_module(device).get_device_name()
+        )
         self.environment = {
             "torch": str(torch.__version__),
             "python": platform.python_version(),
-            "device": torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()} CPU",
+            "device": name,
             "backend": str(dist.get_backend()),
             "threads": torch.get_num_threads(),
             "cores": count_cores(),
@@ -577,6 +638,20 @@ def follow_rank(_: int) -> None:
     threading.Thread(target=lambda: rank.join() or os._exit(1), daemon=True).start()
 
 
+def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Copy the next batch on a stream of its own, while the device works on this one."""
+    copying, computing = torch.Stream(device), torch.accelerator.current_stream(device)
+    with copying:
+        coming = next(batches, None)
+    while (batch := coming) is not None:
+        computing.wait_stream(copying)
+        for tensor in tensors(batch):
+            tensor.record_stream(computing)  # or the next copy could get its memory while it is in use
+        with copying:
+            coming = next(batches, None)
+        yield batch
+
+
 class Loader:
     """The data, and which samples make this rank's slice of a step."""
 
@@ -626,7 +701,7 @@ class Loader:
         data = self.train if self.samples else self.validation
         numbers = torch.arange(count) % len(data)
         loaded = Slices(data, count, self.args, 0, 1, False, None, self.collate).load(numbers, numbers)
-        return self.to_batch(loaded, torch.device("cpu"))
+        return self.to_batch(loaded, CPU)
 
     def sample(self, replicas: int) -> Any:
         """The inputs of one replica's first batch."""
@@ -647,15 +722,15 @@ class Loader:
             return
         workers = args.num_workers if numbers else 0
         if workers is None:
-            workers = 4 if args.dataset == "folder" else 0
+            workers = 4 if args.dataset == "folder" else 0 if self.device == CPU else 2
         chosen = self.chosen if shuffle else None
         slices: Any = Slices(data, count, args, place.replica, place.replicas, shuffle, chosen, self.collate)
-        options: Any = {"worker_init_fn": follow_rank, "pin_memory": self.device.type == "cuda"}
+        options: Any = {"worker_init_fn": follow_rank, "pin_memory": self.device != CPU}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             source = iter(DataLoader(slices, None, sampler=numbers, num_workers=workers, **options))
-        for loaded in source:
-            batch = self.to_batch(loaded, self.device)
+        batches = (self.to_batch(loaded, self.device) for loaded in source)
+        for batch in batches if self.device == CPU else one_ahead(batches, self.device):
             if args.micro_batches > 1:
                 self.check_rows(batch)
             yield batch
@@ -888,8 +963,9 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-        os.fsync(folder := os.open(path.parent, os.O_RDONLY))
-        os.close(folder)
+        if sys.platform != "win32":  # which cannot open a folder
+            os.fsync(folder := os.open(path.parent, os.O_RDONLY))
+            os.close(folder)
 
 
 def lock_folder(out: Path, cleanup: ExitStack) -> None:
@@ -906,8 +982,12 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    if sys.platform == "win32":  # which keeps no such count for us
+        return 0
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -921,14 +1001,17 @@ class Clock:
     """Labelled spans of a step. On a GPU they are events, so that timing never stalls the work."""
 
     def __init__(self, device: torch.device) -> None:
-        self.cuda = device.type == "cuda"
+        self.device = device
         self.spans: list[Span] = []
         self.start = self.now()
+        self.waiting_since = math.inf  # by the host's clock, while a "wait" lasts
 
     def now(self) -> Any:
-        if self.cuda:
-            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
-        return time.perf_counter()
+        if self.device.type == "cpu":
+            return time.perf_counter()
+        event = torch.Event(self.device, enable_timing=True)
+        event.record(torch.accelerator.current_stream(self.device))
+        return event
 
     def restart(self) -> None:
         self.spans = []
@@ -937,20 +1020,30 @@ class Clock:
     @contextmanager
     def __call__(self, label: str) -> Iterator[None]:
         start = self.now()
+        self.waiting_since = time.monotonic() if label == "wait" else math.inf
         yield
+        self.waiting_since = math.inf
         self.spans.append(Span(label, start, self.now()))
 
     def lap(self) -> tuple[float, list[Span]]:
         """The seconds since the last lap, and the spans within them."""
+        return self.end_lap()()
+
+    def end_lap(self) -> Callable[[], tuple[float, list[Span]]]:
+        """Returns the call that reads the lap, which waits for a device to have got that far."""
         start, spans = self.start, self.spans
         self.restart()
-        if self.cuda:
-            self.start.synchronize()
+        end = self.start
 
         def since(mark: Any) -> float:
-            return start.elapsed_time(mark) / 1e3 if self.cuda else mark - start
+            return mark - start if self.device.type == "cpu" else start.elapsed_time(mark) / 1e3
 
-        return since(self.start), [Span(span.label, since(span.start), since(span.end)) for span in spans]
+        def read() -> tuple[float, list[Span]]:
+            if self.device.type != "cpu":
+                end.synchronize()
+            return since(end), [Span(span.label, since(span.start), since(span.end)) for span in spans]
+
+        return read
 
 
 SCORES = {"loss": "validation loss {:.4f}", "top1": "top-1 {:.2f}%", "top5": "top-5 {:.2f}%"}
@@ -982,6 +1075,15 @@ def summarize_timings(timings: np.ndarray, args: argparse.Namespace) -> dict[str
     }
 
 
+class Reading(NamedTuple):
+    """One rank's figures of one step."""
+
+    line: dict[str, Any]
+    bytes_sent: float
+    sums: Tensor
+    times: Callable[[], tuple[float, list[Span]]]
+
+
 class Meter:
     """Time, memory, bytes and scores; the progress line, and metrics.jsonl."""
 
@@ -998,6 +1100,7 @@ class Meter:
         # that last would pin the heap between the large ones, and memory would creep up.
         self.timings = array.array("d")
         self.sums = torch.zeros(len(Tally._fields), dtype=torch.float64, device=world.device)  # of the step
+        self.unread: Reading | None = None  # the last step's, which a device may still be working on
         self.pending: tuple[Any, Tensor, dict[str, Any]] | None = None
         self.tokens = 0.0  # in the timed steps
         self.signal = 0  # that this rank got
@@ -1021,15 +1124,9 @@ class Meter:
         self.signal = number
 
     def send(self, step: int, lr: float, loss_scale: float, engine: Engine) -> None:
-        """The ranks' figures travel during the next step, so that bookkeeping adds no barrier."""
+        """End a step. A device's figures are read a step later, when that needs no wait."""
         self.record()
-        seconds, self.timeline = self.clock.lap()
-        data = sum(span.end - span.start for span in self.timeline if span.label == "data")
-        wait = sum(span.end - span.start for span in self.timeline if span.label == "wait")
-        own = [self.signal, seconds, data, wait, engine.bytes_sent, *self.sums.tolist()]
-        self.sums.zero_()
-        figures = torch.zeros(self.world.world_size, len(own), dtype=torch.float64)
-        figures[self.world.rank] = figures.new_tensor(own)
+        self.post()
         line = {
             "step": step,
             "epoch": math.ceil(step / self.loader.steps_per_epoch),
@@ -1038,7 +1135,30 @@ class Meter:
             "grad_norm": engine.grad_norm,
             "loss_scale": loss_scale,
         }
-        self.pending = dist.all_reduce(figures, group=self.world.control, async_op=True), figures, line
+        sums = self.sums.to(CPU, non_blocking=True, copy=True)
+        self.sums.zero_()
+        self.unread = Reading(line, engine.bytes_sent, sums, self.clock.end_lap())
+        if self.world.device == CPU:
+            self.post()
+
+    def post(self) -> None:
+        """The ranks' figures travel during the next step, so that bookkeeping adds no barrier."""
+        reading, self.unread = self.unread, None
+        if reading is None:
+            return
+        seconds, self.timeline = reading.times()
+        data = sum(span.end - span.start for span in self.timeline if span.label == "data")
+        wait = sum(span.end - span.start for span in self.timeline if span.label == "wait")
+        own = [self.signal, seconds, data, wait, reading.bytes_sent, *reading.sums.tolist()]
+        figures = torch.zeros(self.world.world_size, len(own), dtype=torch.float64)
+        figures[self.world.rank] = figures.new_tensor(own)
+        work = dist.all_reduce(figures, group=self.world.control, async_op=True)
+        self.pending = work, figures, reading.line
+
+    def flush(self) -> None:
+        self.record()
+        self.post()
+        self.record()
 
     def record(self) -> None:
         """Take in the figures of the step before."""
@@ -1070,7 +1190,7 @@ class Meter:
 
     def pause(self) -> None:
         """Before saving or validating, which count neither as a step's time nor as its memory."""
-        self.record()
+        self.flush()
         self.peak_memory = peak_memory(self.world.device)
 
     def log(self, line: dict[str, Any]) -> None:
@@ -1222,11 +1342,13 @@ def open_job(strategy: str, parser: Parser, argv: list[str] | None) -> Iterator[
     argv = sys.argv[1:] if argv is None else argv
     borrowed = dist.is_initialized()
     try:
+        args = parse(parser, argv)
         with ExitStack() as cleanup:
-            args = parse(parser, argv)
-            device, backend = choose_device(args)
-            with nullcontext() if borrowed else join_group(backend, args.timeout, cleanup):
+            device, watch = join_group(args, cleanup)
+            with watch or nullcontext():
                 job = Job(strategy, args, argv, device, cleanup)
+                if watch:
+                    watch.follow(job.meter.clock)
                 try:
                     yield job
                 except ValueError as error:
@@ -1418,8 +1540,8 @@ class Job:
             trainee.engine.bytes_sent = 0.0
             # Seeding every step makes dropout exact after a resume, with no random state to save.
             seed_all(seed := derive_seed(args.seed, "step", progress.step, self.world.rank))
-            if self.world.device.type == "cuda":
-                torch.cuda.manual_seed(seed)
+            if self.world.device != CPU:
+                torch.get_device_module(self.world.device).manual_seed(seed)
             self.buffers_before = trainee.copy_buffers()
             yield batch
 
@@ -1479,7 +1601,7 @@ class Job:
         last = progress.step == self.loader.last_step
         learnt_nothing = last and progress.skipped == progress.step and progress.loss_scale == 1
         if learnt_nothing or progress.skipped >= MOST_SKIPPED_STEPS:
-            meter.record()
+            meter.flush()
             problem = f"the loss or its gradient was not finite for {progress.skipped} steps in a row"
             raise UserError(f"{problem}: lower --lr, or check the data")
         epoch_ends = progress.step % self.loader.steps_per_epoch == 0

@@ -252,7 +252,9 @@ class AllReduceOptimizer(Optimizer):
     def _drop_unused(self, current: _Round) -> None:
         """No gradient on any rank is None, not zero: weight decay must leave such a weight alone."""
         params = [param for bucket in self._buckets for param in bucket]
-        for param, users in zip(params, current.facts[: len(params)].tolist(), strict=True):
+        with self.timer("wait"):
+            counts = current.facts[: len(params)].tolist()
+        for param, users in zip(params, counts, strict=True):
             if not users:
                 param.grad = None
                 del current.views[param]
@@ -263,7 +265,8 @@ class AllReduceOptimizer(Optimizer):
             return norm.item()
         fingerprints = current.facts[-4 * self.world_size :].real.to(torch.uint8).view(torch.float32)
         spread = fingerprints.max() - fingerprints.min()
-        norm_value, spread_value = torch.stack([norm, spread.to(norm.device)]).tolist()
+        with self.timer("wait"):
+            norm_value, spread_value = torch.stack([norm, spread.to(norm.device)]).tolist()
         if spread_value > DRIFT:
             raise RuntimeError(
                 "the ranks' weights have drifted apart: give every rank the same rate (schedule it by "

@@ -254,7 +254,8 @@ class DGCOptimizer(Optimizer):
             [~norm.isfinite(), fingerprint, -fingerprint, used.to(norm.device, non_blocking=True)]
         )
         self._await(self._all_reduce(facts, dist.ReduceOp.MAX))
-        own_norm, overflow, highest, minus_lowest, *users = torch.cat([norm, facts]).tolist()
+        with self.timer("wait"):  # the one wait for a device
+            own_norm, overflow, highest, minus_lowest, *users = torch.cat([norm, facts]).tolist()
         if highest + minus_lowest > DRIFT:
             raise RuntimeError(DRIFTED)
         params = {param for param, anywhere in zip(self._params, users, strict=True) if anywhere}

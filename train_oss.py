@@ -315,7 +315,8 @@ class ShardedOptimizer(Optimizer):
         counts = torch.tensor([digest, digest**2] + [param in self._sent for param in self._params])
         facts = torch.cat([square.view(1), counts.to(square, non_blocking=True)])
         self._await([dist.all_reduce(facts, group=self.group, async_op=True)])
-        squares, digests, digest_squares, *users = facts.tolist()
+        with self.timer("wait"):  # the one wait for a device
+            squares, digests, digest_squares, *users = facts.tolist()
         if digests**2 != self.world_size * digest_squares:  # the digests have a variance
             raise RuntimeError(DRIFTED)
         return math.sqrt(squares), {param for param, count in zip(self._params, users, strict=True) if count}

@@ -1339,7 +1339,7 @@ def _join(pieces: list[Values]) -> Values:
 
 
 def _move(value: Values, device: torch.device) -> Values:
-    return _map(lambda tensor: tensor.to(device), value)
+    return _map(lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"), value)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -51,8 +51,8 @@ def batch(size: int, side: int, device: torch.device, seed: int):
 
 
 def now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.current_stream().synchronize()
+    if device.type != "cpu":
+        torch.accelerator.current_stream().synchronize()
     return time.perf_counter()
 
 

@@ -153,7 +153,8 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
     args = core.parse(core.make_parser("", "")[0], shared)
     if args.resume or args.evaluate:
         raise UserError("--resume and --evaluate are for one script: a comparison trains anew")
-    most = max(MOST_RANKS, core.count_cores(), torch.cuda.device_count())
+    cards = torch.accelerator.device_count() if core.accelerator() else 0
+    most = max(MOST_RANKS, core.count_cores(), cards)
     if options.nproc > most:
         raise UserError(
             f"--nproc {options.nproc}: this machine takes {most} ranks at most; see the estimates"
@@ -165,7 +166,7 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
     threads = args.threads or max(1, core.count_cores() // options.nproc)
     shared += ["--threads", str(threads)]
     if args.device == "auto" and args.backend != "nccl":  # the same for one process as for all
-        shared += ["--device", "cuda" if torch.cuda.device_count() >= options.nproc else "cpu"]
+        shared += ["--device", str(core.accelerator()) if cards >= options.nproc else "cpu"]
 
     # One process goes first, on the real network, so that it fetches the data for the rest.
     jobs = [("none", report.ALONE)] + list(dict.fromkeys(itertools.product(options.link, options.only)))

@@ -19,6 +19,7 @@ class Extras:
     Checkpoints = checkpoints.Checkpoints
     Collate = samples.Collate
     Masters = masters.Masters
+    Watch = failures.Watch
     Denominator = denominator.Denominator
     neighbours_first = staticmethod(neighbours.neighbours_first)
     row_checker = staticmethod(slicing.row_checker)
@@ -26,5 +27,4 @@ class Extras:
     export = staticmethod(pretrained.export)
     cut = staticmethod(cut.cut)
     fresh_store = staticmethod(failures.fresh_store)
-    reported_once = staticmethod(failures.reported_once)
     load_data = staticmethod(datasets.load)

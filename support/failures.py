@@ -8,12 +8,16 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from .core import UserError, is_explained
+from .core import Clock, UserError, is_explained
+
+STALLED = 0.9  # of the timeout, at which NCCL would abort without a word
 
 
 def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: float) -> dist.Store:
@@ -27,6 +31,8 @@ def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: float) -
         store.set(f"greeting/{rank}", name)
         name = store.get(f"reply/{name}").decode()
         store.add(f"{name}/joined", 1)
+    else:
+        store.delete_key("exception_dump")  # torch leaves it after an NCCL error, and aborts on seeing it
     while rank == 0 and store.add(f"{name}/joined", 0) < world_size - 1:
         for peer in range(1, world_size):
             store.set(f"reply/{store.get(f'greeting/{peer}').decode()}", name)
@@ -50,31 +56,64 @@ def blame(store: dist.Store, error: Exception, rank: int, world_size: int) -> No
     store.compare_set("error", "", message)
 
 
-def exit_on_error(store: dist.Store, done: threading.Event) -> None:
-    """End this process, whatever it is blocked in, when any rank fails. One a machine says why."""
-    with suppress(dist.DistError):  # the store's machine is gone; our next message will say so
-        while not store.check(["error"]):
-            if done.wait(0.5):
-                return
-        if store.add(f"told/{os.environ.get('GROUP_RANK')}", 1) == 1:
-            print("\n" + store.get("error").decode(), file=sys.stderr, flush=True)
-        time.sleep(0.6)  # until the others have seen it: once we exit, torchrun ends them
-        os._exit(1)
+class Watch:
+    """Within it, an error on any rank ends this process, whatever it is blocked in."""
 
+    def __init__(self, store: dist.Store, timeout: float) -> None:
+        self.store = store
+        self.timeout = timeout
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.clock: Clock | None = None
+        self.done = threading.Event()
+        self.watcher = threading.Thread(target=self.exit_on_error, daemon=True)
+        self.listener = threading.Thread(target=self.listen, daemon=True)
+        # gloo raises when a peer dies or stalls. Other backends do not, so we look for ourselves.
+        self.lifeline: Any = None
+        if dist.get_backend() != "gloo":
+            self.lifeline = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
 
-@contextmanager
-def reported_once(store: dist.Store, rank: int, world_size: int) -> Iterator[None]:
-    done = threading.Event()
-    watcher = threading.Thread(target=exit_on_error, args=(store, done), daemon=True)
-    watcher.start()
-    try:
-        yield
-    except Exception as error:
-        with suppress(dist.DistError):
-            blame(store, error, rank, world_size)
-            watcher.join()
-        print(f"error: lost the other machines: {error}", file=sys.stderr, flush=True)
-        os._exit(1)
-    finally:
-        done.set()
-        watcher.join()
+    def __enter__(self) -> None:
+        self.watcher.start()
+        if self.lifeline:
+            self.listener.start()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception):
+            with suppress(dist.DistError):
+                blame(self.store, error, self.rank, self.world_size)
+                self.watcher.join()
+            print(f"error: lost the other machines: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
+        self.done.set()
+        self.watcher.join()
+        if self.lifeline:
+            with suppress(RuntimeError):
+                dist.send(torch.zeros(1), (self.rank - 1) % self.world_size, self.lifeline)
+            self.listener.join(5)
+
+    def follow(self, clock: Clock) -> None:
+        self.clock = clock if self.lifeline else None
+
+    def listen(self) -> None:
+        """The next rank sends one message, as it ends well. If it dies, the connection closes."""
+        peer = (self.rank + 1) % self.world_size
+        try:
+            dist.recv(torch.zeros(1), peer, self.lifeline)
+        except RuntimeError:
+            with suppress(dist.DistError):
+                self.store.compare_set("error", "", f"error: rank {peer} died (out of memory?)")
+
+    def exit_on_error(self) -> None:
+        """One rank a machine says why."""
+        with suppress(dist.DistError):  # the store's machine is gone; our next message will say so
+            while not self.store.check(["error"]):
+                if self.done.wait(0.5):
+                    return
+                if self.clock and time.monotonic() - self.clock.waiting_since > STALLED * self.timeout:
+                    blame(
+                        self.store, dist.DistError("no answer within --timeout"), self.rank, self.world_size
+                    )
+            if self.store.add(f"told/{os.environ.get('GROUP_RANK')}", 1) == 1:
+                print("\n" + self.store.get("error").decode(), file=sys.stderr, flush=True)
+            time.sleep(0.6)  # until the others have seen it: once we exit, torchrun ends them
+            os._exit(1)

@@ -3,6 +3,7 @@ import os
 
 import jobs
 import pytest
+import standin
 import torch
 from ranks import Ranks
 
@@ -44,3 +45,5 @@ def pytest_runtest_teardown():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA card")
+    if item.get_closest_marker("standin"):
+        standin.build()

@@ -13,6 +13,7 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
+import standin
 import torch
 import torch.distributed as dist
 
@@ -33,8 +34,10 @@ def serve(connection, rank, size, backend, folder):
     os.register_at_fork(after_in_child=gc.freeze)
     warnings.simplefilter("error")  # a good run has no warnings, deprecations included
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")
-    if backend == "nccl":
-        torch.cuda.set_device(rank)
+    if backend == "standin":
+        standin.install()
+    if backend != "gloo":
+        torch.accelerator.set_device_index(rank)
     torch.backends.cudnn.allow_tf32 = False
     train_dgc.DENSE_BELOW = 0  # or none of the tests' small tensors would be compressed
     store = dist.FileStore(f"{folder}/store", size)

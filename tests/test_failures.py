@@ -7,6 +7,7 @@ import signal
 import time
 
 import pytest
+import torch.distributed as dist
 from jobs import (
     SLOW,
     STRATEGIES,
@@ -21,6 +22,8 @@ from jobs import (
     steps_logged,
     wait_until,
 )
+
+from support import failures
 
 FAULTY = [*TABLE, "--model", f"{USER}:stateful", "--loss", f"{USER}:faulty", "--micro-batches", 1]
 FAULTY += ["--threads", 1]
@@ -86,3 +89,10 @@ def test_the_real_cause_comes_first_and_nothing_is_left(tmp_path, fault, cause):
     ours = output.partition("ChildFailedError")[0]
     assert code and ours.count(cause) == 1 and "gloo/" not in ours, output
     wait_until(lambda: not any(map(is_running, processes)), 15)
+
+
+def test_a_restart_forgets_the_last_attempts_nccl_error():
+    store = dist.HashStore()
+    store.set("exception_dump", "1")
+    failures.fresh_store(store, rank=0, world_size=1, timeout=1)
+    assert not store.check(["exception_dump"])

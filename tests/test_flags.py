@@ -2,10 +2,8 @@
 
 import re
 import sys
-from argparse import Namespace
 
 import pytest
-import torch
 from jobs import ROOT, STRATEGIES, TABLE, TINY, USER, Torchrun
 from ranks import refusal
 
@@ -14,7 +12,7 @@ from support import compare
 
 OWN_FLAGS = {
     "ddp": "--stock",
-    "oss": "",
+    "oss": "--no-overlap-forward",
     "pipeline": "--schedule --balance --recompute --stages --deferred-batch-norm",
     "dgc": "--compress-ratio --compress-warmup-epochs --dense-below --selection --sample-ratio "
     "--half-values --no-momentum-masking",
@@ -24,7 +22,7 @@ OWN_FLAGS = {
 def test_run_all_gives_each_script_its_own_flags():
     own = {
         "ddp": "--stock",
-        "oss": "",
+        "oss": "--no-overlap-forward",
         "pipeline": "--schedule=gpipe --balance=3,4 --recompute=always --stages=2 --deferred-batch-norm",
         "dgc": "--compress-ratio=0.5 --compress-warmup-epochs=0 --selection=sampled --sample-ratio=0.5 "
         "--half-values --no-momentum-masking",
@@ -91,14 +89,6 @@ def test_bad_flags_are_named_and_leave_nothing(ranks, tmp_path, strategy, flags,
     for why in ranks(2)(refusal, strategy, *TINY, *flags, "--out", tmp_path / "run"):
         assert reason in why and "\n" not in why
     assert not (tmp_path / "run").exists()
-
-
-def test_more_ranks_than_cards(monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert common.choose_device(Namespace(device="auto", backend="auto")) == (torch.device("cpu"), "gloo")
-    with pytest.raises(ValueError, match="4 ranks and 2 GPUs; start fewer"):
-        common.choose_device(Namespace(device="cuda", backend="auto"))
 
 
 def test_a_bad_flag_is_reported_once(tmp_path):

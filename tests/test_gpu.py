@@ -1,54 +1,92 @@
-"""The central checks again, on CUDA: `bash tests/run.sh -m gpu`."""
+"""The central checks again, on real cards (`-m gpu`) and on the stand-in (`-m standin`)."""
+
+import functools
+from typing import NamedTuple
 
 import data_parallel
 import pipelines
 import pytest
 import torch
-from dgc_equations import transcription
-from jobs import NOISY, STRATEGIES, TABLE, assert_same
-
-pytestmark = pytest.mark.gpu
+from dgc_equations import adam_transcription, transcription
+from jobs import EVERY, NOISY, ROOT, TABLE, assert_same
 
 
-@pytest.fixture(params=["nccl", "gloo"])
-def shape(request):
-    """NCCL with a rank for each card, or two gloo ranks that share one."""
-    return min(4, torch.cuda.device_count()) if request.param == "nccl" else 2, request.param
+class Cards(NamedTuple):
+    size: int
+    backend: str
+    device: str
+
+
+SHAPES = [
+    pytest.param(Cards(min(4, torch.cuda.device_count()), "nccl", "cuda"), marks=pytest.mark.gpu, id="nccl"),
+    pytest.param(Cards(2, "gloo", "cuda"), marks=pytest.mark.gpu, id="gloo"),
+    *(
+        pytest.param(Cards(size, "standin", "standin"), marks=pytest.mark.standin, id=f"standin-{size}")
+        for size in (1, 2, 3)
+    ),
+]
+pytestmark = pytest.mark.parametrize("cards", SHAPES)
+
+
+@pytest.fixture
+def check(ranks, cards):
+    return functools.partial(ranks(cards.size, cards.backend), device=cards.device)
+
+
+@pytest.fixture
+def on_cards(train, cards):
+    def run(strategy, name, *flags):
+        where = ["--device", cards.device, "--backend", "gloo" if cards.backend == "gloo" else "auto"]
+        return train(strategy, cards.size, name, *flags, *where, "--num-workers", 0, backend=cards.backend)
+
+    return run
 
 
 @data_parallel.BOTH
 @pytest.mark.parametrize("rule", data_parallel.RULES)
-def test_data_parallel_equals_one_process(ranks, shape, cls, rule):
-    options = {"overlap": cls.__name__ == "ShardedOptimizer", "device": "cuda"}
-    ranks(*shape)(data_parallel.equivalence, cls, rule, clip=0.05, pieces=2, scale=64.0, **options)
+def test_data_parallel_equals_one_process(check, cls, rule):
+    overlap = cls.__name__ == "ShardedOptimizer"
+    check(data_parallel.equivalence, cls, rule, clip=0.05, pieces=2, scale=64.0, overlap=overlap)
 
 
 @data_parallel.ALL
-def test_overflow(ranks, shape, cls):
-    ranks(*shape)(data_parallel.overflow, cls, device="cuda")
+def test_overflow(check, cls):
+    check(data_parallel.overflow, cls)
 
 
-@pytest.mark.parametrize("options", [{}, {"nesterov": True, "half": True, "warmup": 8}], ids=str)
-def test_dgc_equals_the_equations(ranks, shape, options):
-    ranks(*shape)(transcription, device="cuda", **options)
+def test_dgc_equals_the_equations(check):
+    check(transcription)
+    check(transcription, nesterov=True, half=True, warmup=8)
+    check(adam_transcription, torch.optim.AdamW, clip=0.05)
 
 
 @pipelines.EVERY_SCHEDULE
-def test_pipeline_equals_one_process(ranks, shape, schedule):
-    ranks(*shape)(pipelines.equivalence, schedule, 3, clip=0.05, device="cuda")
-    if shape[0] <= 2:
-        ranks(*shape)(pipelines.recomputation, schedule, True, False, device="cuda")
+def test_pipeline_equals_one_process(check, cards, schedule):
+    check(pipelines.equivalence, schedule, 3, clip=0.05)
+    if cards.size <= 2:
+        check(pipelines.recomputation, schedule, True, False)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_precision_and_resume(train, shape, strategy, precision):
-    size, backend = shape
-    cuda = ["--device", "cuda", "--backend", backend, "--precision", precision]
+@EVERY
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16-weights"])
+def test_precision_and_resume(train, on_cards, strategy, precision):
+    flags = ["--precision", precision, *(["--balance", "size"] if strategy == "pipeline" else [])]
     dense = ["--compress-ratio", 1] if strategy == "dgc" else []
-    run = train(strategy, size, "cuda", *TABLE, *cuda, *dense, backend=backend)
-    assert_same(run.weights, train("ddp", 1, "cpu", *TABLE).weights, 1e-4 if precision == "fp32" else 0.01)
-    cuda += ["--balance", "size"] if strategy == "pipeline" else []
-    train(strategy, size, "pieces", *NOISY, *cuda, "--max-steps", 3, backend=backend)
-    pieces = train(strategy, size, "pieces", *NOISY, *cuda, "--resume", backend=backend)
-    assert_same(pieces.weights, train(strategy, size, "whole", *NOISY, *cuda, backend=backend).weights, 1e-5)
+    # At fp16's first scale right code may skip steps, which the fp32 run takes. A small loss fits.
+    small = ["--loss", f"{ROOT}/tests/user_job.py:small", "--lr", 0.05 * 64, "--weight-decay", 0]
+    run = on_cards(strategy, "cards", *TABLE, *flags, *dense, *small)
+    cpu = train("ddp", 1, "cpu", *TABLE, *small)
+    assert_same(run.weights, cpu.weights, 1e-4 if precision == "fp32" else 0.01)
+    assert [line["loss"] for line in run.steps] == pytest.approx([line["loss"] for line in cpu.steps], 0.01)
+    on_cards(strategy, "pieces", *NOISY, *flags, "--max-steps", 3)
+    pieces = on_cards(strategy, "pieces", *NOISY, *flags, "--resume")
+    assert_same(pieces.weights, on_cards(strategy, "whole", *NOISY, *flags).weights, 1e-5)
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama"])
+def test_a_transformer_in_the_pipeline(train, on_cards, model):
+    file = ROOT / "tests" / "transformer_jobs.py"
+    job = ["--model", f"{file}:{model}", "--dataset", f"{file}:sentences", "--collate", f"{file}:pad"]
+    job += ["--batch-size", 8, "--epochs", 1]
+    run = on_cards("pipeline", "cards", *job, "--schedule", "zero-bubble")
+    assert_same(run.weights, train("ddp", 1, "cpu", *job, "--device", "cpu").weights, 1e-5)

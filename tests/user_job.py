@@ -190,3 +190,7 @@ def drawing(outputs, targets):
 
 def take_draws():
     return draws
+
+
+def small(outputs, targets):
+    return nn.functional.cross_entropy(outputs, targets) / 64

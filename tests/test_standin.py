@@ -1,0 +1,163 @@
+"""What only the stand-in can show: that it catches faults, how often the host waits, who gets which card."""
+
+import itertools
+from argparse import Namespace
+from datetime import timedelta
+from unittest import mock
+
+import data_parallel
+import pipelines
+import pytest
+import standin
+import torch
+import torch.distributed as dist
+from jobs import EVERY, FORK_WORKERS, ROOT, TABLE, TINY, USER, Forked, assert_same, read_run
+from ranks import run_main
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import common
+from train_pipeline import Pipeline
+
+pytestmark = pytest.mark.standin
+
+
+def planted_faults():
+    own, peer = torch.ones(4, 4, device="standin"), 1 - dist.get_rank()
+    for stray in torch.ones(4, 4), torch.ones(4, 4, device="standin:3"):
+        with pytest.raises(RuntimeError, match="on the same device"):
+            own + stray
+        with pytest.raises(ValueError, match="on this rank's card"):
+            dist.all_reduce(stray)
+    with pytest.raises(ValueError, match="strided"):
+        dist.isend(own[:, 0], peer)
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    works = [dist.isend(own, peer, group), dist.irecv(own.clone(), peer, group)]  # fine under gloo
+    with pytest.raises(RuntimeError, match="stuck"):
+        works[0].wait()
+
+
+def test_a_stray_tensor_a_strided_send_and_crossed_sends_are_caught(ranks):
+    ranks(2, "standin")(planted_faults)
+
+
+def waits_of(action):
+    before = standin.install().count_waits()
+    action()
+    return standin.install().count_waits() - before
+
+
+def each_kind_of_wait():
+    own = torch.ones(3, device="standin")
+    waits = [own.tolist, own[0].item, own.nonzero, lambda: own[own > 0], torch.accelerator.synchronize]
+    assert [waits_of(action) for action in waits] == [1] * len(waits)
+    assert waits_of(lambda: torch.ones(3).to(own)) == 1
+    assert waits_of(lambda: torch.ones(3).to(own, non_blocking=True).sum() * torch.tensor(2)) == 0
+
+
+def test_each_kind_of_wait_is_counted(ranks):
+    ranks(1, "standin")(each_kind_of_wait)
+
+
+def optimizer_waits(cls):
+    model = nn.Sequential(nn.Linear(6, 64), nn.BatchNorm1d(64), nn.Linear(64, 4)).to("standin")
+    clip = {"local_grad_norm" if cls.__name__ == "DGCOptimizer" else "max_grad_norm": 0.1}
+    optimizer = cls(model, torch.optim.AdamW, fused=True, **clip)
+    inputs, targets = (tensor.to("standin") for tensor in pipelines.rows(8))
+
+    def step():
+        optimizer.zero_grad()
+        with optimizer.no_sync():
+            cross_entropy(model(inputs), targets).backward()
+        cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+
+    return [waits_of(step) for _ in range(3)][1:]
+
+
+@data_parallel.ALL
+def test_an_optimizers_step_waits_once(ranks, cls):
+    assert ranks(3, "standin")(optimizer_waits, cls) == [[1, 1]] * 3
+
+
+def pipeline_waits(schedule, count, where):
+    inputs, targets = (tensor.to(where) for tensor in pipelines.rows(16))
+    pipe = Pipeline(pipelines.noisy(), inputs, micro_batches=count, schedule=schedule, max_grad_norm=0.1)
+    assert pipe.device.type == "standin"
+    return max([waits_of(lambda: pipe.train_step(inputs, targets, cross_entropy)) for _ in range(3)][1:])
+
+
+@pipelines.EVERY_SCHEDULE
+@pytest.mark.parametrize(("count", "where"), [(2, "standin"), (8, "standin"), (8, "cpu")])
+def test_a_pipelines_step_waits_twice_at_most(ranks, schedule, count, where):
+    assert max(ranks(3, "standin")(pipeline_waits, schedule, count, where)) <= 2
+
+
+def program_waits(strategy, *flags):
+    library, seen, end_step = standin.install(), [], common.Job.end_step
+
+    def noting(job):
+        seen.append((library.count_waits(), library.count_side_copies()))
+        end_step(job)
+
+    mock.patch.object(common.Job, "end_step", noting).start()
+    run_main(strategy, *flags, "--device", "auto", "--threads", 1, "--epochs", 1, "--micro-batches", 3)
+    return [(after[0] - before[0], after[1] - before[1]) for before, after in itertools.pairwise(seen)]
+
+
+@EVERY
+@pytest.mark.parametrize("job", ["images", "table", "text"])
+def test_the_program_adds_no_wait_and_copies_on_the_side(ranks, tmp_path, strategy, job):
+    text = ["--dataset", "text", "--data-dir", ROOT / "LICENSE", "--model", "gpt:1,8", "--seq-length", 8]
+    flags = {
+        "images": [*TINY, "--precision", "fp16"],
+        "table": [*TABLE, "--loss", f"{USER}:small", "--clip-grad", 1],
+        "text": [*text, "--batch-size", 16, "--optimizer", "adamw", "--precision", "bf16-weights"],
+    }[job]
+    for steps in ranks(2, "standin")(program_waits, strategy, *flags, "--out", tmp_path):
+        assert [waits for waits, _ in steps[1:]] == [1] * len(steps[1:])
+        assert [copies for _, copies in steps] == [2] * (len(steps) - 1) + [0]  # always one batch ahead
+    assert len(read_run(tmp_path).steps) == len(steps) + 1
+
+
+def choices():
+    def choose(*seen, device="auto", backend="auto"):
+        args, seen = Namespace(device=device, backend=backend), [common.Cards(*c) for c in seen]
+        found = [common.choose_device(args, seen, rank) for rank in range(len(seen))]
+        torch.accelerator.set_device_index(0)
+        return [device.index for device, _ in found], {backend for _, backend in found}
+
+    both, cpu = ("a", ["x", "y"], 0), ([None] * 3, {"gloo"})
+    assert choose(both, both, ("b", ["z"], 0)) == ([0, 1, 0], {"standin"})
+    assert choose(("a", ["x"], 0), ("a", ["y"], 0)) == ([0, 0], {"standin"})  # each sees one card
+    assert choose(("a", ["x", "y"], 1), both) == ([1, 0], {"standin"})  # as a launcher placed them
+    assert choose(both, both, ("b", [], 0)) == choose(both, both, both) == cpu
+    assert choose(both, both, both, device="standin", backend="gloo") == ([0, 1, 0], {"gloo"})
+    with pytest.raises(ValueError, match="a has 3 ranks and 2 GPUs; start fewer"):
+        choose(both, both, both, device="standin")
+    with pytest.raises(ValueError, match="--device cuda.*use --device cpu"):
+        choose(both, device="cuda")
+
+
+def test_all_ranks_choose_their_devices_together(ranks):
+    ranks(1, "standin")(choices)
+
+
+def torchrun(folder, strategy, *flags, fault, launcher=()):
+    start = ["torchrun", "--standalone", "--nproc_per_node=3", *launcher, *FORK_WORKERS, standin.__file__]
+    job = [*TABLE, "--dataset", f"{USER}:table_alone", "--loss", f"{USER}:faulty", "--micro-batches", 1]
+    job += ["--device", "auto", "--threads", 1, "--out", "run", *flags]
+    return Forked(folder, *start, ROOT / f"train_{strategy}.py", *job, environment={"FAULT": fault}).wait()
+
+
+@pytest.mark.parametrize(("strategy", "fault"), [("oss", "kill"), ("ddp", "stall")])
+def test_a_lost_rank_is_named_though_the_backend_says_nothing(tmp_path, strategy, fault):
+    code, output = torchrun(tmp_path, strategy, "--timeout", 6, fault=fault)
+    assert code and output.count("error: rank 1 died") == 1, output
+
+
+def test_a_restart_on_cards_ends_as_an_undisturbed_run(train, tmp_path):
+    code, output = torchrun(tmp_path, "oss", "--save-every", 3, fault="kill", launcher=["--max-restarts=1"])
+    assert code == 0 and "stand-in, standin" in output and "at step 6" in output, output
+    whole = train("ddp", 1, "whole", *TABLE, "--dataset", f"{USER}:table_alone")
+    assert_same(read_run(tmp_path / "run").weights, whole.weights, 1e-6)
