@@ -55,6 +55,7 @@ PRECISIONS["bf16-weights"] = torch.bfloat16
 PER_MACHINE_FLAGS = ("data_dir", "out", "resume", "threads", "num_workers")
 MOST_SKIPPED_STEPS = 30  # in a row; fp16's scale needs 16 of them to fall to 1
 STEPS_TO_DOUBLE_SCALE = 2000
+WATCHED_STEPS = 2  # for their memory; the first makes the optimizer's state
 LARGEST_IMAGE_SIDE = 4096
 MOST_SAMPLES = 10**8
 MOST_CLASSES = 10**6
@@ -1108,6 +1109,10 @@ class Meter:
         self.scores: dict[str, Any] | None = None  # of the last validation
         self.scored_at = -1
         self.peak_memory = 0
+        self.peak_tensors = origin.peak_tensors or 0  # on a CPU
+        self.steps_watched = 0 if origin.peak_tensors is None else origin.progress.step
+        self.watching = ExitStack()
+        self.counter: Any = None
         self.shown = time.monotonic()
         self.board: Any = None
 
@@ -1123,8 +1128,22 @@ class Meter:
     def note_signal(self, number: int) -> None:
         self.signal = number
 
+    def watch_memory(self, trainee: Trainee) -> None:
+        """Before a step. On a CPU we count the tensors of the first ones, which slows those down."""
+        self.steps_watched += 1
+        if self.world.device != CPU and self.steps_watched == WATCHED_STEPS:
+            torch.accelerator.reset_peak_memory_stats()  # trying out kernels and cuts takes memory too
+        elif self.world.device == CPU and HAS_SUPPORT and self.steps_watched <= WATCHED_STEPS:
+            held = [*trainee.model.parameters(), *trainee.model.buffers(), *trainee.state()]
+            self.counter = self.counter or extras().Tensors(held)
+            self.watching.enter_context(self.counter)
+
     def send(self, step: int, lr: float, loss_scale: float, engine: Engine) -> None:
         """End a step. A device's figures are read a step later, when that needs no wait."""
+        if self.counter:
+            self.watching.close()
+            self.peak_tensors = max(self.peak_tensors, self.counter.peak)
+            self.counter = self.counter if self.steps_watched < WATCHED_STEPS else None
         self.record()
         self.post()
         line = {
@@ -1224,18 +1243,19 @@ class Meter:
         if scores and self.world.rank == 0 and not args.evaluate:
             self.log({"step": step, "epoch": math.ceil(epoch), "validation": scores})
 
-    def summary(self, optimizer: optim.Optimizer) -> dict[str, Any]:
+    def summary(self, trainee: Trainee) -> dict[str, Any]:
         """What result.json has of the measurements."""
-        states = [value for state in optimizer.state.values() for value in state.values()]
-        states += getattr(optimizer, "masters", [])
-        state_bytes = sum(value.nbytes for value in states if isinstance(value, Tensor) and value.dim())
+        state_bytes = sum(value.nbytes for value in trainee.state())
+        peak = max(self.world.everyone(self.peak_memory or peak_memory(self.world.device)))
+        counted = max(self.world.everyone(self.peak_tensors)) or None
         timings = np.reshape(self.timings, (-1, self.world.world_size, 4))
         speed = summarize_timings(timings, self.loader.args)
         if self.tokens:
             speed["tokens_per_second"] = self.tokens / len(timings) / speed["step_seconds"]
         return {
             **speed,
-            "peak_memory_bytes": max(self.world.everyone(self.peak_memory or peak_memory(self.world.device))),
+            "peak_memory_bytes": peak,
+            "peak_tensor_bytes": counted if self.world.device == CPU else peak,
             "optimizer_state_bytes": max(self.world.everyone(state_bytes)),
             "train_loss": self.epoch_mean("loss"),
             "train_top1": self.epoch_mean("top1"),
@@ -1288,6 +1308,11 @@ class Trainee:
     evaluate: Evaluate
     layout: dict[str, Any]
 
+    def state(self) -> list[Tensor]:
+        values = [value for state in self.optimizer.state.values() for value in state.values()]
+        values += getattr(self.optimizer, "masters", [])
+        return [value for value in values if isinstance(value, Tensor) and value.dim()]
+
     def copy_buffers(self) -> dict[str, Tensor]:
         return {name: buffer.detach().clone() for name, buffer in self.model.named_buffers()}
 
@@ -1334,6 +1359,7 @@ class Origin(NamedTuple):
     history: list[dict[str, Any]]
     best: float | None
     resumed: str = ""  # the strategy that wrote the checkpoint
+    peak_tensors: int | None = None  # of its job, if that is this one
 
 
 @contextmanager
@@ -1421,17 +1447,18 @@ class Job:
         patterns = ("result.json", "metrics.jsonl", "model.pt", "best.pt", "checkpoints/*.pt")
         return any(path.stat().st_size for pattern in patterns for path in (out or self.out).glob(pattern))
 
-    def build(self, lazy: bool, device: torch.device | None = None) -> nn.Module:
+    def build(self, lazy: bool) -> nn.Module:
         with self.world.first_rank_first() if self.args.model.startswith("hf:") else nullcontext():
-            model = self.task.build(lazy).to(device)
+            model = self.task.build(lazy)
         if self.task.denominator and self.loader.keywords:
             self.task.denominator.examine_model(model)
         if self.loader.text and getattr(model, "name_or_path", "") and self.loader.classes == 256:
             self.world.say("warning: the text is read as bytes; define tokenizer() in the model's file")
         return model
 
-    def build_model(self) -> nn.Module:
-        return self.build(lazy=False, device=self.world.device)
+    def build_model(self, cast: bool = False) -> nn.Module:
+        model = self.build(lazy=False)
+        return (self.cast(model) if cast else model).to(self.world.device)
 
     def build_layers(self, stages: int) -> nn.Sequential:
         """The model as a sequence of layers, on the host or still unbuilt."""
@@ -1529,6 +1556,7 @@ class Job:
             self.validate()
         source = self.load(loader.train, loader.samples, range(progress.step, loader.last_step), shuffle=True)
         self.cleanup.enter_context(closing(source))
+        self.cleanup.enter_context(self.meter.watching)
         self.meter.clock.restart()
         while progress.step < loader.last_step:
             with self.meter.clock("data"):
@@ -1543,6 +1571,7 @@ class Job:
             if self.world.device != CPU:
                 torch.get_device_module(self.world.device).manual_seed(seed)
             self.buffers_before = trainee.copy_buffers()
+            self.meter.watch_memory(trainee)
             yield batch
 
     @property
@@ -1690,13 +1719,15 @@ class Job:
             "notes": self.notes,
             "args": vars(self.args),
             "environment": world.environment,
-            **meter.summary(self.trainee.optimizer),
+            **meter.summary(self.trainee),
         }
         if world.rank == 0:
             name, content = self.checkpoints.settle(result) if self.checkpoints else ("result.json", result)
             write_atomically(self.out / name, lambda file: file.write(to_json(content, indent=1).encode()))
         if meter.timings:
             world.say(SUMMARY.format_map(result | {k: v / 1e6 for k, v in result.items() if "bytes" in k}))
+        if meter.timings and meter.peak_tensors:
+            world.say(f"tensors take {result['peak_tensor_bytes'] / 1e6:,.1f} MB of that peak")
         if "tokens_per_second" in result:
             world.say(f"{result['tokens_per_second']:,.0f} tokens/s")
         if skipped := self.progress.skipped_steps:

@@ -38,6 +38,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 if TYPE_CHECKING:
     from common import Parser
+    from support.sizing import Footprint, Sizes
 
 
 def plain_loop(
@@ -415,6 +416,21 @@ class _StockOptimizer(AllReduceOptimizer):
         self.bytes_sent += 2 * size * (self.world_size - 1) / self.world_size
 
 
+def footprints(sizes: Sizes, ranks: int) -> Iterator[Footprint]:
+    """For `run_all.sh --plan`: what a rank holds at its peak, and sends."""
+    model = sizes.model(ranks)
+
+    def gradients(complete: float) -> float:
+        packing = min(complete / 2, BUCKET_BYTES[sizes.kind])
+        return packing + (model.trainable if sizes.args.micro_batches > 1 else complete)
+
+    worst = model.worst(gradients, at_step=model.trainable + model.widened)
+    activations = worst.activations + sizes.batch_bytes(ranks)
+    sent = 2 * model.trainable * (ranks - 1) / ranks
+    if sizes.divides(ranks):
+        yield sizes.Footprint(model.weights, worst.gradients, model.state, activations, sent)
+
+
 def make_parser() -> Parser:
     if TYPE_CHECKING or not __package__:
         import common
@@ -434,7 +450,7 @@ def main(argv: list[str] | None = None) -> None:
 
     with common.open_job("ddp", make_parser(), argv) as job:
         args = job.args
-        model = job.cast(job.build_model())
+        model = job.build_model(cast=True)
         optimizer = (_StockOptimizer if args.stock else AllReduceOptimizer)(
             job.param_groups(model),
             job.optimizer_class,

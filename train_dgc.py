@@ -46,6 +46,7 @@ from torch.optim.sgd import sgd
 
 if TYPE_CHECKING:
     from common import Parser
+    from support.sizing import Footprint, Sizes
 
 
 def plain_loop(
@@ -775,6 +776,37 @@ def _meet(group: dist.ProcessGroup | None, call: str) -> None:
 # ---------------------------------------- The program ----------------------------------------
 
 DENSE_BELOW = 5000  # the script's default; the class's is the paper's
+
+
+def footprints(sizes: Sizes, ranks: int) -> Iterator[Footprint]:
+    """For `run_all.sh --plan`: what a rank holds at its peak, and sends."""
+    args, model = sizes.args, sizes.model(ranks, half=False)
+    if args.optimizer == "rmsprop":
+        raise ValueError("it has no rule for rmsprop")
+    least = DENSE_BELOW if args.dense_below is None else args.dense_below
+    lengths = [
+        p.numel() for p in model.params if p.dim() > 1 and p.numel() >= least and args.compress_ratio < 1
+    ]
+    entries, whole = sum(lengths), model.trainable - 4 * sum(lengths)
+    state = 4 * (3 * entries if args.optimizer == "sgd" else 2 * entries) + whole * max(1, sizes.states)
+    state += 4 * max(lengths, default=0)  # the zero gradient
+
+    # The most is chosen in the warm-up's first phase. An entry is several indices and values for a while.
+    ratio = args.compress_ratio ** (1 if args.compress_warmup_epochs == 0 else 1 / (WARMUP_PHASES + 1))
+    in_flight = entries * (4 if ranks * ratio > 1 else ratio * (20 + 8 * ranks))
+    stack = max((length * lengths.count(length) for length in lengths), default=0)
+    message = max(stack, min(entries, max(MESSAGE_ENTRIES, entries / 3)))
+    choosing = max(message * ratio * 20, stack * 4 * min(1, 2 * BLOCK * ratio))
+    worst = model.worst(
+        lambda complete: model.trainable if args.micro_batches > 1 else complete,
+        at_step=model.trainable + whole + in_flight + choosing,
+    )
+    sparse = entries * args.compress_ratio * (6 if args.half_values else 8) * (ranks - 1)
+    sent = min(sparse, 8 * entries * (ranks - 1) / ranks) + 2 * whole * (ranks - 1) / ranks
+    if sizes.divides(ranks):
+        yield sizes.Footprint(
+            model.weights, worst.gradients, state, worst.activations + sizes.batch_bytes(ranks), sent
+        )
 
 
 def make_parser() -> Parser:

@@ -45,6 +45,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 if TYPE_CHECKING:
     from common import Parser
+    from support.sizing import Footprint, Sizes
 
 
 def plain_loop(
@@ -841,6 +842,27 @@ def _meet(group: dist.ProcessGroup | None, call: str) -> None:
 # ---------------------------------------- The program ----------------------------------------
 
 
+def footprints(sizes: Sizes, ranks: int) -> Iterator[Footprint]:
+    """For `run_all.sh --plan`: what a rank holds at its peak, and sends."""
+    model = sizes.model(ranks)
+    own_rows = (2 if model.widened else 1) / ranks  # of the mean, which is float32 beside masters
+
+    def gradients(complete: float) -> float:
+        in_flight = min(complete, BUCKETS_IN_FLIGHT * BUCKET_BYTES[sizes.kind])
+        arriving = in_flight * ((ranks - 1) if sizes.kind == "cpu" else 1) / ranks
+        unsent = model.trainable - complete if sizes.args.micro_batches > 1 else 0
+        return unsent + in_flight + arriving + (complete - in_flight) * own_rows
+
+    largest = max(param.nbytes for param in model.params)  # which stays whole until its last part has left
+    worst = model.worst(
+        gradients, at_step=max(gradients(model.trainable), model.trainable * own_rows + largest)
+    )
+    activations = worst.activations + sizes.batch_bytes(ranks)
+    sent = 2 * model.trainable * (ranks - 1) / ranks
+    if sizes.divides(ranks):
+        yield sizes.Footprint(model.weights, worst.gradients, model.state / ranks, activations, sent)
+
+
 def make_parser() -> Parser:
     if TYPE_CHECKING or not __package__:
         import common
@@ -860,7 +882,7 @@ def main(argv: list[str] | None = None) -> None:
 
     with common.open_job("oss", make_parser(), argv) as job:
         args = job.args
-        model = job.cast(job.build_model())
+        model = job.build_model(cast=True)
         optimizer = ShardedOptimizer(
             job.param_groups(model),
             job.optimizer_class,

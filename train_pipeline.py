@@ -59,6 +59,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 if TYPE_CHECKING:
     from common import Parser
+    from support.sizing import Footprint, Part, Sizes
 
 
 def plain_loop(
@@ -1445,6 +1446,64 @@ def _now(device: torch.device) -> float:
 
 
 # ------------------------------------------- The program -------------------------------------------
+
+
+def footprints(sizes: Sizes, ranks: int) -> Iterator[Footprint]:
+    """For `run_all.sh --plan`: the worst rank at each depth, cut to even out memory, and recomputing too."""
+    args, layers = sizes.args, len(sizes.layers)
+    depths = [stages for stages in range(min(ranks, layers), min(ranks, 2) - 1, -1) if ranks % stages == 0]
+    depths = (
+        [args.stages] if args.stages else [len(args.balance)] if isinstance(args.balance, list) else depths
+    )
+    if not depths or ranks % depths[0] or depths[0] > layers:
+        raise ValueError(f"the stages must divide {ranks} ranks, and be {layers} at most")
+    for recompute, stages in itertools.product(dict.fromkeys([args.recompute, "always"]), depths):
+        replicas = ranks // stages
+        if not sizes.divides(replicas):
+            continue
+        count = min(args.micro_batches, args.batch_size // replicas)
+        held = [_most_held(SCHEDULES[args.schedule](stage, stages, count)) for stage in range(stages)]
+        balance = args.balance
+        if not isinstance(balance, list):
+            each = sizes.stages([1] * layers, replicas)
+            fixed = [(part.weights + part.trainable + part.state, part.kept) for part in each]
+            live = held if recompute == "never" else [1] * stages
+            balance = partition([[own + many * kept for own, kept in fixed] for many in live])
+        if len(balance) != stages or min(balance) < 1 or sum(balance) != layers:
+            raise ValueError(f"balance must be {stages} positive counts that add up to {layers}")
+        parts = sizes.stages(balance, replicas)
+        needs = [_footprint(sizes, parts, stage, held[stage], recompute, replicas) for stage in range(stages)]
+        flags = ["--balance", ",".join(map(str, balance))]
+        flags += ["--stages", str(stages)] if replicas > 1 else []
+        flags += ["--recompute", recompute] if recompute != args.recompute else []
+        slowdown = (count + stages - 1) / count * (1 if recompute == "never" else 4 / 3)
+        sent = sum(stage.sent for stage in needs) / stages
+        yield max(needs, key=lambda stage: stage.peak)._replace(
+            sent=sent, flags=tuple(flags), slowdown=slowdown
+        )
+
+
+def _most_held(actions: list[Action]) -> int:
+    last = "G" if any(kind == "G" for kind, _ in actions) else "B"
+    return max(itertools.accumulate((kind == "F") - (kind == last) for kind, _ in actions))
+
+
+def _footprint(
+    sizes: Sizes, parts: list[Part], stage: int, held: int, recompute: str, replicas: int
+) -> Footprint:
+    own, count = parts[stage], sizes.args.micro_batches
+    holders = {param: replicas * sum(param in set(part.params) for part in parts) for param in own.params}
+    copies = {param: 4 * param.numel() for param in own.params if holders[param] > 1}  # averaged in float32
+    worst = own.worst(
+        lambda complete: own.trainable if count > 1 else complete,
+        at_step=own.trainable + max(own.widened, sum(copies.values())),
+    )
+    waiting = held * own.inputs + (held - 1) * (own.kept if recompute == "never" else 0)
+    travelling = min(count, SENDS_IN_FLIGHT) * (own.inputs + own.outputs)
+    activations = worst.activations and worst.activations + waiting + travelling
+    activations += sizes.batch_bytes(replicas) if stage in (0, len(parts) - 1) else 0
+    sent = count * (own.inputs + own.outputs) + sum(2 * n * (1 - 1 / holders[p]) for p, n in copies.items())
+    return sizes.Footprint(own.weights, worst.gradients, own.state, activations, sent)
 
 
 def make_parser() -> Parser:

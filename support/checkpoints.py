@@ -22,7 +22,17 @@ import torch
 import torch.distributed as dist
 
 from . import description, frozen, history, preemption, weights
-from .core import Job, Origin, UserError, lock_folder, summarize_timings, to_json, write_atomically
+from .core import (
+    CPU,
+    PER_MACHINE_FLAGS,
+    Job,
+    Origin,
+    UserError,
+    lock_folder,
+    summarize_timings,
+    to_json,
+    write_atomically,
+)
 
 FORMAT = 1
 KEEP = 3
@@ -31,6 +41,7 @@ FIXED_FLAGS = ["model", "dataset", "dataset_size", "image_size", "batch_size", "
 FIXED_FLAGS += ["optimizer", "momentum", "seq_length"]
 FOR_ALL_RANKS = ["step", "world_size", "strategy", "args", "layout", "samples", "loss_scale"]
 FOR_ALL_RANKS += ["optimizer_extras", "classes", "sampled", "skipped_steps"]
+HARMLESS_FLAGS = {*PER_MACHINE_FLAGS, "epochs", "save_every", "timeout", "tensorboard", "skip_steps"}
 TIMED_STEPS = 100  # whose times are saved, for a run that is resumed after its last step
 JOBS_IN_PROCESS = itertools.count()
 
@@ -208,12 +219,16 @@ class Checkpoints:
             )
         description.require_same_classes(self.head["classes"], job.loader, f"--resume: {self.path}")
         changes = [
-            f"--{key.replace('_', '-')} {new} (was {before[key]})"
-            for key, new in vars(job.args).items()
-            if before.get(key, new) != new and key not in ("resume", "out", "max_steps", "evaluate")
+            f"--{key.replace('_', '-')} {getattr(job.args, key)} (was {before[key]})"
+            for key in self.changes()
         ]
         changed = f" with {', '.join(changes)}" if changes else ""
         job.world.say(f"resuming {self.path} at step {self.head['step']}{changed}")
+
+    def changes(self) -> list[str]:
+        flags, before = vars(self.job.args), self.head["args"]
+        changed = [key for key, new in flags.items() if before.get(key, new) != new]
+        return [key for key in changed if key not in ("resume", "out", "max_steps", "evaluate")]
 
     def parameter_names(self) -> list[str]:
         """In the order in which the optimizer's state_dict numbers them."""
@@ -248,8 +263,13 @@ class Checkpoints:
         progress = dataclasses.replace(fresh.progress, step=head["step"], skipped_steps=skipped)
         if head["args"]["precision"] == job.args.precision:
             progress.loss_scale, progress.steps_at_scale = head["loss_scale"]
+        # Counting tensors can change a kernel's rounding, so the same job is not counted a second time.
+        same = (head["strategy"], head["world_size"]) == (job.strategy, job.world_size)
+        same &= not set(self.changes()) - HARMLESS_FLAGS and job.world.device == CPU
+        peak = job.world.share(self.measured.get("peak_tensor_bytes", 0) if same else None)
+        origin = Origin(self.out, progress, head["layout"], [], None, head["strategy"], peak)
         if job.args.evaluate or job.world.rank:
-            return Origin(self.out, progress, head["layout"], [], None, head["strategy"])
+            return origin
         if past.lines and past.lines[0]["step"] > 1:
             job.world.say(
                 f"the run's metrics.jsonl is not at hand: the log starts at step {past.lines[0]['step']}"
@@ -259,7 +279,7 @@ class Checkpoints:
             job.world.say(
                 "the best weights up to this step are not at hand: best.pt is the best from here on"
             )
-        return Origin(self.out, progress, head["layout"], past.lines, best, head["strategy"])
+        return origin._replace(history=past.lines, best=best)
 
     def load(self) -> None:
         """Load the checkpoint or --init-from."""
@@ -402,6 +422,7 @@ class Checkpoints:
             "measured": {
                 "timings": job.meter.timings[-4 * job.world_size * TIMED_STEPS :].tolist(),
                 "peak_memory_bytes": max(job.world.everyone(job.meter.peak_memory)),
+                "peak_tensor_bytes": max(job.world.everyone(job.meter.peak_tensors or job.meter.peak_memory)),
             },
             "layout": job.trainee.layout,
             "per_rank": per_rank,

@@ -13,21 +13,27 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from . import core, report
+from . import core, plan, report
 from .core import UserError
 
 MOST_RANKS = 16  # or one for each core or card; each is a process of over 500 MB
+MOST_PLANNED_RANKS = 4096
 LINK = ["bash", str(Path(__file__).with_name("link.sh"))]
+
+
+def script(strategy: str) -> ModuleType:
+    package = __package__.removesuffix("support")  # "fourways." once installed
+    return importlib.import_module(f"{package}train_{strategy}")
 
 
 def own_flags(strategy: str) -> str:
     """What a script's parser has beyond the shared flags. A flag that ends in = takes a value."""
-    package = __package__.removesuffix("support")  # "fourways." once installed
-    parser = importlib.import_module(f"{package}train_{strategy}").make_parser()
+    parser = script(strategy).make_parser()
     (group,) = (group for group in parser._action_groups if group.title == strategy)
     return " ".join(flag.option_strings[0] + "=" * (flag.nargs != 0) for flag in group._group_actions)
 
@@ -74,6 +80,14 @@ def strategy(text: str) -> str:
     return text.lower()
 
 
+def memory(text: str) -> float:
+    """Bytes, from 24GB, 24 GiB, 80g, 11,264 MiB and the like."""
+    amount = re.fullmatch(r"(\d+(?:,\d{3})*(?:\.\d+)?) ?([mgt])(i?)b?", text.strip().lower())
+    if not amount or not 0 < float(amount[1].replace(",", "")) < 1e9:
+        raise UserError(f"--memory {text}: give a number and its unit, as 24GB or 1.5GiB")
+    return float(amount[1].replace(",", "")) * (1024 if amount[3] else 1000) ** (2 + "mgt".index(amount[2]))
+
+
 def links(text: str) -> list[str]:
     return list(dict.fromkeys(link(item.strip()) for item in text.split(",")))
 
@@ -88,7 +102,7 @@ def make_parser() -> core.Parser:
     parser = core.Parser(
         "run_all.sh", description=about, epilog=rest, formatter_class=core.Help, allow_abbrev=False
     )
-    count = core.number(int, least=1)
+    count = core.number(int, least=1, most=MOST_PLANNED_RANKS)
     parser.add_argument("--nproc", type=count, default=2, help="ranks")
     parser.add_argument(
         "--link", nargs="+", action=core.listing(link), default=["none"], help="rates, as 100mbit,1gbit,none"
@@ -99,6 +113,8 @@ def make_parser() -> core.Parser:
     parser.add_argument(
         "--repeat", type=core.number(int, least=1, most=1000), default=1, help="runs of each, for the spread"
     )
+    parser.add_argument("--plan", action="store_true", help="train nothing: say what each strategy needs")
+    parser.add_argument("--memory", nargs="+", metavar="SIZE", help="of one device, as 24GB")
     parser.add_argument("--baseline", type=Path, metavar="DIR", help="fail if worse than this comparison")
     parser.add_argument("--out", type=Path, metavar="DIR", help="(default: a new folder under runs/)")
     parser.add_argument(
@@ -175,8 +191,8 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
             folder = options.out / (f"repeat-{repeat}" if options.repeat > 1 else "")
             folder /= f"link-{link}/{name}" if len(set(options.link)) > 1 and name in own else name
             folder.mkdir(parents=True)
-            script = str(core.HERE / f"train_{name if name in own else 'ddp'}.py")
-            program = [script, *shared, *own.get(name, []), f"--out={folder}"]
+            file = str(core.HERE / f"train_{name if name in own else 'ddp'}.py")
+            program = [file, *shared, *own.get(name, []), f"--out={folder}"]
             command = torchrun(options.nproc, link, program) if name in own else [sys.executable, *program]
             print(f"{name}, link {link}, run {repeat} of {options.repeat}", flush=True)
             applies = name != "dgc" or args.optimizer != "rmsprop"
@@ -193,9 +209,16 @@ def main(argv: list[str] | None = None) -> None:
             signal.signal(number, signal.default_int_handler)
     try:
         options, flags = make_parser().parse_known_args(argv)
-        options.out = (
-            options.out or Path(time.strftime(f"runs/compare-%Y%m%d-%H%M%S-{os.getpid()}"))
-        ).expanduser()
+        name = time.strftime(f"runs/{'plan' if options.plan else 'compare'}-%Y%m%d-%H%M%S-{os.getpid()}")
+        options.out = (options.out or Path(name)).expanduser()
+        room = options.memory and memory(" ".join(options.memory))
+        if options.plan:
+            if options.report or options.baseline:
+                raise UserError("--plan runs nothing, so leave out --report and --baseline")
+            shared, own = sort_flags(flags)
+            scripts = {name: script(name) for name in options.only}
+            plan.write(scripts, {name: shared + own[name] for name in own}, options.nproc, room, options.out)
+            return
         earlier = report.read([options.baseline]) if options.baseline else []
         if earlier:
             report.first_result(earlier)
@@ -206,7 +229,7 @@ def main(argv: list[str] | None = None) -> None:
                 raise UserError(f"--out {options.out} is not empty: give a new folder")
             run_all(options, flags, earlier)
         rows = report.read(options.report or [options.out])
-        passed = report.write(rows, earlier, options.out)
+        passed = report.write(rows, earlier, options.out, room)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

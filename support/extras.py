@@ -7,6 +7,7 @@ from . import (
     denominator,
     failures,
     masters,
+    memory,
     models,
     neighbours,
     pretrained,
@@ -19,6 +20,7 @@ class Extras:
     Checkpoints = checkpoints.Checkpoints
     Collate = samples.Collate
     Masters = masters.Masters
+    Tensors = memory.Tensors
     Watch = failures.Watch
     Denominator = denominator.Denominator
     neighbours_first = staticmethod(neighbours.neighbours_first)

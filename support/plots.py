@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from .core import writing
-from .rows import ALONE, Row
+from .rows import ALONE, Row, memory_key
 
 COLOURS = {ALONE: "#777777", "ddp": "#0072b2", "oss": "#56b4e9", "pipeline": "#009e73", "dgc": "#d55e00"}
 SPANS = {
@@ -18,6 +19,10 @@ SPANS = {
     "G": ("weight gradients", "#e69f00"),
     "wait": ("idle", "#dddddd"),
 }
+
+
+def link_name(link: str) -> str:
+    return "no link limit" if link == "none" else link
 
 
 def speed(axes: Any, rows: list[Row]) -> bool:
@@ -31,34 +36,43 @@ def speed(axes: Any, rows: list[Row]) -> bool:
             bars = axes.bar(at, value, 0.9 * width, yerr=error, color=COLOURS[row.name], label=row.name)
             axes.bar_label(bars, [f"{value:,.0f}" if value >= 10 else f"{value:.2g}"], fontsize=8)
     for row in (row for row in rows if row.name == ALONE):
+        axes.axhspan(*row.spread, color=COLOURS[ALONE], alpha=0.15, linewidth=0, zorder=0)
         axes.axhline(row["samples_per_second"], color=COLOURS[ALONE], linestyle="--", label=ALONE, zorder=0)
-    axes.set_xticks(range(len(links)), ["no limit" if link == "none" else link for link in links])
-    axes.set(title="Speed against link rate", ylabel="samples a second")
+    axes.set_xticks(range(len(links)), map(link_name, links))
+    spread = "quartiles of the steps" if all(len(row.results) == 1 for row in rows) else "range of the runs"
+    axes.set(title=f"Median speed (whiskers: {spread})", ylabel="samples a second")
     return bool(shared)
 
 
 def accuracy(axes: Any, rows: list[Row]) -> bool:
     link = next((row.link for row in rows if row.name != ALONE), "none")  # the slowest
-    curves = [row for row in rows if row.curve and (row.link == link or row.name == ALONE)]
-    for row in curves:
-        axes.plot(*zip(*row.curve, strict=True), "o-", color=COLOURS[row.name], label=row.name)
-    axes.set(title=f"Accuracy against time (link: {link})", xlabel="seconds of training", ylabel="top-1, %")
-    axes.set_xlim(left=0)
-    return bool(curves)
+    by_loss = all(row.top1 is None for row in rows)
+    shown = [row for row in rows if row.loss is not None and (row.link == link or row.name == ALONE)]
+    for row in shown:
+        for result in row.results:  # a line for each repeat
+            points = result["loss_curve" if by_loss else "curve"]
+            axes.plot(*zip(*points, strict=True), "o-", color=COLOURS[row.name], label=row.name, markersize=4)
+    score = "Validation loss" if by_loss else "Top-1"
+    runs = "one run each" if all(len(row.results) == 1 for row in shown) else "a line for each run"
+    axes.set_title(f"{score} at each validation ({link_name(link)}; {runs})")
+    axes.set(xlabel="seconds of training", ylabel="loss" if by_loss else "%", xlim=(0, None))
+    return any(axes.lines)
 
 
 def memory(axes: Any, rows: list[Row]) -> bool:
-    shown = list({row.name: row for row in rows}.values())
-    for key, label, colour in (
-        ("peak_memory_bytes", "peak", "#56b4e9"),
-        ("optimizer_state_bytes", "of which optimizer state", "#0072b2"),
-    ):
-        bars = axes.barh(
-            [row.name for row in shown], [row[key] / 1e6 for row in shown], color=colour, label=label
-        )
-        axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=8)
+    key, names = memory_key(rows), list(dict.fromkeys(row.name for row in rows))
+    for place, name in enumerate(names):
+        results = [result for row in rows if row.name == name for result in row.results]
+        low, *_, high = peaks = sorted([result[key] / 1e6 for result in results] * 2)
+        peak = statistics.median(peaks)
+        bars = axes.barh(place, peak, xerr=[[peak - low], [high - peak]], color="#56b4e9", label="peak")
+        axes.bar_label(bars, [f"{peak:,.1f}"], padding=3, fontsize=8)
+        state = results[0]["optimizer_state_bytes"] / 1e6
+        axes.barh(place, state, color="#0072b2", label="of which optimizer state")
+    axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
-    axes.set(title="Memory of the worst rank", xlabel="MB")
+    what = "tensors" if key == "peak_tensor_bytes" else "memory"
+    axes.set(title=f"Peak {what} of the worst rank (whiskers: range of the runs)", xlabel="MB")
     return True
 
 
@@ -89,7 +103,7 @@ def timeline(axes: Any, rows: list[Row]) -> bool:
     axes.set_yticks(range(len(timelines)), [f"rank {rank}" for rank in range(len(timelines))])
     axes.invert_yaxis()
     axes.set(
-        title=f"The pipeline's last step ({row.results[0]['args']['schedule']}, link: {row.link})",
+        title=f"The pipeline's last step ({row.results[0]['args']['schedule']}, {link_name(row.link)})",
         xlabel="milliseconds",
     )
     return True

@@ -52,9 +52,24 @@ class Row:
         return None if fake or None in scores else statistics.median(scores)  # type: ignore[type-var]
 
     @property
+    def loss(self) -> float | None:
+        scores = [(result["validation"] or {}).get("loss") for result in self.results]
+        fake = self.results[0]["args"]["dataset"] == "fake"
+        return None if fake or None in scores else statistics.median(scores)  # type: ignore[type-var]
+
+    @property
     def curve(self) -> list[tuple[float, float]]:
         """Seconds of training and top-1, at each validation of the first repeat."""
         return self.results[0]["curve"] if self.top1 is not None else []
+
+    @property
+    def counts_tensors(self) -> bool:
+        return all(result.get("peak_tensor_bytes") for result in self.results)
+
+
+def memory_key(rows: list[Row]) -> str:
+    """The measure of memory that all these runs have. Older ones have only the whole process's."""
+    return "peak_tensor_bytes" if all(row.counts_tensors for row in rows) else "peak_memory_bytes"
 
 
 def bits_per_second(link: str) -> float:
@@ -76,10 +91,10 @@ def read(folders: list[Path]) -> list[Row]:
                 if found["format"] != 1:
                     raise ValueError(f"format {found['format']}")
                 metrics = path.with_name("metrics.jsonl")
-                lines = map(json.loads, metrics.read_text().splitlines()) if metrics.exists() else []
-                found["curve"] = [
-                    (line["elapsed"], line["validation"]["top1"]) for line in lines if "validation" in line
-                ]
+                texts = metrics.read_text().splitlines() if metrics.exists() else []
+                lines = [line for line in map(json.loads, texts) if "validation" in line]
+                found["curve"] = [(line["elapsed"], line["validation"]["top1"]) for line in lines]
+                found["loss_curve"] = [(line["elapsed"], line["validation"]["loss"]) for line in lines]
                 alone = found["world_size"] == 1 and found["strategy"] == "ddp" and path.parent.name != "ddp"
                 name, link = ALONE if alone else found["strategy"], found["environment"]["link"]
                 if not found["samples_per_second"]:

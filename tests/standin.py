@@ -111,6 +111,9 @@ class Group(dist.ProcessGroup):
     def get_group_store(self):
         return self.store
 
+    def _get_backend(self, device):
+        return self.gloo  # torch asks it about features only
+
     def getBackendName(self):
         return NAME
 

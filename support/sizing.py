@@ -1,0 +1,289 @@
+"""What a model needs in a step, from a run on fake tensors, which have shapes and no memory."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from . import cut, pretrained
+from .core import Loader, Task, call, take_rows, tensors
+
+ROWS = (2, 3)  # a tensor's size at any batch lies on the line through its sizes at these
+PADDED_SAMPLES = 256  # at most, are collated to see how long a batch is
+
+
+class Moment(NamedTuple):
+    activations: float  # bytes of all that forward and backward have made and still hold
+    gradients: float  # bytes of those that are complete
+
+
+class Footprint(NamedTuple):
+    """A rank at its peak, in bytes."""
+
+    weights: float
+    gradients: float  # with the copies that are made to send or to step them
+    state: float
+    activations: float
+    sent: float  # a step
+    flags: tuple[str, ...] = ()  # the script's own, that make this setting
+    slowdown: float = 1.0  # by idle time and repeated work
+
+    @property
+    def peak(self) -> float:
+        return self.weights + self.gradients + self.state + self.activations
+
+
+class Part(NamedTuple):
+    """The whole model or a run of its layers, with one micro-batch. All is in bytes."""
+
+    params: Sequence[Tensor]  # the trainable ones
+    weights: int  # frozen ones and buffers too
+    state: int  # of the plain optimizer, with float32 masters behind half-precision weights
+    moments: list[Moment]  # one for each operation
+    kept: float  # from forward to backward
+    inputs: float
+    outputs: float
+
+    @property
+    def trainable(self) -> int:
+        return sum(param.nbytes for param in self.params)
+
+    @property
+    def widened(self) -> int:
+        """The float32 gradients that a stock optimizer's masters get."""
+        return sum(2 * param.nbytes for param in self.params if param.itemsize == 2)
+
+    def worst(self, gradients: Callable[[float], float], at_step: float) -> Moment:
+        """`gradients` gives what a strategy holds once so many are complete; `at_step`, after backward."""
+        moments = [Moment(moment.activations, gradients(moment.gradients)) for moment in self.moments]
+        return max([*moments, Moment(0, at_step)], key=sum)
+
+
+class Life(NamedTuple):
+    """Of one storage. Time counts operations."""
+
+    size: float
+    born: int
+    died: int
+
+
+class Trace(TorchDispatchMode):
+    """Forward and backward through some layers: when each storage lived, and each layer ran."""
+
+    def __init__(
+        self, layers: Sequence[Callable[[Any], Any]], params: Sequence[Tensor], inputs: Any, loss: Any
+    ) -> None:
+        super().__init__()
+        self.now = 0
+        self.lives: list[Life] = []
+        self.numbers: dict[int, int] = {}  # of the live storages, in `lives`
+        self.watchers: list[object] = []
+        self.completed: dict[Tensor, int] = {}
+        self.forwards = [0]  # when each layer's began, and the last one's ended
+        self.backwards: dict[int, int] = {}
+        self.crossing = [self.find(inputs)]  # what each layer gets
+        hooks = [param.register_post_accumulate_grad_hook(self.complete) for param in params]
+        with self:
+            values = inputs
+            seen: set[Any] = set()
+            for number, layer in enumerate(layers):
+                values = layer(values)
+                for node in {tensor.grad_fn for tensor in tensors(values) if tensor.grad_fn} - seen:
+                    node.register_prehook(functools.partial(self.begin_backward, number))
+                    seen.add(node)
+                self.forwards.append(self.now)
+                self.crossing.append(self.find(values))
+            self.backwards[len(layers) - 1] = self.now
+            mean = loss(values)
+            values = values if len(layers) > 1 else None  # a pipeline holds its outputs through backward
+            with torch.autocast("cpu", enabled=False):
+                mean.backward()
+        for hook in hooks:
+            hook.remove()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = func(*args, **(kwargs or {}))
+        made = [value for value in tree_leaves(results) if isinstance(value, Tensor)]
+        given = {
+            id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if made and isinstance(t, Tensor)
+        }
+        for storage in map(Tensor.untyped_storage, made):
+            if (key := id(storage)) not in given and key not in self.numbers:
+                self.numbers[key] = len(self.lives)
+                self.lives.append(Life(storage.nbytes(), self.now, 1 << 60))
+                self.watchers.append(weakref.ref(storage, functools.partial(self.end, key)))
+                self.now += 1
+        return results
+
+    def end(self, key: int, _: object) -> None:
+        number = self.numbers.pop(key)
+        self.lives[number] = self.lives[number]._replace(died=self.now)
+
+    def find(self, values: Any) -> list[tuple[int, int | None]]:
+        return [(t.nbytes, self.numbers.get(id(t.untyped_storage()))) for t in tensors(values)]
+
+    def begin_backward(self, number: int, _: object) -> None:
+        self.backwards.setdefault(number, self.now)
+
+    def complete(self, param: Tensor) -> None:
+        self.completed[param] = self.now
+        param.grad = None
+
+
+class Sizes:
+    """What a script's `footprints` works from. `args` has the flags of the setting that is asked about."""
+
+    Footprint = Footprint
+
+    def __init__(self, args: argparse.Namespace, loader: Loader) -> None:
+        self.args = args
+        self.kind = "cpu" if args.device == "cpu" else "cuda"  # which of a script's bucket sizes apply
+        self.loader = loader
+        self.fewest_rows = 0  # that a micro-batch may have
+        self.task = Task(args, loader)
+        self.task.denominator = None  # which would need the loss's value
+        count = min(args.batch_size, PADDED_SAMPLES) if args.collate else 0
+        self.length = max(*ROWS, count)
+        self.batch = loader.first(self.length)
+        self.sample_bytes = sum(tensor.nbytes for tensor in set(tensors(self.batch))) / self.length
+        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self.whole = self.build()
+        self.dtypes = {param: param.dtype for param in self.whole.parameters()}
+        self.traces: dict[object, list[Trace]] = {}
+        probe = torch.zeros(2, requires_grad=True)
+        probe.grad = torch.zeros(2)
+        (optimizer := self.task.optimizer_class([probe], **self.task.optimizer_options)).step()
+        self.states = sum(getattr(value, "ndim", 0) for value in optimizer.state[probe].values())
+
+    def build(self) -> nn.Module:
+        """Each parameter turns fake as it is registered, before anything is written to its memory."""
+        fakes: dict[int, tuple[weakref.ref[Tensor], nn.Parameter]] = {}
+
+        def hollow(module: nn.Module, name: str, param: nn.Parameter) -> Any:
+            if param.is_meta:
+                return None
+            if id(param) not in fakes or fakes[id(param)][0]() is not param:
+                fakes[id(param)] = weakref.ref(param), nn.Parameter(param.to("meta"), param.requires_grad)
+            return fakes[id(param)][1]
+
+        with nn.modules.module.register_module_parameter_registration_hook(hollow):
+            if self.args.model.startswith("hf:"):
+                model = pretrained.build(self.loader, lazy=False, weights=False).train()
+            else:
+                model = self.task.build(lazy=self.args.model.startswith("gpt:"))
+        made: dict[Tensor, nn.Parameter] = {}
+        for module in model.modules():
+            for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+                with self.fake:
+                    blank = torch.empty_strided(param.shape, param.stride(), dtype=param.dtype)
+                module._parameters[name] = made.setdefault(param, nn.Parameter(blank, param.requires_grad))
+        return model
+
+    @functools.cached_property
+    def layers(self) -> nn.Sequential:
+        """As the pipeline's script numbers them. A model that cannot be cut raises ValueError."""
+        if type(self.whole).forward is nn.Sequential.forward:
+            return self.whole  # type: ignore[return-value]
+        self.cast(half=False)
+        sample = take_rows(self.batch.inputs, self.length, slice(2))
+        return cut.cut(self.whole, 2, sample, keywords=self.loader.keywords, check=False)
+
+    def cast(self, half: bool) -> None:
+        for param, dtype in self.dtypes.items():
+            param.data = param.data.to(dtype)
+        self.task.cast(self.whole, half)
+
+    def rows(self, replicas: int) -> int:
+        """Of the largest micro-batch."""
+        return math.ceil(math.ceil(self.args.batch_size / replicas) / self.args.micro_batches)
+
+    def divides(self, replicas: int) -> bool:
+        """Whether the batch has enough rows for the setting."""
+        if self.args.batch_size < replicas:
+            raise ValueError(f"--batch-size {self.args.batch_size} cannot feed {replicas} ranks")
+        return self.args.batch_size // replicas // self.args.micro_batches >= self.fewest_rows
+
+    def batch_bytes(self, replicas: int) -> float:
+        return self.sample_bytes * math.ceil(self.args.batch_size / replicas)
+
+    def trace(self, in_layers: bool, half: bool) -> list[Trace]:
+        layers: Any = list(self.layers) if in_layers else [functools.partial(call, self.whole)]
+        self.cast(half)
+        params = [param for param in self.whole.parameters() if param.requires_grad]
+        self.task.args = self.args
+
+        def run(rows: int) -> Trace:
+            inputs, targets = take_rows(self.batch[:2], self.length, slice(rows))
+            with self.task.autocast():
+                return Trace(
+                    layers, params, inputs, lambda out: self.task.counted_loss(out, targets, None)[0]
+                )
+
+        if (key := (in_layers, half, self.args.precision)) not in self.traces:
+            self.traces[key] = [run(rows) for rows in ROWS]
+        return self.traces[key]
+
+    def model(self, replicas: int, half: bool = True) -> Part:
+        """Without `half`, the weights stay in float32 under any --precision."""
+        half &= self.args.precision == "bf16-weights"
+        return self.part([self.whole], 0, self.trace(False, half), self.rows(replicas))
+
+    def stages(self, balance: list[int], replicas: int) -> list[Part]:
+        traces, layers = self.trace(True, self.args.precision == "bf16-weights"), list(self.layers)
+        spans = itertools.pairwise([0, *itertools.accumulate(balance)])
+        return [self.part(layers[start:stop], start, traces, self.rows(replicas)) for start, stop in spans]
+
+    def part(self, layers: list[nn.Module], start: int, traces: list[Trace], rows: int) -> Part:
+        (trace, larger), stop = traces, start + len(layers)
+        if len(trace.lives) != len(larger.lives):
+            raise ValueError("the model's operations change with the size of the batch")
+
+        def at_rows(small: float, large: float) -> float:
+            return max(0, small + (large - small) * (rows - ROWS[0]))
+
+        def crossing(place: int) -> float:
+            return at_rows(*(sum(size for size, _ in each.crossing[place]) for each in traces))
+
+        def backward_begins(layer: int) -> int:
+            return min(
+                (time for number, time in trace.backwards.items() if number <= layer), default=trace.now
+            )
+
+        forward = range(trace.forwards[start], trace.forwards[stop])
+        backward = range(backward_begins(stop - 1), backward_begins(start - 1))
+        given = [number for _, number in trace.crossing[start] if number is not None]
+        held = {number for _, number in trace.crossing[stop]} if stop < len(trace.forwards) - 1 else set()
+        changes = [0.0] * (trace.now + 1)
+        for number in (*given, *forward, *backward):  # a storage's number is also its time of birth
+            size = at_rows(trace.lives[number].size, larger.lives[number].size)
+            changes[max(number, forward.start)] += size
+            changes[trace.now if number in held else min(trace.lives[number].died, trace.now)] -= size
+        live = list(itertools.accumulate(changes))
+
+        params = list(dict.fromkeys(param for layer in layers for param in layer.parameters()))
+        buffers = {buffer for layer in layers for buffer in layer.buffers()}
+        trainable = [param for param in params if param.requires_grad]
+        completions = [0] * (trace.now + 1)
+        for param in (param for param in trainable if param in trace.completed):
+            completions[min(trace.completed[param], backward.stop)] += param.nbytes
+        done = list(itertools.accumulate(completions))
+        return Part(
+            params=trainable,
+            weights=sum(tensor.nbytes for tensor in (*params, *buffers)),
+            state=sum(p.numel() * max(4, p.itemsize) * (self.states + (p.itemsize == 2)) for p in trainable),
+            moments=[Moment(live[time], done[time]) for time in (*forward, *backward)],
+            kept=live[backward.start - 1] if backward else 0,
+            inputs=crossing(start) if start else 0,
+            outputs=crossing(stop) if held else 0,
+        )
