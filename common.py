@@ -732,7 +732,7 @@ class Loader:
             source = iter(DataLoader(slices, None, sampler=numbers, num_workers=workers, **options))
         batches = (self.to_batch(loaded, self.device) for loaded in source)
         for batch in batches if self.device == CPU else one_ahead(batches, self.device):
-            if args.micro_batches > 1:
+            if shuffle and args.micro_batches > 1:
                 self.check_rows(batch)
             yield batch
 
@@ -1289,9 +1289,18 @@ Evaluate = Callable[[Any, Any, Callable[[Any, Any], Any]], None]  # of inputs, t
 
 
 def in_pieces(
-    predict: Callable[..., Any], count: int, inputs: Any, targets: Any, score: Callable[..., Any]
+    predict: Callable[..., Any],
+    count: int,
+    loader: Loader,
+    inputs: Any,
+    targets: Any,
+    score: Callable[..., Any],
 ) -> None:
     batch = Batch(inputs, targets)
+    try:
+        loader.check_rows(batch)
+    except UserError:  # a short last batch can be just as long as a table beside it
+        count = 1
     for piece in split_rows(batch, length(targets), count) if count > 1 else [batch]:
         if (outputs := call(predict, piece.inputs)) is not None:
             score(outputs, piece.targets)
@@ -1496,7 +1505,7 @@ class Job:
         engine = engine or cast(Engine, optimizer)
         engine.timer = self.meter.clock
         evaluate = evaluate or functools.partial(
-            in_pieces, predict or model, 1 if predict else args.micro_batches
+            in_pieces, predict or model, 1 if predict else args.micro_batches, self.loader
         )
         self.trainee = Trainee(model, optimizer, engine, predict or model, evaluate, layout or {})
         if args.batch_size < place.replicas:

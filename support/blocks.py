@@ -95,7 +95,8 @@ class Shell(nn.Module):
         shared |= {
             id(block): Stub(block, self.answer) for block in model.get_submodule(outline.name).children()
         }
-        vars(self)["model"] = copied = copy.deepcopy(model, shared)
+        copied = copy.deepcopy(model, shared)
+        vars(self)["_copied"] = copied  # not as a child, and under a name that no child has
         for table in "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set":
             vars(self)[table] = vars(copied)[table]
         for module in copied.modules():
@@ -104,7 +105,7 @@ class Shell(nn.Module):
         self.outline = outline
 
     def call_model(self, inputs: Any) -> Any:
-        model = vars(self)["model"]
+        model = vars(self)["_copied"]
         model.training = self.training
         return run(model, inputs, self.outline.keywords)
 

@@ -96,7 +96,7 @@ def test_an_untraceable_model_gets_the_remedy():
         def forward(self, x):
             return x if x.sum() > 0 else -x
 
-    with pytest.raises(ValueError, match="cannot trace Moody .* nn.Sequential"):
+    with pytest.raises(ValueError, match="Moody cannot be cut: torch.fx cannot trace .* nn.Sequential"):
         cut(Moody())
 
 

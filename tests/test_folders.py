@@ -138,7 +138,7 @@ def test_no_split_gives_a_stated_hold_out(train, tmp_path):
         "cpu",
     )
     assert "a tenth of each class is held out" in run.printed
-    assert (run.result["validation"]["samples"], run.result["validation"]["top5"]) == (4, 100)
+    assert (run.result["validation"]["samples"], run.result["validation"]["top5"]) == (4, None)
 
 
 @pytest.mark.parametrize("fault", ["truncated", "huge"])

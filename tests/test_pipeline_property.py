@@ -116,6 +116,7 @@ def one_case(seed):
             weights = pipe.gather_state_dict()
             pipe, (ours, theirs) = start()
             pipe.load_state_dict(weights)
+            reference.zero_grad()  # as a new model has no gradients, not even zeros
         to_none, calls = chance.random() < 0.7, chance.choice([1, 1, 2, 3])
         overflow = chance.randrange(calls) if chance.random() < 0.2 else None
         ours.zero_grad(to_none)

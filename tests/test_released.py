@@ -91,5 +91,6 @@ def test_a_released_main_trains_and_resumes_as_the_script_does(ranks, train, tmp
     assert "at step 4" in printed
     assert_same(old.weights, new.weights)
     assert [line["loss"] for line in old.steps] == [line["loss"] for line in new.steps]
-    for key in "validation", "notes", "bytes_sent_per_step", "balance", "ended_in_warmup":
+    assert old.result["validation"] == pytest.approx(new.result["validation"], rel=1e-7)  # summed in pieces
+    for key in "notes", "bytes_sent_per_step", "balance", "ended_in_warmup":
         assert old.result.get(key) == new.result.get(key), key

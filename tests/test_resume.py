@@ -84,7 +84,7 @@ def test_what_a_resume_refuses_and_honours(train, ranks, tmp_path):
     run = train("ddp", 1, "run", *TABLE, "--max-steps", 6)
     before = {path: path.read_bytes() for path in run.out.rglob("*") if path.is_file()}
     other = train("ddp", 1, "other", *TABLE, "--max-steps", 2)
-    torch.save({"format": 2}, tmp_path / "future.pt")
+    torch.save({"format": 3}, tmp_path / "future.pt")
     for flags, reason in [
         ([], "holds an earlier run"),
         (["--resume", other.out], "holds an earlier run"),

@@ -1,6 +1,7 @@
 """`--dataset text`, the built-in GPT, pretrained language models and the examples."""
 
 import argparse
+import ast
 import json
 import math
 import os
@@ -146,7 +147,8 @@ def test_without_transformers_the_remedy_is_one_line(tmp_path, monkeypatch):
 
 
 def example_flags(name):
-    command = re.search(r"train_\w+\.py (.*?)\n\"\"\"", (ROOT / "examples" / name).read_text(), re.S)[1]
+    doc = ast.get_docstring(ast.parse((ROOT / "examples" / name).read_text()))
+    command = re.search(r"train_\w+\.py (.*)", doc, re.S)[1]
     return [
         word.replace("examples/", f"{ROOT}/examples/") for word in shlex.split(command.replace("\\\n", ""))
     ]
