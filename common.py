@@ -152,7 +152,7 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     add("--seq-length", type=tokens, help="tokens a sample, for text (default: 128)")
     add("--collate", help="FILE.py:function that turns a list of samples into a batch")
     add = parser.add_argument_group("model").add_argument
-    models = "convnet, resnet20 to resnet110, amoebanet-d:L,D, gpt:L,D, hf:NAME, a torchvision classifier"
+    models = "convnet, plainnet, resnet20 to 110, amoebanet-d:L,D, gpt:L,D, hf:NAME, a torchvision classifier"
     add("--model", default="convnet", help=f"{models} or FILE.py:function")
     add("--init-from", help="starting weights: a state_dict or a checkpoint")
     add("--loss", default="cross-entropy", help="or FILE.py:function of outputs and targets")

@@ -23,6 +23,7 @@ from .core import UserError
 
 MOST_RANKS = 16  # or one for each core or card; each is a process of over 500 MB
 MOST_PLANNED_RANKS = 4096
+FAIR_MODEL = "plainnet"  # for the default job; the scripts' convnet has no even cut
 LINK = ["bash", str(Path(__file__).with_name("link.sh"))]
 
 
@@ -166,7 +167,15 @@ def launch(command: list[str], log: Path, threads: int) -> str | None:
 
 def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.Row]) -> None:
     shared, own = sort_flags(flags)
-    args = core.parse(core.make_parser("", "")[0], shared)
+    parser, _ = core.make_parser("", "")
+    parser.set_defaults(model="")
+    args = core.parse(parser, shared)
+    if not args.model:
+        ours = args.dataset == "synthetic" and not args.init_from and "--balance" not in str(own)
+        if earlier:
+            ours = report.first_result(earlier)["args"]["model"] == FAIR_MODEL
+        args.model = FAIR_MODEL if ours else "convnet"
+        shared += ["--model", args.model]
     if args.resume or args.evaluate:
         raise UserError("--resume and --evaluate are for one script: a comparison trains anew")
     cards = torch.accelerator.device_count() if core.accelerator() else 0

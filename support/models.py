@@ -42,12 +42,21 @@ def cifar_resnet(depth: int, num_classes: int) -> nn.Sequential:
     return nn.Sequential(convolve(3, 16).append(nn.ReLU()), *blocks, head)
 
 
+def plainnet(num_classes: int, width: int = 20) -> nn.Sequential:
+    """About as costly as `convnet`, but in many like layers, which a pipeline can share out evenly."""
+    layers: list[nn.Module] = []
+    for before, stride in (3, 2), (width, 2), *[(width, 1)] * 4:
+        layers += [nn.Conv2d(before, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]
+    layers += [nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(width * 8 * 8, 128), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(128, num_classes))
+
+
 def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
     from torchvision import models
 
     known = models.list_models(models)
     if name not in known:
-        near = difflib.get_close_matches(name, [*known, *CIFAR_RESNETS, "convnet"]) or ["convnet"]
+        near = difflib.get_close_matches(name, [*known, *CIFAR_RESNETS, "convnet", "plainnet"]) or ["convnet"]
         raise UserError(f"--model {name} is unknown: try {', '.join(near)} or FILE.py:function")
     special: dict[str, dict[str, Any]] = {"vit": {"image_size": side}, "maxvit": {"input_size": (side, side)}}
     special["googlenet"] = special["inception"] = {"init_weights": True}
@@ -96,6 +105,8 @@ def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Mo
         return model
     if name in CIFAR_RESNETS:
         model = cifar_resnet(CIFAR_RESNETS[name], num_classes)
+    elif name == "plainnet":
+        model = plainnet(num_classes)
     else:
         model = torchvision_model(name, num_classes, side)
     return model.to(memory_format=torch.channels_last)

@@ -75,19 +75,22 @@ def estimates(rows: list[Row]) -> list[str]:
         return ["Estimates for other links and sizes need a run on several ranks with `--link none`."]
     cases = [(ranks, gigabits) for ranks in (8, 64) for gigabits in (1, 10, 100)]
     cells = [["strategy", *(f"{ranks} ranks, {gigabits} Gbit/s" for ranks, gigabits in cases)]]
-    growth = 1.0
+    steady = []
     for name, result in free.items():
         seconds = [estimate.step_seconds(result, ranks, gigabits * 1e9) for ranks, gigabits in cases]
-        cells.append([name, *(f"{value:.3f}" for value in seconds)])
-        growth = max(growth, max(seconds) / min(seconds))
+        if max(seconds) < SAME_ESTIMATE * min(seconds):
+            steady.append(name)
+        else:
+            cells.append([name, *(f"{value:.3f}" for value in seconds)])
     parts = [
         "## Estimate: seconds a step on more ranks",
         "These are not measurements. They add each strategy's traffic to the step measured above, with the "
         "same batch a rank. The pipeline grows by replicas. Latency and stragglers are left out.",
-        table(cells),
     ]
-    if growth < SAME_ESTIMATE:
-        parts = ["By its traffic, no strategy would lose a tenth of its speed on 64 ranks at 1 Gbit/s."]
+    if len(cells) > 1:
+        parts.append(table(cells))
+    if steady:
+        parts.append(f"Even on 64 ranks at 1 Gbit/s, traffic would add under a tenth to {', '.join(steady)}.")
     cells = [["strategy", "link", "estimated", "measured", "error"]]
     for row in (row for row in done if row.link != "none" and row.name in free):
         guess = estimate.step_seconds(free[row.name], row["world_size"], bits_per_second(row.link))

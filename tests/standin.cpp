@@ -241,9 +241,15 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty_strided", empty_strided);
   m.impl("copy_", copy);
   m.impl("set_.source_Storage_storage_offset", set_storage);
+  // So that `module.to()` keeps its parameters, and their ties, as it does for CUDA.
+  m.impl("_has_compatible_shallow_copy_type", [](const Tensor&, const Tensor&) { return true; });
   m.impl("record_stream", [](Tensor&, Stream) {});
   for (auto name : {"convolution", "convolution_backward", "native_layer_norm"})  // torch would decompose them
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
+  m.impl("_has_compatible_shallow_copy_type", torch::CppFunction::makeFallthrough());
 }
 
 TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::makeFallthrough()); }

@@ -76,7 +76,8 @@ def test_precision_and_resume(train, on_cards, strategy, precision):
     small = ["--loss", f"{ROOT}/tests/user_job.py:small", "--lr", 0.05 * 64, "--weight-decay", 0]
     run = on_cards(strategy, "cards", *TABLE, *flags, *dense, *small)
     cpu = train("ddp", 1, "cpu", *TABLE, *small)
-    assert_same(run.weights, cpu.weights, 1e-4 if precision == "fp32" else 0.01)
+    weights = {name: weight.float() for name, weight in run.weights.items()}
+    assert_same(weights, cpu.weights, 1e-4 if precision == "fp32" else 0.01)
     assert [line["loss"] for line in run.steps] == pytest.approx([line["loss"] for line in cpu.steps], 0.01)
     on_cards(strategy, "pieces", *NOISY, *flags, "--max-steps", 3)
     pieces = on_cards(strategy, "pieces", *NOISY, *flags, "--resume")
