@@ -847,16 +847,16 @@ def footprints(sizes: Sizes, ranks: int) -> Iterator[Footprint]:
     model = sizes.model(ranks)
     own_rows = (2 if model.widened else 1) / ranks  # of the mean, which is float32 beside masters
 
+    largest = max(param.nbytes for param in model.params)  # which stays whole until its last part has left
+
     def gradients(complete: float) -> float:
         in_flight = min(complete, BUCKETS_IN_FLIGHT * BUCKET_BYTES[sizes.kind])
         arriving = in_flight * ((ranks - 1) if sizes.kind == "cpu" else 1) / ranks
         unsent = model.trainable - complete if sizes.args.micro_batches > 1 else 0
-        return unsent + in_flight + arriving + (complete - in_flight) * own_rows
+        summed = complete - in_flight
+        return unsent + in_flight + arriving + summed * own_rows + min(summed, largest)
 
-    largest = max(param.nbytes for param in model.params)  # which stays whole until its last part has left
-    worst = model.worst(
-        gradients, at_step=max(gradients(model.trainable), model.trainable * own_rows + largest)
-    )
+    worst = model.worst(gradients, at_step=gradients(model.trainable))
     activations = worst.activations + sizes.batch_bytes(ranks)
     sent = 2 * model.trainable * (ranks - 1) / ranks
     if sizes.divides(ranks):

@@ -1499,10 +1499,10 @@ def _footprint(
         at_step=own.trainable + max(own.widened, sum(copies.values())),
     )
     waiting = held * own.inputs + (held - 1) * (own.kept if recompute == "never" else 0)
-    travelling = min(count, SENDS_IN_FLIGHT) * (own.inputs + own.outputs)
+    travelling = min(count, SENDS_IN_FLIGHT) * (own.returned + own.outputs)
     activations = worst.activations and worst.activations + waiting + travelling
     activations += sizes.batch_bytes(replicas) if stage in (0, len(parts) - 1) else 0
-    sent = count * (own.inputs + own.outputs) + sum(2 * n * (1 - 1 / holders[p]) for p, n in copies.items())
+    sent = count * (own.returned + own.outputs) + sum(2 * n * (1 - 1 / holders[p]) for p, n in copies.items())
     return sizes.Footprint(own.weights, worst.gradients, own.state, activations, sent)
 
 

@@ -44,10 +44,12 @@ def train(runs):
             result = None if dist.get_rank() else json.loads(Path(out, "result.json").read_text())
         if result:
             planned, measured = run["peak_bytes"], result["peak_tensor_bytes"]
+            sent = f"{run['bytes_sent_per_step'] / result['bytes_sent_per_step'] - 1:+6.1%}"
             print(
                 f"{run['model']:7} {result['world_size']} {run['strategy']:9} {planned / 1e6:7.1f} "
-                f"{measured / 1e6:7.1f} MB {planned / measured - 1:+6.1%}; sent "
-                f"{run['bytes_sent_per_step'] / result['bytes_sent_per_step'] - 1:+6.1%}  {' '.join(run['flags'])}",
+                f"{measured / 1e6:7.1f} MB {planned / measured - 1:+6.1%}; sent",
+                "(warm-up)" if result.get("ended_in_warmup") else sent,
+                *run["flags"],
                 flush=True,
             )
     dist.destroy_process_group()

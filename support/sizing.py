@@ -53,6 +53,7 @@ class Part(NamedTuple):
     moments: list[Moment]  # one for each operation
     kept: float  # from forward to backward
     inputs: float
+    returned: float  # the inputs' gradients
     outputs: float
 
     @property
@@ -76,6 +77,14 @@ class Life(NamedTuple):
     size: float
     born: int
     died: int
+
+
+class Crossing(NamedTuple):
+    """A tensor that passes from one layer to the next."""
+
+    size: int
+    returns: bool  # as a gradient
+    number: int | None  # of its storage
 
 
 class Trace(TorchDispatchMode):
@@ -130,8 +139,9 @@ class Trace(TorchDispatchMode):
         number = self.numbers.pop(key)
         self.lives[number] = self.lives[number]._replace(died=self.now)
 
-    def find(self, values: Any) -> list[tuple[int, int | None]]:
-        return [(t.nbytes, self.numbers.get(id(t.untyped_storage()))) for t in tensors(values)]
+    def find(self, values: Any) -> list[Crossing]:
+        found = dict.fromkeys(tensors(values))
+        return [Crossing(t.nbytes, t.requires_grad, self.numbers.get(id(t.untyped_storage()))) for t in found]
 
     def begin_backward(self, number: int, _: object) -> None:
         self.backwards.setdefault(number, self.now)
@@ -252,8 +262,8 @@ class Sizes:
         def at_rows(small: float, large: float) -> float:
             return max(0, small + (large - small) * (rows - ROWS[0]))
 
-        def crossing(place: int) -> float:
-            return at_rows(*(sum(size for size, _ in each.crossing[place]) for each in traces))
+        def crossing(place: int, back: bool = False) -> float:
+            return at_rows(*(sum(c.size for c in t.crossing[place] if c.returns or not back) for t in traces))
 
         def backward_begins(layer: int) -> int:
             return min(
@@ -262,8 +272,8 @@ class Sizes:
 
         forward = range(trace.forwards[start], trace.forwards[stop])
         backward = range(backward_begins(stop - 1), backward_begins(start - 1))
-        given = [number for _, number in trace.crossing[start] if number is not None]
-        held = {number for _, number in trace.crossing[stop]} if stop < len(trace.forwards) - 1 else set()
+        given = {each.number for each in trace.crossing[start] if each.number is not None}
+        held = {each.number for each in trace.crossing[stop]} if stop < len(trace.forwards) - 1 else set()
         changes = [0.0] * (trace.now + 1)
         for number in (*given, *forward, *backward):  # a storage's number is also its time of birth
             size = at_rows(trace.lives[number].size, larger.lives[number].size)
@@ -285,5 +295,6 @@ class Sizes:
             moments=[Moment(live[time], done[time]) for time in (*forward, *backward)],
             kept=live[backward.start - 1] if backward else 0,
             inputs=crossing(start) if start else 0,
+            returned=crossing(start, back=True) if start else 0,
             outputs=crossing(stop) if held else 0,
         )
