@@ -1,6 +1,6 @@
 """Our optimizers against the libraries': ResNet-18, 32 pixels, 32 images a rank.
 
-python -m bench.data_parallel {ddp,oss,dgc} [--link 1gbit]
+python -m bench.data_parallel {ddp,oss,dgc,dense,plain} [--link 1gbit]
 """
 
 import argparse
@@ -12,6 +12,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
+import train_ddp
+import train_dgc
+import train_oss
 from bench import harness
 from train_ddp import AllReduceOptimizer
 from train_dgc import DGCOptimizer
@@ -120,12 +123,32 @@ def stepper(model, optimizer, inputs, targets):
     return step
 
 
+def race_plain_loops(args, data, device):
+    """Each script's class against its `plain_loop`, with momentum SGD."""
+    for script, cls in (
+        (train_ddp, AllReduceOptimizer),
+        (train_oss, ShardedOptimizer),
+        (train_dgc, DGCOptimizer),
+    ):
+        bare, plain, tuned = (harness.build(args.model, device) for _ in range(3))
+        optimizer = cls(tuned, torch.optim.SGD, **SGD)
+        getattr(optimizer, "overlap_forward", id)(tuned)
+        steps = {"floor": stepper(bare, None, *data), cls.__name__: stepper(tuned, optimizer, *data)}
+        steps["plain_loop"] = harness.stepwise(
+            script.plain_loop, plain, data, torch.nn.functional.cross_entropy, lr=0.01
+        )
+        harness.show(harness.race(steps, args.rounds, device), "floor", cls.__name__)
+    dist.destroy_process_group()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("race", choices=RACES)
+    parser.add_argument("race", choices=[*RACES, "plain"])
     parser.add_argument("--model", default="resnet18")
     args, device = harness.start("bench.data_parallel", parser)
     data = harness.batch(32, 32, device, dist.get_rank())
+    if args.race == "plain":
+        return race_plain_loops(args, data, device)
     contenders = {"floor": lambda model: (model, None)} | RACES[args.race]
     made = {name: make(harness.build(args.model, device)) for name, make in contenders.items()}
     times = harness.race({name: stepper(*pair, *data) for name, pair in made.items()}, args.rounds, device)

@@ -2,11 +2,14 @@
 
 import argparse
 import os
+import queue
 import statistics
 import subprocess
 import sys
+import threading
 import time
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -21,10 +24,10 @@ def launch(module: str, ranks: int, link: str, flags: list[str]) -> None:
     subprocess.run(compare.torchrun(ranks, link, ["-m", module, *flags]), env=environment, check=True)
 
 
-def start(module: str, parser: argparse.ArgumentParser, rounds: int = 15):
+def start(module: str, parser: argparse.ArgumentParser, rounds: int = 15, ranks: int = 2):
     """Start the ranks and exit; or, in a rank, join the group and return flags and device."""
     parser.add_argument("--link", default="none")
-    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--ranks", type=int, default=ranks)
     parser.add_argument("--rounds", type=int, default=rounds)
     args = parser.parse_args()
     if "RANK" not in os.environ:
@@ -48,6 +51,31 @@ def build(name: str, device: torch.device) -> torch.nn.Module:
 def batch(size: int, side: int, device: torch.device, seed: int):
     torch.manual_seed(seed)
     return torch.randn(size, 3, side, side).to(device), torch.randint(10, (size,)).to(device)
+
+
+def stepwise(loop, model, data, loss_fn, **options):
+    """A function that lets a `plain_loop` take one step. The loop waits for its batches in a thread."""
+    asked, given = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def batches():
+        while True:
+            asked.put(None)
+            yield given.get()
+
+    def run():
+        if not data[0].is_cpu:
+            torch.accelerator.set_device_index(data[0].device.index)
+        loop(model, batches(), loss_fn, **options)
+
+    threading.Thread(target=run, daemon=True).start()
+    asked.get()
+    return lambda: (given.put(data), asked.get())
+
+
+def bytes_on_link() -> int:
+    """What the kernel has sent on this rank's shaped link, if it has one."""
+    lines = Path("/proc/net/dev").read_text().splitlines() if "FOURWAYS_LINK" in os.environ else []
+    return sum(int(line.split(":")[1].split()[8]) for line in lines if "uplink" in line)
 
 
 def now(device: torch.device) -> float:

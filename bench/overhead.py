@@ -1,6 +1,7 @@
 """What the scripts add to a step, and how the strategies' own work grows.
 
 python -m bench.overhead script             loading, logging and bookkeeping in a ResNet-18 step
+python -m bench.overhead guards             the checks for drift and misuse, in the same step
 python -m bench.overhead growth --ranks 8   CPU time by tensors and micro-batches, at any size
 """
 
@@ -42,10 +43,7 @@ def script():
             yield batch
 
     common.Job.batches, common.Job.end_step = batches, timed(common.Job.end_step)
-    common.score, common.Job.split = (
-        timed(common.score),
-        timed(lambda *a, split=common.Job.split: list(split(*a))),
-    )
+    common.Task.scores = timed(common.Task.scores)
     job = "--model resnet18 --dataset fake --batch-size 64 --max-steps 30 --threads 1"
     for module in train_ddp, train_oss, train_pipeline, train_dgc:
         spent.clear()
@@ -64,6 +62,25 @@ def script():
                 step = common.json.loads(common.Path(out, "result.json").read_text())["step_seconds"]
                 chores = statistics.median(spent)
                 print(f"=> {module.__name__}: {chores * 1e3:.1f} ms, {chores / step:.1%} of a step")
+
+
+def guards(device):
+    """The checks of a ResNet-18 step that the algorithms could do without, each timed alone."""
+    model, data = harness.build("resnet18", device), harness.batch(32, 32, device, 0)
+    sharded = train_oss.ShardedOptimizer(copy.deepcopy(model), torch.optim.SGD, lr=0.1)
+    trainee = common.Trainee(model, sharded, sharded, model, model, {})
+    steps = {
+        "floor": data_parallel.stepper(model, None, *data),
+        "the replicas' fingerprint (ddp, dgc)": partial(
+            train_ddp._fingerprint, list(model.parameters()), device
+        ),
+        "digest and misuse (oss)": lambda: (sharded._digest(), sharded._refuse_misuse()),
+        "copies of buffers, for a skipped step": trainee.copy_buffers,
+    }
+    with torch.no_grad():
+        steps["floor"] = torch.enable_grad()(steps["floor"])
+        times = harness.race(steps, 10, device, lead_in=0, timed=1)
+    harness.show(times, "floor", "floor")
 
 
 def cpu_times(steps, rounds, device):
@@ -104,7 +121,9 @@ def growth(rounds, device):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["script", "growth"])
+    parser.add_argument("what", choices=["script", "guards", "growth"])
     args, device = harness.start("bench.overhead", parser)
-    script() if args.what == "script" else growth(args.rounds, device)
+    {"script": script, "guards": partial(guards, device), "growth": partial(growth, args.rounds, device)}[
+        args.what
+    ]()
     dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """Our pipeline against torch's, on two stages: ResNet-50, 64 pixels, batch 64, 8 micro-batches.
 
 python -m bench.pipeline
+python -m bench.pipeline --model gpt     a GPT of 16M parameters, 16 x 128 tokens, with its head untied
 """
 
 import argparse
@@ -11,11 +12,28 @@ from torch import nn
 from torch.distributed import pipelining
 
 from bench import harness
+from support import gpt
 from support.cut import cut
 from train_pipeline import Pipeline, partition, plain_loop
 
 COUNT = 8
-LOSS = nn.functional.cross_entropy
+
+
+def loss_fn(outputs, targets):
+    return nn.functional.cross_entropy(outputs.flatten(0, -2), targets.flatten())
+
+
+def build(name, device):
+    if name != "gpt":
+        return harness.build(name, device)
+    torch.manual_seed(0)
+    model = gpt.gpt(5, 512, 256, 128).to(device)
+    model[-1].weight = nn.Parameter(model[-1].weight.detach().clone())  # torch's stages cannot share it
+    return model
+
+
+def layers_of(model):
+    return model if isinstance(model, nn.Sequential) else cut(model)
 
 
 def optimize(params, backward):
@@ -32,23 +50,23 @@ def optimize(params, backward):
 class Stage(nn.Module):
     """Gives our cut's tuples the calling convention of torch's stages."""
 
-    def __init__(self, layers, first):
+    def __init__(self, layers, single):
         super().__init__()
-        self.layers, self.first = nn.Sequential(*layers), first
+        self.layers, self.single = nn.Sequential(*layers), single
 
     def forward(self, *values):
-        outputs = self.layers(values[0] if self.first else values)
+        outputs = self.layers(values[0] if self.single else values)
         # Its split backward detaches outputs in place, which a ReLU's own result does not survive.
         return tuple(map(torch.clone, outputs)) if isinstance(outputs, tuple) else outputs
 
 
-def peer(schedule, cuts, device, inputs, targets):
-    layers, rank, count = list(cut(harness.build("resnet50", device))), dist.get_rank(), len(cuts) + 1
+def peer(name, schedule, cuts, device, inputs, targets):
+    layers, rank, count = list(layers_of(build(name, device))), dist.get_rank(), len(cuts) + 1
     edges = [0, *cuts, len(layers)]
     mine = {pipelining.ScheduleZBVZeroBubble: [rank, 3 - rank]}.get(schedule, range(rank, count, 2))
-    modules = {i: Stage(layers[edges[i] : edges[i + 1]], i == 0) for i in mine}
+    modules = {i: Stage(layers[edges[i] : edges[i + 1]], i == 0 or name == "gpt") for i in mine}
     stages = [pipelining.PipelineStage(module, i, count, device) for i, module in modules.items()]
-    runner = schedule(stages if count > 2 else stages[0], COUNT, loss_fn=LOSS)
+    runner = schedule(stages if count > 2 else stages[0], COUNT, loss_fn=loss_fn)
     given, wanted = [inputs] if 0 in mine else [], {"target": targets} if count - 1 in mine else {}
     params = [param for module in modules.values() for param in module.parameters()]
     return optimize(params, lambda: runner.step(*given, **wanted, return_outputs=False))
@@ -64,24 +82,28 @@ def chain(resnet):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--finalists", type=int, default=3, help="of torch's schedules and cuts")
+    parser.add_argument("--model", choices=["resnet50", "gpt"], default="resnet50")
     args, device = harness.start("bench.pipeline", parser)
     inputs, targets = harness.batch(64, 64, device, seed=0)
-    whole = harness.build("resnet50", device)
+    if args.model == "gpt":
+        inputs, targets = torch.randint(256, (2, 16, 128), device=device)
+    whole = build(args.model, device)
 
     def alone():
         for piece, labels in zip(inputs.chunk(COUNT), targets.chunk(COUNT), strict=True):
-            (LOSS(whole(piece), labels) / COUNT).backward()
+            (loss_fn(whole(piece), labels) / COUNT).backward()
 
     steps = {"one rank": optimize(whole.parameters(), alone) if dist.get_rank() == 0 else lambda: None}
-    plain = chain(harness.build("resnet50", device))
-    steps["plain_loop"] = lambda: plain_loop(plain, [(inputs, targets)], LOSS, lr=1e-3, micro_batches=COUNT)
+    plain = build(args.model, device) if args.model == "gpt" else chain(build(args.model, device))
+    options = {"lr": 1e-3, "micro_batches": COUNT}
+    steps["plain_loop"] = harness.stepwise(plain_loop, plain, (inputs, targets), loss_fn, **options)
     remarks = {}
     for name in "zero-bubble-h2", "zero-bubble", "1f1b":
         pipe = Pipeline(
-            cut(harness.build("resnet50", device)), inputs, micro_batches=COUNT, schedule=name, device=device
+            layers_of(build(args.model, device)), inputs, micro_batches=COUNT, schedule=name, device=device
         )
         steps[f"ours, {name}"] = optimize(
-            pipe.parameters(), lambda pipe=pipe: pipe.train_step(inputs, targets, LOSS)
+            pipe.parameters(), lambda pipe=pipe: pipe.train_step(inputs, targets, loss_fn)
         )
         seconds = [cost.seconds for cost in pipe.costs]
         first = sum(seconds[: pipe.balance[0]])
@@ -90,14 +112,15 @@ def main():
     # A heat picks torch's best. It may use our fine layers, and our measurements, to cut.
     middle, quarters = pipe.balance[0], partition([seconds] * 4)
     quarters = [sum(quarters[: i + 1]) for i in range(3)]
-    entries = [(pipelining.Schedule1F1B, [middle + shift]) for shift in (-4, -2, -1, 0, 1, 2, 4)]
+    shifts = (-1, 0, 1) if args.model == "gpt" else (-4, -2, -1, 0, 1, 2, 4)
+    entries = [(pipelining.Schedule1F1B, [middle + shift]) for shift in shifts]
     entries += [(pipelining.ScheduleGPipe, [middle]), (pipelining.ScheduleZBVZeroBubble, quarters)]
     entries += [
         (pipelining.ScheduleInterleaved1F1B, quarters),
         (pipelining.ScheduleInterleavedZeroBubble, quarters),
     ]
     peers = {
-        f"torch {kind.__name__[8:]} {cuts}": peer(kind, cuts, device, inputs, targets)
+        f"torch {kind.__name__[8:]} {cuts}": peer(args.model, kind, cuts, device, inputs, targets)
         for kind, cuts in entries
     }
     heat = harness.race(steps | peers, 4, device, lead_in=0, timed=1)
