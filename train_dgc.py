@@ -793,10 +793,11 @@ def footprints(sizes: Sizes, ranks: int) -> Iterator[Footprint]:
 
     # The most is chosen in the warm-up's first phase. An entry is several indices and values for a while.
     ratio = args.compress_ratio ** (1 if args.compress_warmup_epochs == 0 else 1 / (WARMUP_PHASES + 1))
-    in_flight = entries * (4 if ranks * ratio > 1 else ratio * (20 + 8 * ranks))
+    as_dense = ranks * ratio > 1
+    in_flight = entries * (4 if as_dense else ratio * (20 + 8 * ranks))
     stack = max((length * lengths.count(length) for length in lengths), default=0)
     message = max(stack, min(entries, max(MESSAGE_ENTRIES, entries / 3)))
-    choosing = max(message * ratio * 20, stack * 4 * min(1, 2 * BLOCK * ratio))
+    choosing = max(message * ratio * (40 if as_dense else 20), stack * 4 * min(1, 2 * BLOCK * ratio))
     worst = model.worst(
         lambda complete: model.trainable if args.micro_batches > 1 else complete,
         at_step=model.trainable + whole + in_flight + choosing,

@@ -65,6 +65,9 @@ def install():
         set_rng_state=lambda state, device=None: torch.ops.standin.set_rng_state(state),
     )
     torch._register_device_module(NAME, module)
+    torch.serialization.register_package(
+        0, lambda s: "cpu" if s.device.type == NAME else None, lambda *_: None
+    )
     dist.Backend.register_backend(NAME, Group, devices=[NAME])
     return library
 

@@ -6,30 +6,79 @@ import shutil
 import textwrap
 
 import pytest
+import standin
 import torch
-from jobs import EVERY, FORK_WORKERS, ROOT, STRATEGIES, Forked, assert_same
+from dgc_equations import AdamTranscription
+from jobs import EVERY, FORK_WORKERS, ROOT, Forked, assert_same
 from references import dense_weights, dgc_weights, slices, small_net, whole_batches
+from torch.nn.functional import cross_entropy
 
 # It gives the example what that takes for granted, and can import no other file of ours.
 PROGRAM = """
 import sys, torch, torch.distributed as dist
 sys.modules.update(torchvision=None, filelock=None, common=None, support=None)
-dist.init_process_group("gloo")
+dist.init_process_group({backend})
+device = torch.device("cpu")
+if dist.get_backend() != "gloo":
+    torch.accelerator.set_device_index(dist.get_rank())
+    device = torch.accelerator.current_accelerator()
 model, batches = torch.load(f"given-{{dist.get_rank()}}.pt", weights_only=False)
+model, batches = model.to(device), [[tensor.to(device) for tensor in batch] for batch in batches]
 loss_fn, sample = torch.nn.functional.cross_entropy, batches[0][0]
 {example}
 weights = pipe.gather_state_dict() if "pipe" in globals() else model.state_dict()
-torch.save(weights, f"trained-{{dist.get_rank()}}.pt")
+torch.save({{key: value.cpu() for key, value in weights.items()}}, f"trained-{{dist.get_rank()}}.pt")
 dist.destroy_process_group()
 """
 
 
+WHERE = pytest.mark.parametrize(
+    "where",
+    ["cpu", pytest.param("standin", marks=pytest.mark.standin), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+CLASSES = {"ddp": "AllReduceOptimizer", "oss": "ShardedOptimizer", "dgc": "DGCOptimizer"}
+
+
+def launch(folder, strategy, program, where):
+    """Run it beside a copy of the script alone, and return the number of ranks."""
+    size = min(2, torch.cuda.device_count()) if where == "cuda" else 2
+    shutil.copy(ROOT / f"train_{strategy}.py", folder)
+    (folder / "loop.py").write_text(program)
+    start = ["torchrun", "--standalone", f"--nproc_per_node={size}", *FORK_WORKERS]
+    start += [standin.__file__] if where == "standin" else []
+    hidden = {} if where == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}
+    code, output = Forked(folder, *start, "loop.py", path=[folder], environment=hidden).wait()
+    assert code == 0, output
+    return size
+
+
 def readme_example(strategy):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    assert all(re.search(f"from train_({'|'.join(STRATEGIES)}) import", block) for block in blocks)
-    (example,) = (block for block in blocks if f"from train_{strategy} import" in block)
-    loop = blocks[0][blocks[0].index("for inputs") :]  # the next ones show only what changes
-    return example if "for inputs" in example else example + loop
+    """As printed. For the other two optimizers, it has the change of name that the README describes."""
+    sharded, staged = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    if strategy == "pipeline":
+        return staged
+    return sharded.replace("train_oss", f"train_{strategy}").replace(CLASSES["oss"], CLASSES[strategy])
+
+
+@EVERY
+@WHERE
+def test_a_readme_program_trains_as_one_process_does(tmp_path, strategy, where):
+    example = readme_example(strategy)
+    size = launch(tmp_path, strategy, example, where)
+    names = {"torch": torch, "nn": torch.nn, "device": "cpu"}
+    exec(re.search(r"^torch.manual_seed.*?^batches = .*?$", example, re.M | re.S)[0], names)
+    model, batches = names["model"], names["batches"]
+    if strategy == "dgc":
+        shares = [slices(batches, rank, size) for rank in range(size)]
+        rule = AdamTranscription(model, size, 0.001, rate_and_decay=lambda *_: (1e-3, 0.01))
+        rule.loss = lambda model, step, rank: cross_entropy(
+            model(shares[rank][step][0]), shares[rank][step][1]
+        )
+        for step in range(len(batches)):
+            rule.step(step)
+    else:
+        dense_weights(model, batches, torch.optim.AdamW(model.parameters(), lr=1e-3))
+    assert_same(torch.load(tmp_path / "model.pt", "cpu", weights_only=True), model.state_dict(), 1e-5)
 
 
 def docstring_example(strategy):
@@ -53,18 +102,15 @@ def promised_weights(strategy, example):
 
 
 @EVERY
-@pytest.mark.parametrize("find", [readme_example, docstring_example])
-def test_an_example_trains_as_one_process_does(tmp_path, strategy, find):
-    example = find(strategy)
-    shutil.copy(ROOT / f"train_{strategy}.py", tmp_path)
-    (tmp_path / "loop.py").write_text(PROGRAM.format(example=example))
+@pytest.mark.parametrize("where", ["cpu", pytest.param("standin", marks=pytest.mark.standin)])
+def test_a_docstrings_example_trains_as_one_process_does(tmp_path, strategy, where):
+    example = docstring_example(strategy)
     for rank in range(2):
         own = small_net(seed=rank), slices(whole_batches(), rank, 2)
         shared = small_net(), whole_batches()
         torch.save(shared if strategy == "pipeline" else own, tmp_path / f"given-{rank}.pt")
-    torchrun = ["torchrun", "--standalone", "--nproc_per_node=2", *FORK_WORKERS]
-    code, output = Forked(tmp_path, *torchrun, "loop.py", path=[tmp_path]).wait()
-    assert code == 0, output
+    program = PROGRAM.format(example=example, backend='"gloo"' if where == "cpu" else "")  # a bare call
+    launch(tmp_path, strategy, program, where)
     for rank in [0] if strategy == "pipeline" else [0, 1]:
         trained = torch.load(tmp_path / f"trained-{rank}.pt", weights_only=True)
         assert_same(trained, promised_weights(strategy, example), 1e-9)

@@ -1,12 +1,17 @@
 """The report's verdict and the regression gate."""
 
 import json
+import shlex
 import shutil
 
 import pytest
-from jobs import STRATEGIES, TABLE
+from jobs import ROOT, STRATEGIES, TABLE
 
+import common
+import train_dgc
 from support import compare, report
+
+SCORES = {"top1": 70.0, "loss": 1.0}
 
 
 @pytest.fixture
@@ -14,7 +19,7 @@ def runs(train, tmp_path):
     """Real run folders, with speeds and memory set to known values."""
     for strategy, speed, memory in zip(STRATEGIES, (100, 200, 50, 190), (900, 800, 400, 950), strict=True):
         train(strategy, 2, f"runs/{strategy}", *TABLE)
-        edit(tmp_path / "runs" / strategy, speed, peak_memory_bytes=memory * 1e6)
+        edit(tmp_path / "runs" / strategy, speed, peak_tensor_bytes=memory * 1e6, validation=SCORES)
     return tmp_path / "runs"
 
 
@@ -31,18 +36,44 @@ def make_report(runs, *flags):
     return (runs.parent / "out" / "report.md").read_text()
 
 
-def test_the_verdict_follows_the_figures(runs, monkeypatch):
+def test_the_verdict_weighs_speed_then_simplicity_and_names_the_lean(runs):
+    edit(runs / "dgc", 205)
     text = make_report(runs)
-    assert "too close to call: oss, dgc." in text and "pipeline is leanest: 400.0 MB" in text
+    assert (
+        "run oss.** It is level with dgc within the spread, and simpler. It is 2.00 times as fast as ddp"
+        in text
+    )
+    assert "If memory is short, pipeline needs 400.0 MB a rank, not 800.0 MB" in text
     assert all(f"({name}.png)" in text for name in ("speed", "accuracy", "memory", "timeline"))
-    edit(runs / "dgc", 150)
-    for strategy in STRATEGIES:
-        edit(runs / strategy, args={"dataset": "fake", "model": "<b>|[x](y)\n"})
+
+
+def test_the_verdict_weighs_accuracy_memory_and_one_process(runs, train, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    edit(runs / "dgc", 400, args={"half_values": True})
     text = make_report(runs)
-    assert "oss is fastest: 1.33 times dgc, 2.00 times ddp, 4.00 times pipeline" in text
-    assert "accuracy is not ranked" in text and "points of top-1" not in text and ".png" not in text
-    assert r"\<b\>\|\[x\](y)  on fake" in text
+    command = shlex.split(text.partition("run dgc.**")[2].split("\n")[2])
+    assert command[:2] == ["torchrun", "--nproc_per_node=2"] and (ROOT / command[2]).name == "train_dgc.py"
+    given = common.parse(train_dgc.make_parser(), [*map(str, TABLE), "--half-values", "--device", "auto"])
+    assert common.parse(train_dgc.make_parser(), command[3:]) == given
+    assert (
+        "run pipeline.**" in (text := make_report(runs, "--memory", "0.9GB")) and "oss does not fit" in text
+    )
+    edit(runs / "dgc", validation=SCORES | {"top1": 58.0})
+    assert "dgc is 2.00 times as fast as oss, but scored 12.0 points less than ddp" in make_report(runs)
+    for strategy in STRATEGIES:
+        edit(runs / strategy, validation={"top1": None, "loss": 1.5 if strategy == "dgc" else 1.0})
+    assert "run oss.**" in (text := make_report(runs)) and "a loss of 1.5, against 1 for ddp" in text
+    edit(train("ddp", 1, "runs/alone", *TABLE).out, 198, validation={"top1": None, "loss": 1.0})
+    assert "run one process.** It is level with oss" in make_report(runs)
+
+
+def test_noise_is_not_ranked_and_users_text_stays_text(runs, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    for strategy in STRATEGIES:
+        edit(runs / strategy, args={"dataset": "fake", "model": "<b>|[x](y)\n"}, peak_tensor_bytes=None)
+    text = make_report(runs)
+    assert "accuracy is not ranked" in text and "top-1" not in text and ".png" not in text
+    assert r"\<b\>\|\[x\](y)  on fake" in text and "--model '<b>|[x](y) '" in text and "peak memory" in text
 
 
 def test_repeats_give_the_median_and_the_spread(runs):
@@ -55,11 +86,11 @@ def test_repeats_give_the_median_and_the_spread(runs):
 def test_the_gate(runs, monkeypatch, capsys):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     baseline = shutil.copytree(runs, runs.parent / "baseline")
-    edit(runs / "ddp", 90, peak_memory_bytes=940e6)
+    edit(runs / "ddp", 90, peak_tensor_bytes=940e6)
     assert "Nothing is worse" in make_report(runs, "--baseline", baseline)
     for change, complaint in [
         ({"speed": 80}, "speed fell from 100.0 to 80.0"),
-        ({"peak_memory_bytes": 950e6}, "memory grew"),
+        ({"peak_tensor_bytes": 950e6}, "memory grew"),
         ({"validation": {"top1": 1.0}}, "top-1 dropped"),
         ({"args": {"stock": True}}, "another job (--stock"),
     ]:

@@ -161,3 +161,11 @@ def test_a_restart_on_cards_ends_as_an_undisturbed_run(train, tmp_path):
     assert code == 0 and "stand-in, standin" in output and "at step 6" in output, output
     whole = train("ddp", 1, "whole", *TABLE, "--dataset", f"{USER}:table_alone")
     assert_same(read_run(tmp_path / "run").weights, whole.weights, 1e-6)
+
+
+def test_the_check_for_cards_passes(tmp_path):
+    (tmp_path / "check.py").write_text("from bench.check import main\nmain()")
+    flags = ["--batch-size", 4, "--image-size", 32, "--rounds", 2]
+    start = ["torchrun", "--standalone", "--nproc_per_node=2", *FORK_WORKERS, standin.__file__, "check.py"]
+    _, output = Forked(tmp_path, *start, *flags).wait()
+    assert "2 x stand-in" in output and output.count(" ok ") == 7 and "\npipeline  " in output, output

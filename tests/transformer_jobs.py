@@ -99,3 +99,8 @@ def save_language_model(folder):
     transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(folder)
     torch.manual_seed(0)
     gpt2(len(letters)).save_pretrained(folder)
+
+
+def byte_llama():
+    sizes = SIZES | {"hidden_size": 64, "intermediate_size": 160}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, use_cache=False, **sizes))
