@@ -241,6 +241,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty_strided", empty_strided);
   m.impl("copy_", copy);
   m.impl("set_.source_Storage_storage_offset", set_storage);
+  m.impl("set_.source_Storage", [](Tensor& self, c10::Storage storage) -> Tensor& {
+    return set_storage(self, storage, 0, {int64_t(storage.nbytes() / self.itemsize())}, {});
+  });
   // So that `module.to()` keeps its parameters, and their ties, as it does for CUDA.
   m.impl("_has_compatible_shallow_copy_type", [](const Tensor&, const Tensor&) { return true; });
   m.impl("record_stream", [](Tensor&, Stream) {});

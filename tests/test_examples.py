@@ -64,6 +64,9 @@ def readme_example(strategy):
 @WHERE
 def test_a_readme_program_trains_as_one_process_does(tmp_path, strategy, where):
     example = readme_example(strategy)
+    if strategy == "dgc":  # in float32, Adam's first updates tie, and either may be chosen
+        example = example.replace(".to(device)\nbatches", ".to(device).double()\nbatches")
+        example = example.replace("48, 20)", "48, 20).double()")
     size = launch(tmp_path, strategy, example, where)
     names = {"torch": torch, "nn": torch.nn, "device": "cpu"}
     exec(re.search(r"^torch.manual_seed.*?^batches = .*?$", example, re.M | re.S)[0], names)

@@ -1,5 +1,6 @@
 """`--precision bf16-weights` and `--compile` in the scripts, and validation in micro-batches."""
 
+import warnings
 from unittest import mock
 
 import pytest
@@ -42,6 +43,7 @@ def test_precision_is_the_truth_whatever_was_loaded(train):
 def compiled_run(strategy, *flags):
     """Inductor would take a minute. This backend traces the same graphs."""
     torch.compiler.reset()
+    warnings.filterwarnings("ignore", "The .grad attribute")  # which dynamo hides, unless it is an error
     graphs, compile_module = [], torch.nn.Module.compile
 
     def backend(graph, inputs):
