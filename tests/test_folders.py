@@ -1,6 +1,7 @@
 """Folders of images."""
 
 import json
+import re
 import shutil
 import tracemalloc
 import unicodedata
@@ -8,6 +9,7 @@ import unicodedata
 import numpy as np
 import pytest
 import torch
+from jobs import ROOT
 from photos import picture, tree
 from PIL import Image
 from ranks import refusal
@@ -167,3 +169,19 @@ def test_memory_grows_by_the_index_alone(tmp_path):
     roots = [tree(tmp_path / str(count), count=count) for count in (5, 50)]
     small, large = (held(lambda: folder.load(root, 224, None)[0]) for root in roots)  # noqa: B023
     assert large - small < 135 * 400
+
+
+def test_the_docs_lines_score_photos_as_validation_did(train, tmp_path, monkeypatch):
+    flags = ["--dataset", "folder", "--data-dir", tree(tmp_path / "photos"), "--model", "resnet18"]
+    flags += ["--image-size", 32, "--batch-size", 12, "--epochs", 1, "--num-workers", 0, "--device", "cpu"]
+    run = train("ddp", 1, "run", *flags, "--lr", 1e-3)
+    (lines,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.S)
+    monkeypatch.chdir(tmp_path)
+    losses = []
+    for photo in tmp_path.glob("photos/val/*/*.png"):
+        shutil.copy(photo, "photo.jpg")
+        exec(lines, names := {})
+        losses.append(
+            -names["scores"].log_softmax(1)[0, names["about"]["classes"].index(photo.parent.name)].item()
+        )
+    assert np.mean(losses) == pytest.approx(run.result["validation"]["loss"], rel=1e-4)
