@@ -53,6 +53,7 @@ def plain_loop(
 
     w is a weight, u its velocity, and g_r the gradient of rank r's mean loss. The mean of the
     g_r is the whole batch's gradient. All ranks apply that to equal weights, so they stay equal.
+    `param.grad` stays g_r here, and each rank keeps its own buffers, such as BatchNorm's statistics.
     """
     world_size = dist.get_world_size()
     for param in model.parameters():
@@ -75,7 +76,7 @@ def plain_loop(
 
 BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # the second serves every accelerator
 FIRST_BUCKET_BYTES = 1 << 19
-DRIFT = 1e-5  # replicas whose fingerprints differ by more have parted by more than rounding
+DRIFT = 1e-5  # replicas whose `_fingerprint`s differ by more have parted by more than rounding
 
 
 class AllReduceOptimizer(Optimizer):
@@ -89,8 +90,8 @@ class AllReduceOptimizer(Optimizer):
 
     Every rank builds it, runs backward and steps. All start from rank 0's `params`, and from all
     of its weights and buffers if they give `model`, or give the model as `params`. Gradients are
-    divided by `loss_scale`, then clipped to `max_grad_norm`; `grad_norm` is the norm before
-    clipping. A step with a gradient that is not finite changes nothing and sets `step_skipped`.
+    divided by the attribute `loss_scale`, then clipped to `max_grad_norm`; `grad_norm` is the norm
+    before that. A step with a gradient that is not finite changes nothing and sets `step_skipped`.
     """
 
     def __init__(

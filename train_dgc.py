@@ -7,9 +7,9 @@ Momentum is applied before the choice, so a late update still carries its own mo
                  residual += velocity --> the k largest --> all-gather --> weights -= lr * mean
                                           cleared in residual and velocity
 
-Biases and norms are few, and are averaged densely. Weight decay is the same everywhere, so it
-is never sent; it has a momentum of its own. With S bytes of weights on W ranks, a rank keeps
-the weights, the gradients and 3S of state, and sends about 2S(W-1) * ratio bytes a step.
+Biases and normalisation weights are few, and are averaged densely. The class adds weight decay,
+which each rank applies itself, with a momentum of its own. With S bytes of weights on W ranks, it
+keeps the weights, the gradients and 3S of state, and sends about 2S(W-1) * ratio bytes a step.
 Paper: Lin et al., arXiv 1712.01887. The class also takes Adam and AdamW, which the paper does not.
 
     torchrun --nproc_per_node=2 train_dgc.py
@@ -74,12 +74,14 @@ def plain_loop(
         gradients = torch.autograd.grad(loss_fn(model(inputs), targets), params)
         for param, gradient, velocity, residual in zip(params, gradients, velocities, residuals, strict=True):
             velocity.mul_(momentum).add_(gradient.flatten())  # u = momentum * u + g
-            if param.dim() < 2 or compress_ratio == 1:  # biases and norms are few, and travel whole
+            if param.dim() < 2 or compress_ratio == 1:  # what travels whole needs no residual or masking
                 update = velocity / world_size
                 dist.all_reduce(update)  # G = the ranks' mean u, which is momentum SGD
             else:
                 residual += velocity  # v = v + u: "momentum correction" saves up u, not g
-                k = math.ceil(round(param.numel() * compress_ratio, 9))  # k = ceil(n * ratio)
+                k = math.ceil(
+                    round(param.numel() * compress_ratio, 9)
+                )  # k = ceil(n * ratio), less float error
                 indices = residual.abs().topk(k).indices  # I = where the k largest |v| are
                 values = residual[indices]
                 residual[indices] = 0  # v[I] = 0: it is on its way
@@ -97,7 +99,7 @@ def plain_loop(
 
 # ----------------------------------------- The class -----------------------------------------
 
-BLOCK = 64  # entries that exact selection ranks by their maximum
+BLOCK = 64  # entries; `select_exact` looks first at the maximum of each such run
 BLOCKS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}  # their magnitudes are a copy, best kept in cache
 MESSAGE_ENTRIES = 1 << 22  # a larger model sends up to three messages, each while it ranks the next
 WARMUP_PHASES = 4

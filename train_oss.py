@@ -1,13 +1,13 @@
-"""ZeRO-1: data parallel, with the optimizer's state sharded over the ranks.
+"""ZeRO-1, or optimizer state sharding (OSS): data parallel, with that state split over the ranks.
 
-The weights lie in one flat buffer, cut into buckets, and each rank owns an equal slice of every
+The weights lie in one flat buffer, cut into buckets, and each rank owns an equal shard of every
 bucket. An all-reduce is a reduce-scatter and then an all-gather. We step between the two, so a
-rank needs optimizer state for its own slices only, and sends no more than data parallel does.
+rank needs optimizer state for its own shards only, and sends no more than data parallel does.
 
     flat weights   | bucket 0    | bucket 1    | bucket 2    |
     owner          |  0   |  1   |  0   |  1   |  0   |  1   |
 
-    compute   backward: 2  1  0     | step own slices |    next forward: 0  1  2
+    compute   backward: 2  1  0     | step own shards |    next forward: 0  1  2
     network   gradients to owners: 2  1  0            | weights to all: 0  1  2
 
 With S bytes of weights on W ranks, a rank keeps the weights, the gradients and 1/W of the
@@ -58,7 +58,7 @@ def plain_loop(
 ) -> None:
     """The whole algorithm. Every rank calls it, with its own equal slice of each batch.
 
-    w is all weights in a row, and g_r the gradient of rank r's mean loss. x[r] is the r-th of W
+    w is all weights end to end, and g_r the gradient of rank r's mean loss. x[r] is the r-th of W
     equal shards of x. The velocity u is the optimizer's state, and rank r keeps u[r] alone.
     """
     rank, world_size = dist.get_rank(), dist.get_world_size()
@@ -73,7 +73,7 @@ def plain_loop(
 
     for inputs, targets in batches:
         loss = loss_fn(model(inputs), targets)
-        gradients = torch.autograd.grad(loss, params)
+        gradients = torch.autograd.grad(loss, params)  # as a list, and not in `param.grad`
         flat = torch.cat([gradient.flatten() for gradient in gradients] + [padding]) / world_size
 
         mean = torch.empty_like(velocity)
@@ -93,7 +93,7 @@ FIRST_BUCKET_BYTES = 1 << 18
 BUCKETS_IN_FLIGHT = 6  # bounds the memory of the copies that are being sent
 ALIGNMENT = 16  # bytes; each tensor starts on a multiple, as GPU kernels like
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
-SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # what stock optimizers keep once a tensor
+SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # what stock optimizers keep one of for each tensor
 
 
 class Part(NamedTuple):

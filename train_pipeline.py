@@ -3,7 +3,8 @@
 A stage needs the one before it for a forward (F), and the one after it for a backward (B). With the
 batch in pieces, the stages can work on different pieces at once. A schedule is the order of that
 work. Zero-bubble splits B: the input gradient goes upstream at once, and the weight gradients (G)
-fill what would be idle time (..). Two stages and four micro-batches, with time running right:
+fill what would be idle time (..). Stage 0 has nothing upstream, so its B stays whole. Here is a row
+for each of two stages, with four micro-batches. Time runs right, and a whole B takes two slots (B --):
 
     gpipe         F0 F1 F2 F3 .. .. .. B0 -- B1 -- B2 -- B3 --
                   .. F0 F1 F2 F3 B0 -- B1 -- B2 -- B3 -- .. ..
@@ -13,8 +14,8 @@ fill what would be idle time (..). Two stages and four micro-batches, with time 
                   .. F0 B0 F1 B1 G0 F2 B2 G1 F3 B3 G2 G3
 
 A rank keeps only its stage's weights, gradients and optimizer state, and the activations of all
-micro-batches (gpipe) or of at most one for each stage (zero-bubble-h2: two). It sends the
-activations at its cuts and their gradients, never weights.
+micro-batches (gpipe) or of at most as many as there are stages. It sends the activations at its
+cuts and their gradients, never weights.
 Papers: Huang et al., arXiv 1811.06965; Qi et al., 2401.10241.
 
     torchrun --nproc_per_node=2 train_pipeline.py
@@ -73,12 +74,13 @@ def plain_loop(
 ) -> None:
     """GPipe. Every rank passes the same model and whole batches, and trains its own run of layers.
 
-    The model is a chain of stages f_s with weights w_s. Micro-batch i has n_i of the n samples.
+    The model is a chain of stages f_s with weights w_s. Micro-batch i has n_i of the n samples, and
+    the mean loss L_i. A rank's other layers stay as they were, so each must save its own.
     """
     rank, world_size = dist.get_rank(), dist.get_world_size()
     first, last = rank == 0, rank == world_size - 1
     stage = model[len(model) * rank // world_size : len(model) * (rank + 1) // world_size]
-    optimizer = torch.optim.SGD([{"params": stage.parameters()}], lr=lr, momentum=momentum)
+    optimizer = torch.optim.SGD([{"params": stage.parameters()}], lr=lr, momentum=momentum)  # may be empty
 
     for inputs, targets in batches:
         count = min(micro_batches, len(inputs))

@@ -51,7 +51,7 @@ def train(way, seed, args, text):
     model = gpt.gpt(args.blocks, args.width, 256, LENGTH).to(text.device)
     forward, optimizer = WAYS[way](model, {"lr": args.lr, "weight_decay": 0.01, "fused": True})
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, args.lr, args.steps, pct_start=0.05, cycle_momentum=False
+        optimizer, args.lr, args.steps, pct_start=0.25, cycle_momentum=False
     )
     training, held_out = text.tensor_split([len(text) * 9 // 10])
     runs, order = training.unfold(0, LENGTH + 1, 1), torch.Generator().manual_seed(seed)
