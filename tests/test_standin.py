@@ -49,7 +49,7 @@ def waits_of(action):
 
 def each_kind_of_wait():
     own = torch.ones(3, device="standin")
-    waits = [own.tolist, own[0].item, own.nonzero, torch.accelerator.synchronize]
+    waits = [own.tolist, own[0].item, own.nonzero, torch.accelerator.current_stream().synchronize]
     assert [waits_of(action) for action in waits] == [1] * len(waits)
     assert waits_of(lambda: torch.ones(3).to(own)) == 1
     assert waits_of(lambda: torch.ones(3).to(own, non_blocking=True).sum() * torch.tensor(2)) == 0
