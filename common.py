@@ -1602,7 +1602,7 @@ class Job:
         return mean * (self.slice_size * self.place.replicas / self.args.batch_size)
 
     def scaled_loss(self, model: nn.Module, micro_batch: Batch) -> Tensor:
-        with self.task.autocast(), self.meter.clock("F"):
+        with self.task.autocast():
             mean, count = self.counted_loss(call(model, micro_batch.inputs), micro_batch.targets)
         loss = mean * (self.slice_size * self.place.replicas / self.args.batch_size)
         if self.counts is not None and (self.loader.own_data or self.task.loss_fn is not cross_entropy):

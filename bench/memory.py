@@ -1,6 +1,6 @@
 """Peak memory of the worst rank, each contender in processes of its own.
 
-python -m bench.memory oss           ZeRO-1 and its peers: Adam, 32 pixels, 32 images a rank
+python -m bench.memory oss           ZeRO-1 and its peers: Adam, 32 pixels, 32 images a rank; add vgg16, say
 python -m bench.memory amoebanet     AmoebaNet-D (18, 256) at 224 pixels on 1, 2 and 4 stages
 python -m bench.memory activations   live activations as the micro-batches go from 4 to 32
 """
@@ -91,7 +91,7 @@ def main():
     kind, *case = sys.argv[1:] or sys.exit(__doc__)
     if "RANK" not in os.environ:
         for ranks, *flags in {
-            "oss": [(n, model, name) for model in ("resnet50", "vgg16") for n in (2, 4) for name in SHARDERS],
+            "oss": [(n, model, name) for model in case or ["resnet50"] for n in (2, 4) for name in SHARDERS],
             "amoebanet": [(n, *setting) for setting in SETTINGS for n in (1, 2, 4)],
             "activations": [(2,)],
         }[kind]:

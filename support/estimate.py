@@ -7,17 +7,22 @@ from __future__ import annotations
 
 from typing import Any
 
+# As measured for ResNet-18. The rest of a step, which is the optimizer, loading and the wait for
+# the first bucket, can hide no traffic.
+FORWARD, BACKWARD = 0.25, 0.55
+EFFICIENCY = 0.95  # of a link: headers, acknowledgements and the pauses between messages
+
 
 def step_seconds(result: dict[str, Any], ranks: float, bits_per_second: float) -> float:
     """`result` is of a run on several ranks whose link was no bottleneck."""
     args, measured, compute = result["args"], result["world_size"], result["step_seconds"]
-    rate, weights, count = bits_per_second / 8, result["weight_bytes"], args["micro_batches"]
+    rate, weights, count = EFFICIENCY * bits_per_second / 8, result["weight_bytes"], args["micro_batches"]
 
     def all_reduce(size: float, over: float) -> float:
         return 2 * size * (over - 1) / over
 
-    # Backward is two thirds of a micro-batch. Only the last backward and first forward hide traffic.
-    forward, backward = compute / 3 / count, 2 * compute / 3 / count
+    # Only the last micro-batch's backward, and the first one's forward, hide traffic.
+    forward, backward = FORWARD * compute / count, BACKWARD * compute / count
     dense = all_reduce(weights, ranks) / rate
     if result["strategy"] == "ddp":
         return compute + max(0, dense - backward)

@@ -72,7 +72,9 @@ def memory(axes: Any, rows: list[Row]) -> bool:
     axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
     what = "tensors" if key == "peak_tensor_bytes" else "memory"
-    axes.set(title=f"Peak {what} of the worst rank (whiskers: range of the runs)", xlabel="MB")
+    varies = any(len({result[key] for result in row.results}) > 1 for row in rows)
+    spread = " (whiskers: range of the runs)" if varies else ""
+    axes.set(title=f"Peak {what} of the worst rank{spread}", xlabel="MB")
     return True
 
 

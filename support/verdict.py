@@ -9,7 +9,8 @@ from .markdown import code, command, plain, size
 from .plan import MARGIN
 from .rows import ALONE, Row, memory_key
 
-SPEED_TIE = 1.05  # or any overlap of the spreads
+SPEED_TIE = 1.05
+NOISY_TIE = 1.25  # if the spreads overlap
 TOP1_TIE = 1.0  # points
 LOSS_TIE = 0.02  # as a share
 LEANER = 0.8  # of the memory, to be worth a mention
@@ -46,8 +47,8 @@ def shortfall(row: Row, reference: Row) -> str:
 
 
 def as_fast(row: Row, other: Row) -> bool:
-    close = SPEED_TIE * row["samples_per_second"] >= other["samples_per_second"]
-    return close or row.spread[1] >= other.spread[0]
+    tie = NOISY_TIE if row.spread[1] >= other.spread[0] else SPEED_TIE
+    return tie * row["samples_per_second"] >= other["samples_per_second"]
 
 
 def times(row: Row, other: Row) -> str:
@@ -61,11 +62,11 @@ def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
     if not fitting:
         return [f"**{where}, nothing fits** in {size(memory or 0)}: `--plan` finds leaner settings."]
     sound = [row for row in fitting if not shortfall(row, rows[0])] or fitting
-    fastest = max(sound, key=lambda row: row["samples_per_second"])
-    best, *tied = [row for row in sound if as_fast(row, fastest)]
-    slower = sorted(
-        (row for row in sound if not as_fast(row, fastest)), key=lambda r: -r["samples_per_second"]
-    )
+    by_speed = sorted(sound, key=lambda row: -row["samples_per_second"])
+    level = next(row for row in sound if as_fast(row, by_speed[0]))
+    best = next(row for row in sound if SPEED_TIE * row["samples_per_second"] >= level["samples_per_second"])
+    tied = [row for row in by_speed if row is not best and as_fast(row, best)]
+    slower = [row for row in by_speed if not as_fast(row, best)]
 
     reasons = [f"**{where}, run {'one process' if best.name == ALONE else best.name}.**"]
     if tied:

@@ -11,6 +11,8 @@ MODEL_ERROR = 0.2  # the share by which an estimate may miss the simulation
 COMPUTE, WEIGHTS, BIASES, RATIO = 0.3, 8e6, 1e3, 0.001  # seconds, bytes, bytes, a share
 ACTIVATIONS, STAGES, MICRO_BATCHES = 2e6, 2, 4  # bytes that cross the cut in a step, each way
 BUCKETS = 50
+UPDATE = 0.15 * COMPUTE  # the optimizer's step, of data parallel and ZeRO-1
+PASSES = COMPUTE - UPDATE
 RATES = [1e5, 1e6, 1e7, 3e7, 1e8, 1e9]  # bytes a second
 
 
@@ -37,19 +39,19 @@ class Link:
 
 def bucket_ends():
     """When backward, which is twice as long as forward, finishes each bucket."""
-    return [COMPUTE / 3 * (1 + 2 * (bucket + 1) / BUCKETS) for bucket in range(BUCKETS)]
+    return [PASSES / 3 * (1 + 2 * (bucket + 1) / BUCKETS) for bucket in range(BUCKETS)]
 
 
 def ddp(link, ranks):
-    return max(link.all_reduce(ready, WEIGHTS / BUCKETS, ranks) for ready in bucket_ends())
+    return UPDATE + max(link.all_reduce(ready, WEIGHTS / BUCKETS, ranks) for ready in bucket_ends())
 
 
 def oss(link, ranks):
     """From the end of one forward to the end of the next, which needs each bucket's weights in turn."""
-    stepped = now = max(link.go_round(ready, WEIGHTS / BUCKETS, ranks) for ready in bucket_ends())
+    stepped = now = UPDATE + max(link.go_round(ready, WEIGHTS / BUCKETS, ranks) for ready in bucket_ends())
     for _ in range(BUCKETS):
-        now = max(now, link.go_round(stepped, WEIGHTS / BUCKETS, ranks)) + COMPUTE / 3 / BUCKETS
-    return now - COMPUTE / 3
+        now = max(now, link.go_round(stepped, WEIGHTS / BUCKETS, ranks)) + PASSES / 3 / BUCKETS
+    return now - PASSES / 3
 
 
 def dgc(link, ranks):
