@@ -1359,6 +1359,8 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
 
 
 def _scale_gradients(params: Iterable[nn.Parameter], factor: Tensor | float) -> None:
+    if getattr(factor, "is_cpu", True) and factor == 1:
+        return
     for param in params:
         if param.grad is not None:
             param.grad.copy_(_wide(param.grad).mul_(factor))
