@@ -46,7 +46,7 @@ import time
 import warnings
 import weakref
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -1496,7 +1496,8 @@ def _footprint(
     sizes: Sizes, parts: list[Part], stage: int, held: int, recompute: str, replicas: int
 ) -> Footprint:
     own, count = parts[stage], sizes.args.micro_batches
-    holders = {param: replicas * sum(param in set(part.params) for part in parts) for param in own.params}
+    users = Counter(param for part in parts for param in part.params)
+    holders = {param: replicas * users[param] for param in own.params}
     copies = {param: 4 * param.numel() for param in own.params if holders[param] > 1}  # averaged in float32
     worst = own.worst(
         lambda complete: own.trainable if count > 1 else complete,

@@ -42,7 +42,7 @@ def cifar_resnet(depth: int, num_classes: int) -> nn.Sequential:
     return nn.Sequential(convolve(3, 16).append(nn.ReLU()), *blocks, head)
 
 
-def plainnet(num_classes: int, width: int = 20) -> nn.Sequential:
+def plainnet(num_classes: int, width: int = 22) -> nn.Sequential:
     """About as costly as `convnet`, but in many like layers, which a pipeline can share out evenly."""
     layers: list[nn.Module] = []
     for before, stride in (3, 2), (width, 2), *[(width, 1)] * 4:

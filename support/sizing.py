@@ -170,6 +170,7 @@ class Sizes:
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.whole = self.build()
         self.dtypes = {param: param.dtype for param in self.whole.parameters()}
+        self.half: bool | None = None  # as the weights are cast now
         self.traces: dict[object, list[Trace]] = {}
         probe = torch.zeros(2, requires_grad=True)
         probe.grad = torch.zeros(2)
@@ -210,6 +211,9 @@ class Sizes:
         return cut.cut(self.whole, 2, sample, keywords=self.loader.keywords, check=False)
 
     def cast(self, half: bool) -> None:
+        if half == self.half:
+            return
+        self.half = half
         for param, dtype in self.dtypes.items():
             param.data = param.data.to(dtype)
         self.task.cast(self.whole, half)
@@ -274,26 +278,32 @@ class Sizes:
         backward = range(backward_begins(stop - 1), backward_begins(start - 1))
         given = {each.number for each in trace.crossing[start] if each.number is not None}
         held = {each.number for each in trace.crossing[stop]} if stop < len(trace.forwards) - 1 else set()
-        changes = [0.0] * (trace.now + 1)
+
+        def place(time: int) -> int:
+            """Among this part's own operations."""
+            return sum(min(max(0, time - span.start), len(span)) for span in (forward, backward))
+
+        changes, kept = [0.0] * (place(trace.now) + 1), 0.0
         for number in (*given, *forward, *backward):  # a storage's number is also its time of birth
             size = at_rows(trace.lives[number].size, larger.lives[number].size)
-            changes[max(number, forward.start)] += size
-            changes[trace.now if number in held else min(trace.lives[number].died, trace.now)] -= size
-        live = list(itertools.accumulate(changes))
+            died = trace.now if number in held else trace.lives[number].died
+            changes[place(number)] += size
+            changes[place(died)] -= size
+            kept += size if number < backward.start <= died else 0
 
         params = list(dict.fromkeys(param for layer in layers for param in layer.parameters()))
         buffers = {buffer for layer in layers for buffer in layer.buffers()}
         trainable = [param for param in params if param.requires_grad]
-        completions = [0] * (trace.now + 1)
+        completions = [0] * len(changes)
         for param in (param for param in trainable if param in trace.completed):
-            completions[min(trace.completed[param], backward.stop)] += param.nbytes
-        done = list(itertools.accumulate(completions))
+            completions[place(trace.completed[param])] += param.nbytes
+        moments = map(Moment, itertools.accumulate(changes), itertools.accumulate(completions))
         return Part(
             params=trainable,
             weights=sum(tensor.nbytes for tensor in (*params, *buffers)),
             state=sum(p.numel() * max(4, p.itemsize) * (self.states + (p.itemsize == 2)) for p in trainable),
-            moments=[Moment(live[time], done[time]) for time in (*forward, *backward)],
-            kept=live[backward.start - 1] if backward else 0,
+            moments=list(moments),
+            kept=kept,
             inputs=crossing(start) if start else 0,
             returned=crossing(start, back=True) if start else 0,
             outputs=crossing(stop) if held else 0,
