@@ -493,7 +493,8 @@ class ShardedOptimizer(Optimizer):
                 _bring_home(param, self._homes[param])
             start = 0
             while start < len(flat):
-                length = min(most, FIRST_BUCKET_BYTES * 2 ** len(buckets)) / dtype.itemsize
+                # Halves count as float32, which is what they may be summed in.
+                length = min(most, FIRST_BUCKET_BYTES * 2 ** len(buckets)) / max(4, dtype.itemsize)
                 rows = flat[start : start + _round_up(length, unit)].view(self.world_size, -1)
                 buckets.append(self._make_bucket(rows, start, offsets))
                 start += rows.numel()
@@ -845,16 +846,16 @@ def _meet(group: dist.ProcessGroup | None, call: str) -> None:
 def footprints(sizes: Sizes, ranks: int) -> Iterator[Footprint]:
     """For `run_all.sh --plan`: what a rank holds at its peak, and sends."""
     model = sizes.model(ranks)
-    own_rows = (2 if model.widened else 1) / ranks  # of the mean, which is float32 beside masters
+    widening = 2 if model.widened else 1  # the mean is float32 beside masters
 
     largest = max(param.nbytes for param in model.params)  # which stays whole until its last part has left
 
     def gradients(complete: float) -> float:
-        in_flight = min(complete, BUCKETS_IN_FLIGHT * BUCKET_BYTES[sizes.kind])
+        in_flight = min(complete, BUCKETS_IN_FLIGHT * BUCKET_BYTES[sizes.kind] / widening)
         arriving = in_flight * ((ranks - 1) if sizes.kind == "cpu" else 1) / ranks
         unsent = model.trainable - complete if sizes.args.micro_batches > 1 else 0
         summed = complete - in_flight
-        return unsent + in_flight + arriving + summed * own_rows + min(summed, largest)
+        return unsent + in_flight + arriving + summed * widening / ranks + min(summed, largest)
 
     worst = model.worst(gradients, at_step=gradients(model.trainable))
     activations = worst.activations + sizes.batch_bytes(ranks)
