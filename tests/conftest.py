@@ -16,9 +16,12 @@ def cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ranks():
-    """ranks(3)(function, *args) runs the function on three ranks, and returns their results."""
+    """ranks(3)(function, *args) runs the function on three ranks, and returns their results.
+
+    They end with each file, as the groups that tests leave behind have threads that poll.
+    """
     groups = {}
 
     def get(size, backend="gloo"):

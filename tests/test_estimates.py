@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from jobs import STRATEGIES
 
 from support import estimate
 from train_pipeline import SCHEDULES
@@ -122,3 +123,16 @@ def test_no_estimate_beats_its_link_or_gains_from_a_slower_one(name):
         for rate, seconds in zip(RATES, times, strict=True):
             _, sent = simulate(name, ranks, rate)
             assert seconds >= 0.999 * sent / rate
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_traffic_grows_with_the_ranks_as_estimated(train, strategy):
+    """On a link so slow that nothing else counts, an estimate is the bytes over the rate."""
+    flags = ["--dataset", "fake", "--image-size", 8, "--max-steps", 1, "--save-every", 0, "--device", "cpu"]
+    flags += {"dgc": ["--compress-warmup-epochs", 0], "pipeline": ["--stages", 2, "--balance", "4,9"]}.get(
+        strategy, []
+    )
+    two, *more = (train(strategy, n, str(n), *flags, "--batch-size", 4 * n).result for n in (2, 4, 8))
+    for result in more:
+        seconds = estimate.step_seconds(two, result["world_size"], 8 / estimate.EFFICIENCY)
+        assert seconds == pytest.approx(result["bytes_sent_per_step"], rel=0.05)

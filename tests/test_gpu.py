@@ -25,7 +25,13 @@ SHAPES = [
         for size in (1, 2, 3)
     ),
 ]
-pytestmark = pytest.mark.parametrize("cards", SHAPES)
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def cards(request, ranks):
+    yield request.param
+    if request.param.backend == "standin":
+        ranks(request.param.size, "standin").close()
 
 
 @pytest.fixture
