@@ -1,6 +1,7 @@
 """`run_all.sh --plan`, against measured runs, and the count of tensors that those rest on."""
 
 import json
+import re
 import shlex
 import sys
 
@@ -52,9 +53,10 @@ def test_the_plan_ends_with_a_command_that_fits_or_with_what_must_change(train, 
 
 def test_a_model_of_billions_is_planned_without_its_memory(tmp_path):
     flags = ["--plan", "--model", "gpt:4,8192", *TEXT, "--nproc", 8, "--memory", "24GB", "--out", tmp_path]
-    program = "from support.compare import *; main(); print(core.peak_memory(core.CPU))"
+    # Not `getrusage`, whose peak begins at that of the process that started ours.
+    program = "from support.compare import main; main(); print(open('/proc/self/status').read())"
     code, output = run([sys.executable, "-c", program, *flags], cwd=ROOT)
-    assert code == 0 and "3,223," in output and int(output.split()[-1]) < 2e9, output
+    assert code == 0 and "3,223," in output and int(re.search(r"VmHWM:\s*(\d+) kB", output)[1]) < 2e6, output
 
 
 @pytest.mark.parametrize(("text", "count"), [
