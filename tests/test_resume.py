@@ -94,7 +94,7 @@ def test_what_a_resume_refuses_and_honours(train, ranks, tmp_path):
         (["--resume", "--optimizer", "adam"], "--optimizer sgd"),
         (["--resume", tmp_path / "gone", "--out", tmp_path / "new"], "no checkpoint at"),
         (["--resume", run.out / "model.pt", "--out", tmp_path / "new"], "--init-from"),
-        (["--resume", tmp_path / "future.pt", "--out", tmp_path / "new"], "format 2"),
+        (["--resume", tmp_path / "future.pt", "--out", tmp_path / "new"], "format 3"),
     ]:
         assert reason in ranks(1)(refusal, "ddp", *TABLE, "--out", run.out, *flags)[0]
     assert before == {path: path.read_bytes() for path in run.out.rglob("*") if path.is_file()}
