@@ -47,8 +47,8 @@ def plainnet(num_classes: int, width: int = 22) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, stride in (3, 2), (width, 2), *[(width, 1)] * 4:
         layers += [nn.Conv2d(before, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]
-    layers += [nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(width * 8 * 8, 128), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(128, num_classes))
+    layers += [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(width * 4 * 4, 256), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(256, num_classes))
 
 
 def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
