@@ -1734,7 +1734,8 @@ class Job:
             name, content = self.checkpoints.settle(result) if self.checkpoints else ("result.json", result)
             write_atomically(self.out / name, lambda file: file.write(to_json(content, indent=1).encode()))
         if meter.timings:
-            world.say(SUMMARY.format_map(result | {k: v / 1e6 for k, v in result.items() if "bytes" in k}))
+            megabytes = {key: value / 1e6 for key, value in result.items() if "bytes" in key and value}
+            world.say(SUMMARY.format_map(result | megabytes))
         if meter.timings and meter.peak_tensors:
             world.say(f"tensors take {result['peak_tensor_bytes'] / 1e6:,.1f} MB of that peak")
         if "tokens_per_second" in result:
