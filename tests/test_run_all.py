@@ -37,7 +37,18 @@ def test_run_all_from_elsewhere_goes_on_after_a_failure(tmp_path):
 
 @needs_links
 def test_a_shaped_link_is_slow_and_ctrl_c_leaves_nothing(tmp_path):
-    flags = ["--link", "20mbit", "--only", "ddp", "--image-size", "8", "--max-steps", "100"]
+    flags = [
+        "--link",
+        "20mbit",
+        "--only",
+        "ddp",
+        "--model",
+        "convnet",
+        "--image-size",
+        "8",
+        "--max-steps",
+        "100",
+    ]
     flags += ["--out", tmp_path, "--device", "cpu"]
     before = Path("/etc/hosts").read_text(), sorted(os.listdir("/sys/class/net"))
     with subprocess.Popen([*RUN_ALL, *flags], env=ENVIRONMENT, stdout=subprocess.DEVNULL) as job:
