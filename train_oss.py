@@ -785,9 +785,10 @@ def _require_element_wise(
     try:
         for tensors in whole, pieces:
             optimizer = optimizer_class([_settings(settings) | {"params": tensors, "lr": 0.1}], **options)
-            for _ in range(3):
-                for tensor in tensors:
-                    tensor.grad = (5 * tensor).cos()
+            for step in range(3):  # gradients that followed the weights would blow up rounding errors
+                grads = ((5 + step) * start).cos().split([tensor.numel() for tensor in tensors])
+                for tensor, grad in zip(tensors, grads, strict=True):
+                    tensor.grad = grad.view_as(tensor).clone()
                 optimizer.step()
         same = torch.allclose(whole[0].view(-1), torch.cat(pieces), atol=1e-4)
     except (ValueError, TypeError, RuntimeError):
