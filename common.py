@@ -1754,12 +1754,28 @@ class Job:
 
     if not TYPE_CHECKING:  # so that mypy still finds a misspelt name
 
-        def _owner(self, name):
-            parts = map(vars(self).get, ("world", "loader", "task", "meter", "progress", "trainee", "place"))
-            return self if name in vars(self) else next((p for p in parts if p and hasattr(p, name)), self)
-
         def __getattr__(self, name):
-            return object.__getattribute__(self._owner(name), name)
+            return object.__getattribute__(self._holder(name), name)
 
         def __setattr__(self, name, value):
-            object.__setattr__(self._owner(name), name, value)
+            object.__setattr__(self._holder(name), name, value)
+
+        def _holder(self, name):
+            part = next((part for part, names in _JOB_ATTRIBUTES.items() if name in names.split()), None)
+            return vars(self).get(part, self)
+
+
+# What a job offers on behalf of each of its parts.
+_JOB_ATTRIBUTES = {
+    "world": "device rank world_size local_rank control patient environment say everyone share gather "
+    "require_same first_rank_first",
+    "loader": "train validation classes samples held_out steps_per_epoch last_step own_data text collate "
+    "keywords chosen first sample",
+    "task": "loss_fn optimizer_class optimizer_options parameters trainable frozen weight_bytes shapes ties "
+    "param_groups autocast",
+    "meter": "clock history elapsed timings timeline sums scores scored_at best shown pending board signal "
+    "stopping peak_memory record flush log epoch_mean",
+    "progress": "step skipped skipped_steps loss_scale steps_at_scale",
+    "trainee": "model optimizer engine predict evaluate layout",
+    "place": "replica stage replicas stages",
+}

@@ -19,7 +19,7 @@ from .layers import Layers, Named
 class Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, keywords: list[str] | None) -> None:
+    def __init__(self, keywords: list[str] | None = None) -> None:
         super().__init__()
         self.keywords = keywords
 

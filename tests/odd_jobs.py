@@ -139,6 +139,10 @@ def tied(num_classes):
     return model
 
 
+def mostly_frozen(num_classes):
+    return nn.Sequential(nn.Linear(6, 40).requires_grad_(False), nn.Linear(40, 2), nn.Linear(2, num_classes))
+
+
 nan_validations = 0
 
 

@@ -1,15 +1,13 @@
-"""Checkpoints on disk: damaged, unwritable or written by an earlier release."""
+"""Checkpoints on disk: damaged or unwritable."""
 
 import errno
-import shutil
 
 import pytest
 import torch
-from jobs import EVERY, NOISY, ROOT, TABLE, assert_same
+from jobs import NOISY, assert_same
 from ranks import refusal
 
 import common
-from support import report
 
 
 def test_three_are_kept_and_a_damaged_one_is_passed_over(train, ranks):
@@ -42,11 +40,3 @@ def test_a_full_disk_leaves_the_old_file(tmp_path):
     with pytest.raises(OSError, match="cannot write .*model.pt .*No space left"):
         common.write_atomically(path, lambda file: torch.save(torch.ones(9), Full(file)))
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
-
-
-@EVERY
-def test_format_1_files_still_open(train, tmp_path, strategy):
-    stored = shutil.copytree(ROOT / "tests" / "format-1" / strategy, tmp_path / "stored")
-    assert report.read([stored])[0]["steps"] == 4
-    run = train(strategy, 2, "stored", *TABLE, "--resume")
-    assert_same(run.weights, torch.load(stored / "after-10-steps.pt", weights_only=True), 1e-5)

@@ -1,39 +1,27 @@
-"""Programs written against version 0.1.0 still run, and its public names still import."""
+"""Programs that were written against a release still run.
 
+The files beside this one list each release's names with their signatures, and its flags with their defaults.
+"""
+
+import ast
+import functools
 import importlib
+import inspect
+import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import released
 from jobs import NOISY, assert_same, read_run
 from ranks import run_main
+from torch import nn
 
 import common
 from train_ddp import AllReduceOptimizer
 
-PUBLIC_NAMES = {
-    "common": """
-        HERE HAS_SUPPORT OPTIMIZERS PRECISIONS PER_MACHINE_FLAGS MOST_SKIPPED_STEPS LARGEST_IMAGE_SIDE
-        number Parser Help make_parser parse support load_function learning_rate convnet cross_entropy
-        Generated load_data count_classes seed_all derive_seed Slices Batch each_tensor length score
-        write_atomically to_json is_explained choose_device open_job Clock follow_rank Job SUMMARY
-        summarize_timings add_missing_momentum peak_memory count_cores
-    """,
-    "train_ddp": """
-        BUCKET_BYTES AllReduceOptimizer main
-    """,
-    "train_oss": """
-        BUCKET_BYTES BUCKETS_IN_FLIGHT PATIENCE SCALAR_STATE Part Bucket ShardedOptimizer main
-    """,
-    "train_pipeline": """
-        Action gpipe one_f_one_b zero_bubble zero_bubble_h2 forward_only SCHEDULES RECOMPUTE DIRECTION plan
-        Cost measure partition Pipeline Layout main
-    """,
-    "train_dgc": """
-        BLOCK BLOCKS_AT_ONCE MESSAGE_ENTRIES WARMUP_PHASES PATIENCE Stack select_exact select_sampled
-        DGCOptimizer main
-    """,
-}
+HERE = Path(__file__).parent
+RELEASES = pytest.mark.parametrize("release", ["afeaa50", "91d1286"])
 JOB_NAMES = """
     strategy args argv device rank world_size local_rank control cleanup step skipped signal stopping
     loss_scale steps_at_scale history notes saved_layout pending board checkpoints loss_fn optimizer_class
@@ -52,10 +40,55 @@ OWN_FLAGS = {
 }
 
 
-@pytest.mark.parametrize("module", PUBLIC_NAMES)
-def test_public_names_stay_importable(module):
-    found = importlib.import_module(module)
-    assert [name for name in PUBLIC_NAMES[module].split() if not hasattr(found, name)] == []
+def check_signature(function, parameters):
+    """Each call that fitted `parameters` fits now, and means the same."""
+    old, new = ast.parse(f"def f({parameters}): ...").body[0].args, inspect.signature(function)
+    positional, keywords = [arg.arg for arg in old.args], [arg.arg for arg in old.kwonlyargs]
+    assert list(new.parameters)[: len(positional)] == positional
+    defaults = dict(zip(reversed(positional), reversed(old.defaults), strict=False))
+    defaults |= {name: value for name, value in zip(keywords, old.kw_defaults, strict=True) if value}
+    new.bind(*positional, **dict.fromkeys(keywords))
+    new.bind(**dict.fromkeys({*positional, *keywords} - defaults.keys()))
+    for name, value in defaults.items():
+        assert not isinstance(value, ast.Constant) or new.parameters[name].default == value.value, name
+
+
+def broken_names(release, flags):
+    broken = []
+    with common.open_job("mine", common.make_parser("mine", "")[0], list(map(str, flags))) as job:
+        model = job.build_model()
+        job.start(model, AllReduceOptimizer(model.parameters(), job.optimizer_class, lr=0.1))
+        for line in (HERE / f"{release}-names.txt").read_text().splitlines():
+            name, bracket, parameters = line.partition("(")
+            module, _, path = name.partition(":")
+            try:
+                owner = job if path.startswith("Job.") else importlib.import_module(module)
+                value = functools.reduce(getattr, path.removeprefix("Job.").split("."), owner)
+                if bracket:
+                    check_signature(value, parameters[:-1])
+            except (AssertionError, AttributeError, ImportError, TypeError) as error:
+                broken.append(f"{line}: {error}")
+    return broken
+
+
+@RELEASES
+def test_names_keep_their_signatures(ranks, tmp_path, release):
+    assert ranks(1)(broken_names, release, [*NOISY, "--out", tmp_path]) == [[]]
+
+
+@RELEASES
+def test_flags_keep_their_defaults(release):
+    for strategy, defaults in json.loads((HERE / f"{release}-flags.json").read_text()).items():
+        parser = importlib.import_module(f"train_{strategy}").make_parser()
+        now = {"--" + key.replace("_", "-"): value for key, value in vars(parser.parse_args([])).items()}
+        assert {flag: now[flag] for flag in defaults} == defaults
+
+
+def test_a_tracer_needs_no_arguments():
+    from support.cut import Tracer
+
+    graph = Tracer().trace(nn.Sequential(nn.Linear(2, 2), nn.Tanh()))
+    assert [node.target for node in graph.nodes if node.op == "call_module"] == ["0", "1"]
 
 
 def read_and_write_the_jobs_names(flags):
@@ -69,6 +102,7 @@ def read_and_write_the_jobs_names(flags):
             losses.append(job.scaled_loss(model, batch).item())
             job.end_step()
         job.finish()
+        assert job.scores["loss"] == 7 and job.parameters == sum(p.numel() for p in model.parameters())
         return [name for name in [*JOB_NAMES.split(), "unknown"] if not hasattr(job, name)], losses
 
 

@@ -1,0 +1,63 @@
+"""What a release wrote still opens, whole. afeaa50 wrote format-1/, and 91d1286 wrote format-2/."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from jobs import EVERY, ROOT, TABLE, assert_same
+
+from support import compare, report
+
+FROZEN = ["--model", f"{ROOT}/tests/odd_jobs.py:mostly_frozen"]
+MASTERS = ["--precision", "bf16-weights", "--optimizer", "adamw"]
+
+
+def stored_run(path, tmp_path):
+    stored = shutil.copytree(ROOT / "tests" / path, tmp_path / "stored")
+    assert report.read([stored])[0]["steps"] == 4
+    return stored
+
+
+def assert_continues(train, stored, strategy, *flags):
+    run = train(strategy, 2, "stored", *TABLE, *flags, "--resume")
+    assert_same(run.weights, torch.load(stored / "after-10-steps.pt", weights_only=True), 1e-5)
+
+
+@EVERY
+def test_format_1_runs_continue(train, tmp_path, strategy):
+    assert_continues(train, stored_run(f"format-1/{strategy}", tmp_path), strategy)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "oss", "pipeline"])
+def test_a_run_with_its_frozen_weights_apart_continues(train, tmp_path, strategy):
+    assert_continues(train, stored_run("format-2/frozen", tmp_path), strategy, *FROZEN)
+
+
+def test_dgc_with_adamw_continues(train, tmp_path):
+    flags = ["--optimizer", "adamw", "--compress-ratio", 0.05]
+    assert_continues(train, stored_run("format-2/dgc-adamw", tmp_path), "dgc", *flags)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "oss", "pipeline"])
+def test_masters_load_bit_for_bit(train, tmp_path, strategy):
+    """CPUs round bfloat16 products differently, so this takes a step that changes no weight."""
+    stored = stored_run("format-2/masters", tmp_path)
+    train(strategy, 2, "stored", *TABLE, *MASTERS, "--resume", "--lr", 0, "--max-steps", 5)
+    old, new = (torch.load(path, weights_only=True) for path in sorted(stored.glob("checkpoints/*.pt")))
+    masters = {name: state["master"] for name, state in old["optimizer"].items() if "master" in state}
+    assert len(masters) == 6 and {int(state["step"]) for state in new["optimizer"].values()} == {5}
+    assert_same({name: new["optimizer"][name]["master"] for name in masters}, masters)
+    assert_same(new["model"], old["model"])
+
+
+def test_a_plan_keeps_the_keys_and_the_sizes_of_a_stored_one(tmp_path):
+    compare.main(["--plan", *map(str, TABLE), "--memory", "1MB", "--out", str(tmp_path)])
+    old = json.loads((ROOT / "tests" / "format-2" / "plan.json").read_text())
+    new = json.loads((tmp_path / "plan.json").read_text())
+    assert all(new[key] == value for key, value in old.items() if key != "rows")
+    for strategy in "ddp", "oss", "pipeline", "dgc":
+        before, after = (next(r for r in plan["rows"] if r["strategy"] == strategy) for plan in (old, new))
+        assert before.keys() <= after.keys()
+        for key in "flags", "weight_bytes", "optimizer_state_bytes", "fits":
+            assert before[key] == after[key], (strategy, key)
