@@ -24,7 +24,6 @@ In your own loop, after `dist.init_process_group()`, one line changes:
 
 from __future__ import annotations
 
-import gc
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -77,6 +76,8 @@ def plain_loop(
 BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # the second serves every accelerator
 FIRST_BUCKET_BYTES = 1 << 19
 DRIFT = 1e-5  # replicas whose `_fingerprint`s differ by more have parted by more than rounding
+
+_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 class AllReduceOptimizer(Optimizer):
@@ -148,7 +149,8 @@ class AllReduceOptimizer(Optimizer):
             return
         if self._round is None or self._round.finished:
             self._round = self._begin()
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)  # for backward's end
+            _after_backward(self._finish)
+            _after_backward(self._refuse_second_average)
         current = self._round
         if param in current.views:
             raise RuntimeError("a gradient grew after it was sent: pass use_reentrant=False")
@@ -160,8 +162,6 @@ class AllReduceOptimizer(Optimizer):
     def _begin(self) -> _Round:
         trainable = [param.requires_grad for param in self._params]
         if trainable != self._trainable:
-            if self._hooks and self.world_size > 1:
-                _refuse_wrapper(self._params)
             self._trainable = trainable
             self._buckets = _make_buckets(self._params)
         return _Round(self._buckets)
@@ -229,6 +229,22 @@ class AllReduceOptimizer(Optimizer):
             self._sync = before
 
     # Guards.
+
+    def _refuse_second_average(self) -> None:
+        """A DistributedDataParallel wrapper would write its own averages, later in the same backward."""
+        current = self._round
+        assert current is not None
+        versions = [mean._version for mean in current.means]
+
+        def check() -> None:
+            replaced = any(param.grad is not view for param, view in current.views.items())
+            if replaced or versions != [mean._version for mean in current.means]:
+                raise RuntimeError(
+                    "the model is wrapped in DistributedDataParallel, or has a second optimizer that "
+                    "averages its gradients: use the model unwrapped, and close() the other optimizer"
+                )
+
+        _after_backward(check)  # this puts it behind all the other callbacks
 
     def _wait(self, current: _Round) -> None:
         works, current.works = current.works, []
@@ -393,17 +409,6 @@ def _fingerprint(params: list[Tensor], device: torch.device) -> Tensor:
     sample = torch.cat([column.flatten().to(device) for column in columns]).real.float()
     signs = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
     return ((sample * signs).sum() / (sample.norm() + 1e-30)).view(1)
-
-
-def _refuse_wrapper(params: list[Tensor]) -> None:
-    """Trainers wrap the model unasked, and a parameter does not know its module, so we search."""
-    wrapper = nn.parallel.DistributedDataParallel
-    for found in gc.get_referrers(wrapper, *wrapper.__subclasses__()):
-        if isinstance(found, wrapper) and set(params) & set(found.parameters()):
-            raise RuntimeError(
-                "the model is wrapped in DistributedDataParallel, and this optimizer averages the "
-                "gradients itself: use the model unwrapped, or give the trainer a stock optimizer"
-            )
 
 
 # ---------------------------------------- The program ----------------------------------------

@@ -27,7 +27,6 @@ In your own loop, after `dist.init_process_group()`, one line changes:
 
 from __future__ import annotations
 
-import gc
 import itertools
 import math
 import random
@@ -199,7 +198,6 @@ class DGCOptimizer(Optimizer):
         self._zeros: dict[Tensor, Tensor] = {}  # and a zero gradient for it; they share their memory
         self._lay_out(stacks)
         self._decaying = False  # until then the compressed tensors' momentum buffers are zero
-        self._first_step = True
         self._stamps: dict[Tensor, _Stamp | None] = {}  # of the gradients, as backward left them
         owner = weakref.ref(self)
 
@@ -439,9 +437,6 @@ class DGCOptimizer(Optimizer):
                 raise ValueError(f"DGC's equations have no {key}: leave it out")
 
     def _refuse_misuse(self) -> None:
-        if self._first_step and self.world_size > 1:
-            _refuse_wrapper(self._params)
-        self._first_step = False
         self._refuse_settings()
         if hasattr(self, "found_inf"):
             raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
@@ -450,7 +445,8 @@ class DGCOptimizer(Optimizer):
         if any(p.grad is not None and _stamp(p.grad) != stamp for p, stamp in self._stamps.items()):
             raise RuntimeError(
                 "this rank's gradients were edited after backward: clip with local_grad_norm=, "
-                "and unscale with optimizer.loss_scale, not GradScaler"
+                "unscale with optimizer.loss_scale, and do not let the model be wrapped in "
+                "DistributedDataParallel"
             )
         if any(param.requires_grad and param not in self.state for param in self._all_params()):
             raise RuntimeError("parameters were unfrozen: build a new DGCOptimizer")
@@ -730,17 +726,6 @@ def _fingerprint(params: list[Tensor], device: torch.device) -> Tensor:
     sample = torch.cat([column.flatten().to(device) for column in columns]).real.float()
     signs = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
     return ((sample * signs).sum() / (sample.norm() + 1e-30)).view(1)
-
-
-def _refuse_wrapper(params: list[Tensor]) -> None:
-    """Trainers wrap the model unasked, and a parameter does not know its module, so we search."""
-    wrapper = nn.parallel.DistributedDataParallel
-    for found in gc.get_referrers(wrapper, *wrapper.__subclasses__()):
-        if isinstance(found, wrapper) and set(params) & set(found.parameters()):
-            raise RuntimeError(
-                "the model is wrapped in DistributedDataParallel, and this optimizer averages the "
-                "gradients itself: use the model unwrapped, or give the trainer a stock optimizer"
-            )
 
 
 @torch.no_grad()

@@ -28,7 +28,6 @@ In your own loop, after `dist.init_process_group()`, one line changes:
 
 from __future__ import annotations
 
-import gc
 import math
 import time
 import weakref
@@ -185,7 +184,6 @@ class ShardedOptimizer(Optimizer):
         self._peers = [(self.rank + shift) % self.world_size for shift in range(1, self.world_size)]
         self._smallest = min(self._params, key=Tensor.numel)
         self._sync = True
-        self._first_backward = True
         self._in_backward = False
         self._unsent = 0  # buckets that this backward has still to send; the last goes first
         self._ready: set[Tensor] = set()  # parameters whose gradient backward has completed
@@ -419,9 +417,6 @@ class ShardedOptimizer(Optimizer):
             _require_element_wise(optimizer_class, options, settings, self._params[0].device)
 
     def _refuse_gradient(self, param: Tensor) -> None:
-        if self._first_backward and self._peers:
-            _refuse_wrapper(self._params)
-        self._first_backward = False
         leaving = self._in_backward and self._last_bucket.get(param, -1) >= self._unsent
         if param in self._ready and (leaving or param in self._sent):
             raise RuntimeError(
@@ -441,7 +436,8 @@ class ShardedOptimizer(Optimizer):
         if any(_stamp(param.grad) != self._sent.get(param) for param in self._params if param.numel()):
             raise RuntimeError(
                 "gradients changed after they were sent: clip with max_grad_norm=, unscale with "
-                "optimizer.loss_scale, not GradScaler, and checkpoint with use_reentrant=False"
+                "optimizer.loss_scale, checkpoint with use_reentrant=False, and do not let the model be "
+                "wrapped in DistributedDataParallel"
             )
         if any(param.requires_grad and param not in self._homes for param in self._all_params()):
             raise RuntimeError("parameters were unfrozen: build a new ShardedOptimizer")
@@ -796,17 +792,6 @@ def _require_element_wise(
     if not same:
         name = getattr(optimizer_class, "__name__", optimizer_class)
         raise ValueError(f"{name} cannot step flat slices of tensors: use AllReduceOptimizer")
-
-
-def _refuse_wrapper(params: list[Tensor]) -> None:
-    """Trainers wrap the model unasked, and a parameter does not know its module, so we search."""
-    wrapper = nn.parallel.DistributedDataParallel
-    for found in gc.get_referrers(wrapper, *wrapper.__subclasses__()):
-        if isinstance(found, wrapper) and set(params) & set(found.parameters()):
-            raise RuntimeError(
-                "the model is wrapped in DistributedDataParallel, and this optimizer averages the "
-                "gradients itself: use the model unwrapped, or give the trainer a stock optimizer"
-            )
 
 
 @torch.no_grad()

@@ -166,14 +166,18 @@ def test_ranks_that_drop_other_reentrant_layers_end_with_the_likely_cause(ranks,
     ranks(2)(layer_drop, cls)
 
 
-def wrapped(cls):
+def wrapped(cls, as_views):
     model = small_net()
     optimizer = cls(model, optim.SGD, lr=0.1)
+    wrapper = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
     with pytest.raises(RuntimeError, match="wrapped in DistributedDataParallel"):
-        dense_weights(nn.parallel.DistributedDataParallel(model), whole_batches(), optimizer)
+        dense_weights(wrapper, whole_batches(steps=1), optimizer)
+    assert_equal(model, small_net())
+    optimizer.close()
     gc.collect()
 
 
 @ALL
-def test_a_trainer_that_also_wraps_the_model_is_told_so(ranks, cls):
-    ranks(2)(wrapped, cls)
+@pytest.mark.parametrize("as_views", [False, True])
+def test_a_trainer_that_also_wraps_the_model_is_told_so(ranks, cls, as_views):
+    ranks(2)(wrapped, cls, as_views)
