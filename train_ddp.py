@@ -247,14 +247,10 @@ class AllReduceOptimizer(Optimizer):
         _after_backward(check)  # this puts it behind all the other callbacks
 
     def _wait(self, current: _Round) -> None:
-        works, current.works = current.works, []
         current.finished = True
-        try:
-            with self.timer("wait"):
-                for work in works:
-                    work.wait()
-        except RuntimeError as error:
-            raise type(error)(f"{NO_ANSWER}\n{error}") from None
+        with self.timer("wait"):
+            while current.works:
+                current.works.pop().wait()
 
     def _own_facts(self, current: _Round, like: Tensor) -> Tensor:
         """Which parameters this rank used, then its weights' fingerprint in a row of its own.

@@ -412,11 +412,8 @@ class DGCOptimizer(Optimizer):
     # Guards.
 
     def _await(self, work: dist.Work) -> None:
-        try:
-            with self.timer("wait"):
-                work.wait()
-        except RuntimeError as error:
-            raise type(error)(f"{NO_ANSWER}\n{error}") from None
+        with self.timer("wait"):
+            work.wait()
 
     def _refuse_unsuitable(self) -> None:
         if not (0 < self.compress_ratio <= 1 and 0 < self.sample_ratio <= 1):

@@ -402,12 +402,9 @@ class ShardedOptimizer(Optimizer):
     # Guards.
 
     def _await(self, works: list[dist.Work]) -> None:
-        try:
-            with self.timer("wait"):
-                for work in works:
-                    work.wait()
-        except RuntimeError as error:
-            raise type(error)(f"{NO_ANSWER}\n{error}") from None
+        with self.timer("wait"):
+            for work in works:
+                work.wait()
 
     def _refuse_unsuitable(self, optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> None:
         devices = sorted({str(param.device) for param in self._params})

@@ -227,7 +227,7 @@ class Pipeline:
             if norms:
                 squares += torch.stack(norms).double().square().sum() / copies.holders
         sums = self._network.sum(torch.stack([squares, drift]))
-        with self._network.waiting():  # the one wait for the device
+        with self.timer("wait"):  # the one wait for the device
             square, drifted, *used = torch.stack([*sums, *uses.values()]).tolist()
         if drifted:
             raise RuntimeError(DRIFTED)
@@ -481,7 +481,7 @@ class _Link:
         if self.network.on_host:
             self.arriving[i] = _in_background(lambda: self.receive(i)).result
         else:
-            with self.network.waiting():
+            with self.pipe.timer("wait"):
                 posted = self.receive(i)
             self.arriving[i] = lambda: posted
 
@@ -501,7 +501,7 @@ class _Link:
         return values, self.post(dist.irecv, buffers, self.group, self.source, i)
 
     def take(self, i: int) -> Values:
-        with self.network.waiting():
+        with self.pipe.timer("wait"):
             values, works = self.arriving.pop(i)()
             for work in works:
                 work.wait()
@@ -511,7 +511,7 @@ class _Link:
 
     def flush(self, keep: int = 0) -> None:
         while len(self.sending) > keep:
-            with self.network.waiting():
+            with self.pipe.timer("wait"):
                 for work in self.sending.popleft():
                     work.wait()
 
@@ -604,7 +604,7 @@ class _Network:
 
     def sum(self, tensor: Tensor, group: _Group = None) -> Tensor:
         tensor = tensor.to(self.wire)
-        with self.waiting():
+        with self.pipe.timer("wait"):
             dist.all_reduce(tensor, group=group or self.whole)
         return tensor.to(self.device)
 
@@ -612,14 +612,6 @@ class _Network:
         box = [value]
         dist.broadcast_object_list(box, group=self.host, group_src=0)
         return box[0]
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        try:
-            with self.pipe.timer("wait"):
-                yield
-        except RuntimeError as error:
-            raise RuntimeError(f"{error}\n{STALLED}") from error
 
 
 class _Copies(NamedTuple):
@@ -1044,7 +1036,7 @@ def _agree(pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss | None
     group = pipe._network.host if loss_fn else pipe._network.chain
     table = torch.zeros(dist.get_world_size(group), len(notes), dtype=torch.int64)
     table[dist.get_rank(group)] = torch.tensor(list(notes.values()))
-    with pipe._network.waiting():
+    with pipe.timer("wait"):
         dist.all_reduce(table, group=group)
     ranks = dict(zip(notes, table.T.tolist(), strict=True))
 

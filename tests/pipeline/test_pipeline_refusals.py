@@ -53,7 +53,7 @@ def failure_on_one_rank():
     return str(caught.value)
 
 
-def test_when_one_rank_fails_the_other_stops_at_the_timeout_with_the_likely_cause(ranks):
+def test_when_one_rank_fails_the_other_stops_at_the_timeout(ranks):
     first, last = ranks(2)(failure_on_one_rank)
     assert "tuples, lists, mappings or dataclasses" in first
-    assert "that rank raised an error, or has fewer batches" in last
+    assert "Timed out" in last
