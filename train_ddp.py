@@ -172,26 +172,37 @@ class AllReduceOptimizer(Optimizer):
         bucket = current.unsent.pop()
         current.unused.update(param for param in bucket if param.grad is None)
         pieces = [_flat_gradient(param) for param in bucket]
-        size = sum(len(piece) for piece in pieces)
-        if not current.unsent:  # the last bucket also carries what the guards need
-            pieces.append(self._own_facts(current, like=pieces[0]))
         flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        current.means.append(flat[:size].div_(self.world_size))
-        current.facts = flat[size:]
-        for param, piece in zip(bucket, flat[:size].split([p.numel() for p in bucket]), strict=True):
+        current.means.append(flat.div_(self.world_size))
+        for param, piece in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
             param.grad = current.views[param] = _shaped(piece, param)
-        current.works.append(dist.all_reduce(flat, group=self.group, async_op=True))
-        self.bytes_sent += 2 * flat.nbytes * (self.world_size - 1) / self.world_size
+        self._all_reduce(current, flat, dist.ReduceOp.SUM)
 
+    def _all_reduce(self, current: _Round, tensor: Tensor, op: dist.ReduceOp.RedOpType) -> None:
+        current.works.append(dist.all_reduce(tensor, op, group=self.group, async_op=True))
+        self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
+
+    @torch.no_grad()
     def _finish(self) -> None:
-        """Send the buckets that backward left incomplete, and wait for all."""
+        """Send the buckets that backward left incomplete, and wait for all of them."""
         current = self._round
         assert current is not None
         while current.unsent:
             self._send(current)
+        params = list(current.views)
+        if params:  # one more message finds the replicas' spread, and the parameters that any rank used
+            fingerprint = _fingerprint(params)
+            used = torch.tensor([param not in current.unused for param in params])
+            step_info = torch.cat([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
+            self._all_reduce(current, step_info, dist.ReduceOp.MAX)
         self._wait(current)
+        if params:
+            current.spread = step_info[:2].sum()  # the highest fingerprint less the lowest
         if current.unused:
-            self._drop_unused(current)
+            for param, used_anywhere in zip(params, step_info[2:].tolist(), strict=True):
+                if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
+                    param.grad = None
+                    del current.views[param]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -210,7 +221,16 @@ class AllReduceOptimizer(Optimizer):
 
         # Every rank holds the same gradients, so all decide alike without talking.
         norm = nn.utils.get_total_norm(grads)
-        norm_value = self._read_unless_drifted(norm, current)
+        with self.timer("wait"):  # the step's one wait for the device
+            norm_value, spread = torch.stack(
+                [norm, current.spread.to(norm.device, non_blocking=not norm.is_cpu)]
+            ).tolist()
+        if spread > DRIFT:
+            raise RuntimeError(
+                "the ranks' weights have drifted apart: give every rank the same rate (schedule it by "
+                "an all-reduced loss), as many backwards, and the same edits of weights and gradients; "
+                "clip with max_grad_norm= if some rank may have no backward"
+            )
         self.step_skipped = not math.isfinite(norm_value)
         if self.max_grad_norm is not None:
             self.grad_norm = norm_value
@@ -251,43 +271,6 @@ class AllReduceOptimizer(Optimizer):
         with self.timer("wait"):
             while current.works:
                 current.works.pop().wait()
-
-    def _own_facts(self, current: _Round, like: Tensor) -> Tensor:
-        """Which parameters this rank used, then its weights' fingerprint in a row of its own.
-
-        The fingerprint travels as four bytes, which a sum with zeros leaves exact in any dtype.
-        """
-        params = [param for bucket in self._buckets for param in bucket]
-        used = torch.tensor([param not in current.unused for param in params])
-        rows = like.new_zeros(self.world_size, 4)
-        rows[self.rank] = _fingerprint(params, like.device).view(torch.uint8)
-        return torch.cat([used.to(like, non_blocking=True), rows.view(-1)])
-
-    def _drop_unused(self, current: _Round) -> None:
-        """No gradient on any rank is None, not zero: weight decay must leave such a weight alone."""
-        params = [param for bucket in self._buckets for param in bucket]
-        with self.timer("wait"):
-            counts = current.facts[: len(params)].tolist()
-        for param, users in zip(params, counts, strict=True):
-            if not users:
-                param.grad = None
-                del current.views[param]
-
-    def _read_unless_drifted(self, norm: Tensor, current: _Round) -> float:
-        """The norm as a number. The replicas' spread comes along, so a device is waited for once."""
-        if not len(current.facts):
-            return norm.item()
-        fingerprints = current.facts[-4 * self.world_size :].real.to(torch.uint8).view(torch.float32)
-        spread = fingerprints.max() - fingerprints.min()
-        with self.timer("wait"):
-            norm_value, spread_value = torch.stack([norm, spread.to(norm.device)]).tolist()
-        if spread_value > DRIFT:
-            raise RuntimeError(
-                "the ranks' weights have drifted apart: give every rank the same rate (schedule it by "
-                "an all-reduced loss), as many backwards, and the same edits of weights and gradients; "
-                "clip with max_grad_norm= if a rank's loss can be a bare zero"
-            )
-        return norm_value
 
     # Setting up, saving and loading.
 
@@ -335,7 +318,7 @@ class _Round:
         self.unused: set[Tensor] = set()  # those sent without one
         self.views: dict[Tensor, Tensor] = {}  # each sent parameter's part of `means`
         self.means: list[Tensor] = []
-        self.facts = torch.zeros(0)
+        self.spread = torch.zeros(())  # between the replicas' fingerprints
         self.works: list[dist.Work] = []
         self.finished = False
 
@@ -399,8 +382,9 @@ def _start_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.
             buffer.copy_(value)
 
 
-def _fingerprint(params: list[Tensor], device: torch.device) -> Tensor:
-    """One number that moves with the weights. To be cheap it reads one column of each matrix."""
+def _fingerprint(params: list[Tensor]) -> Tensor:
+    """A number that changes with the weights. To be cheap, it reads only one column of each matrix."""
+    device = params[0].device
     columns = [param if param.dim() < 2 else param[:, param.shape[1] // 2 :][:, :1] for param in params]
     sample = torch.cat([column.flatten().to(device) for column in columns]).real.float()
     signs = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel

@@ -249,7 +249,7 @@ class DGCOptimizer(Optimizer):
         """This rank's norm, whether any rank's overflowed, and the parameters that any rank used."""
         grads = [param.grad for param in self._params if param.grad is not None]
         norm = nn.utils.get_total_norm(grads).view(1).to(self._weights, non_blocking=True)
-        fingerprint = _fingerprint(self._params, norm.device)
+        fingerprint = _fingerprint(self._params)
         used = torch.tensor([param.grad is not None for param in self._params])
         facts = torch.cat(
             [~norm.isfinite(), fingerprint, -fingerprint, used.to(norm.device, non_blocking=True)]
@@ -717,8 +717,9 @@ def _stamp(grad: Tensor | None) -> _Stamp | None:
     return None if grad is None else _Stamp(id(grad), grad._version)
 
 
-def _fingerprint(params: list[Tensor], device: torch.device) -> Tensor:
-    """One number that moves with the weights. To be cheap it reads one column of each matrix."""
+def _fingerprint(params: list[Tensor]) -> Tensor:
+    """A number that changes with the weights. To be cheap, it reads only one column of each matrix."""
+    device = params[0].device
     columns = [param if param.dim() < 2 else param[:, param.shape[1] // 2 :][:, :1] for param in params]
     sample = torch.cat([column.flatten().to(device) for column in columns]).real.float()
     signs = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel

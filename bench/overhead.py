@@ -71,9 +71,7 @@ def guards(device):
     trainee = common.Trainee(model, sharded, sharded, model, model, {})
     steps = {
         "floor": data_parallel.stepper(model, None, *data),
-        "the replicas' fingerprint (ddp, dgc)": partial(
-            train_ddp._fingerprint, list(model.parameters()), device
-        ),
+        "the replicas' fingerprint (ddp, dgc)": partial(train_ddp._fingerprint, list(model.parameters())),
         "digest and misuse (oss)": lambda: (sharded._digest(), sharded._refuse_misuse()),
         "copies of buffers, for a skipped step": trainee.copy_buffers,
     }
