@@ -7,7 +7,7 @@ rank needs optimizer state for its own shards only, and sends no more than data 
     flat weights   | bucket 0    | bucket 1    | bucket 2    |
     owner          |  0   |  1   |  0   |  1   |  0   |  1   |
 
-    compute   backward: 2  1  0     | step own shards |    next forward: 0  1  2
+    compute   backward: 2  1  0     | step own shards | load the next batch     | forward
     network   gradients to owners: 2  1  0            | weights to all: 0  1  2
 
 With S bytes of weights on W ranks, a rank keeps the weights, the gradients and 1/W of the
@@ -126,7 +126,7 @@ class ShardedOptimizer(Optimizer):
     - The parameters live in the flat buffer, so weights arrive in place, with no copy.
     - Buckets. The buffer is cut into buckets, and each of those into shards. A hook sends a
       bucket once backward has filled it, so the reduce-scatter hides behind backward.
-    - `overlap_forward(model)` hides the all-gather behind the next forward.
+    - `overlap_forward(model)` hides the all-gather behind the loading of the next batch.
     - `free_gradients` drops each gradient once it is sent, so a rank keeps 1/W of them.
     - `master_weights` steps float32 copies of half-precision shards, so small steps add up.
     - Any element-wise rule. `optimizer_class` steps, and gets the keywords not named here.
@@ -191,9 +191,9 @@ class ShardedOptimizer(Optimizer):
         self._reducing: deque[_Reduction] = deque()
         self._means: dict[int, Tensor] = {}  # our row of the mean gradient, by bucket
         self._norms: dict[int, Tensor] = {}
-        self._arriving: deque[list[dist.Work]] = deque()  # the last buckets' weights, still in flight
+        self._arriving: list[dist.Work] = []  # the all-gathers that are in flight
         self._stepped: set[Tensor] = set()  # the others' masters are their weights, and are not saved
-        self._watcher = _Watcher(self)
+        self._overlap = _WaitForWeights(self)
         owner = weakref.ref(self)
 
         def hook(param: Tensor) -> None:
@@ -304,7 +304,9 @@ class ShardedOptimizer(Optimizer):
         self._forget()
         if self.free_gradients:
             super().zero_grad()
-        self._watcher.wait_for_unwatched()
+        if self._overlap.compiled or not self._overlap.forward_ran:  # no hook would wait for the weights
+            self.wait()
+        self._overlap.forward_ran = False
         return loss
 
     def _agree(self) -> tuple[float, set[Tensor]]:
@@ -344,15 +346,14 @@ class ShardedOptimizer(Optimizer):
                 works = self._exchange(receive, send=[mine] * len(self._peers))
             else:
                 works = [_all_gather(rows.view(-1), mine, group=self.group, async_op=True)]
-            self._arriving.append(works)
+            self._arriving += works
             self.bytes_sent += mine.nbytes * len(self._peers)
         torch.autograd.graph.increment_version(self._params)
 
     def wait(self, param: Tensor | None = None) -> None:
-        """Return once all weights are current, or those of `param`."""
-        keep = 0 if param is None else len(self._buckets) - 1 - self._last_bucket[param]
-        while len(self._arriving) > keep:
-            self._await(self._arriving.popleft())
+        """Return once all the weights have arrived, and so those of `param` too."""
+        works, self._arriving = self._arriving, []
+        self._await(works)
 
     def _forget(self) -> None:
         """Drop what was sent."""
@@ -383,20 +384,15 @@ class ShardedOptimizer(Optimizer):
         return [work for work in works if work is not None]
 
     def overlap_forward(self, model: nn.Module) -> None:
-        """Let `step()` return early, and the weights arrive during the next `model(...)`.
+        """Let `step()` return while the weights are in flight. The next `model(...)` waits for them.
 
-        Call `wait()` before you use the weights in any way but that or `model.state_dict()`,
-        as for a moving average, and before the program ends.
+        So they travel while the loop logs and loads its next batch. Call `wait()` before the program
+        ends, and before you read the weights in any way but `model(...)` or `model.state_dict()`.
         """
-        watcher = self._watcher
-        for module in model.modules():
-            if isinstance(module, torch.jit.ScriptModule):
-                watcher.scripted.update(module.parameters())
         self._hooks += [
-            model.register_forward_pre_hook(watcher.enter, prepend=True),
-            model.register_forward_hook(watcher.leave, always_call=True),
-            model.register_state_dict_pre_hook(watcher.wait),
-            model.register_load_state_dict_pre_hook(watcher.wait),
+            model.register_forward_pre_hook(self._overlap.before_forward, prepend=True),
+            model.register_state_dict_pre_hook(self._overlap.wait),
+            model.register_load_state_dict_pre_hook(self._overlap.wait),
         ]
 
     # Guards.
@@ -606,72 +602,37 @@ class ShardedOptimizer(Optimizer):
             hook.remove()
 
 
-# ------------------------------ Weights that arrive in forward -------------------------------
-
-
-class _Watcher(torch.overrides.TorchFunctionMode):
-    """Holds each operation of a forward until its weights are in.
-
-    It cannot see into TorchScript, compiled code or an extension. So it must earn trust: a step
-    leaves in flight only those weights that it saw the forwards before that step use.
-    """
+class _WaitForWeights:
+    """The hook that `overlap_forward` puts on the model. It holds the optimizer weakly."""
 
     def __init__(self, optimizer: ShardedOptimizer | None = None) -> None:
-        self.owner = weakref.ref(optimizer) if optimizer else lambda: None
-        self.seen: set[Tensor] = set()
-        self.scripted: set[Tensor] = set()  # never trusted, even if Python code shares them
-        self.depth = 0
+        self.optimizer = weakref.ref(optimizer) if optimizer else lambda: None
+        self.forward_ran = False  # since the last step
         self.compiled = False
 
-        @torch.compiler.assume_constant_result  # so it runs while a graph is traced, before the graph does
-        def stand_aside() -> None:
+        # A compiled graph cannot wait. This runs once, while the graph is traced, and ends the overlap.
+        @torch.compiler.assume_constant_result
+        def end_overlap() -> None:
             self.compiled = True
             self.wait()
 
-        self.stand_aside = stand_aside
+        self.end_overlap = end_overlap
 
-    def enter(self, model: nn.Module, _: Any) -> None:
+    def before_forward(self, *_: Any) -> None:
         if torch.compiler.is_compiling():
-            self.stand_aside()
-        elif self.owner() is not None and not self.compiled:
-            self.depth += 1
-            self.__enter__()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            self.stand_aside()
-        elif (optimizer := self.owner()) is not None:
-            for argument in (*args, *(kwargs or {}).values()):
-                for value in argument if isinstance(argument, list | tuple) else (argument,):
-                    if isinstance(value, Tensor) and value in optimizer._last_bucket:
-                        self.seen.add(value)
-                        optimizer.wait(value)
-        return func(*args, **(kwargs or {}))
-
-    def leave(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and self.depth:
-            self.depth -= 1
-            self.__exit__(None, None, None)
+            self.end_overlap()
+        else:
+            self.forward_ran = True
             self.wait()
 
-    def wait_for_unwatched(self) -> None:
-        optimizer = self.owner()
-        assert optimizer is not None
-        for param in optimizer._last_bucket:
-            if self.compiled or param in self.scripted or param not in self.seen:
-                optimizer.wait(param)
-        if not self.seen:
-            optimizer.wait()
-        self.seen = set()
-
     def wait(self, *_: Any) -> None:
-        if (optimizer := self.owner()) is not None:
+        if (optimizer := self.optimizer()) is not None:
             optimizer.wait()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A copied or pickled model gets a watcher that does nothing."""
+        """A copied or pickled model gets a hook that does nothing."""
         self.wait()
-        return _Watcher, ()
+        return _WaitForWeights, ()
 
 
 # -------------------------------------- The flat buffer --------------------------------------

@@ -21,13 +21,13 @@ def step_seconds(result: dict[str, Any], ranks: float, bits_per_second: float) -
     def all_reduce(size: float, over: float) -> float:
         return 2 * size * (over - 1) / over
 
-    # Only the last micro-batch's backward, and the first one's forward, hide traffic.
+    # Only the last micro-batch's backward hides gradients.
     forward, backward = FORWARD * compute / count, BACKWARD * compute / count
     dense = all_reduce(weights, ranks) / rate
     if result["strategy"] == "ddp":
         return compute + max(0, dense - backward)
     if result["strategy"] == "oss":
-        return compute + max(0, dense / 2 - backward) + max(0, dense / 2 - forward)
+        return compute + max(0, dense / 2 - backward) + dense / 2
     if result["strategy"] == "dgc":
         payload = weights * args["compress_ratio"] * (1.5 if args["half_values"] else 2)
         small = max(0, result["bytes_sent_per_step"] - payload * (measured - 1)) / all_reduce(1, measured)

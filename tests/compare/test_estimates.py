@@ -48,11 +48,9 @@ def ddp(link, ranks):
 
 
 def oss(link, ranks):
-    """From the end of one forward to the end of the next, which needs each bucket's weights in turn."""
-    stepped = now = UPDATE + max(link.go_round(ready, WEIGHTS / BUCKETS, ranks) for ready in bucket_ends())
-    for _ in range(BUCKETS):
-        now = max(now, link.go_round(stepped, WEIGHTS / BUCKETS, ranks)) + PASSES / 3 / BUCKETS
-    return now - PASSES / 3
+    """The next forward starts once the weights have gone round."""
+    stepped = UPDATE + max(link.go_round(ready, WEIGHTS / BUCKETS, ranks) for ready in bucket_ends())
+    return link.go_round(stepped, WEIGHTS, ranks)
 
 
 def dgc(link, ranks):

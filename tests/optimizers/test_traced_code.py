@@ -57,6 +57,8 @@ def hide(model, kind):
     options = {"backend": "aot_eager", "fullgraph": True}
     if kind == "compile-whole":
         return torch.compile(model, **options)
+    if kind == "no-hooks":
+        return model.forward
     if kind == "compile-in-place":
         model.compile(**options)
     for block in model[1:3]:
@@ -104,8 +106,8 @@ def train(cls, kind, from_step=0, frozen_ends=False):
 COMPILED = ["compile-whole", "compile-in-place", "compile-blocks"]
 
 
-@pytest.mark.parametrize("kind", [*COMPILED, "script-module", "script-function", "extension"])
-def test_overlap_steps_aside_for_code_that_it_cannot_see(ranks, kind):
+@pytest.mark.parametrize("kind", [*COMPILED, "script-module", "script-function", "no-hooks"])
+def test_compiled_and_scripted_code_gets_current_weights(ranks, kind):
     ranks(2)(train, ShardedOptimizer, kind)
 
 
@@ -114,8 +116,8 @@ def test_a_model_compiled_midway_waits_for_its_weights(ranks, kind):
     ranks(2)(train, ShardedOptimizer, kind, from_step=2)
 
 
-@pytest.mark.parametrize("kind", ["plain", "checkpoint", "reentrant"])
-def test_overlap_stays_on_for_code_that_it_can_see(ranks, kind):
+@pytest.mark.parametrize("kind", ["plain", "checkpoint", "reentrant", "extension"])
+def test_step_returns_before_the_weights_arrive(ranks, kind):
     assert all(ranks(2)(train, ShardedOptimizer, kind))
 
 
