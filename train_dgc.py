@@ -511,13 +511,13 @@ class DGCOptimizer(Optimizer):
         return {} if self.rank else whole | {"steps": self.steps}
 
     def _gather(self, value: Tensor) -> Tensor:
-        """A row for each rank, on rank 0's host. It comes in W pieces, so a device holds one copy."""
-        gathered = []
-        for piece in value.flatten().chunk(self.world_size):
-            rows = piece.new_empty(0 if self.rank else self.world_size, len(piece))
-            dist.gather(piece, None if self.rank else list(rows), group=self.group, group_dst=0)
-            gathered.append(rows.cpu())
-        return torch.cat(gathered, 1).view(len(rows), *value.shape)
+        """Every rank's `value`, stacked on rank 0's CPU. They come in turn, so a device holds only one."""
+        rows = []
+        for source in range(self.world_size):
+            dist.broadcast(row := value.clone().contiguous(), group=self.group, group_src=source)
+            if self.rank == 0:
+                rows.append(row.cpu())
+        return torch.stack(rows or [value])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """All ranks call this, and take rank 0's dict: DGC's, or the plain optimizer's.
@@ -547,20 +547,17 @@ class DGCOptimizer(Optimizer):
         for number, param in params.items():
             saved = {} if self.rank else state_dict["state"].get(number, {})
             for key, value in own.get(param, {}).items():
-                self._scatter(saved.get(key), value)
+                self._scatter(saved.get(key, torch.zeros(())), value)
 
-    def _scatter(self, saved: Tensor | None, value: Tensor) -> None:
-        """Fill `value` with this rank's row of rank 0's `saved`, or with the mean row, or with zeros."""
-        if not value.numel():
-            return
-        rows = torch.zeros(1, value.numel()) if saved is None else saved.reshape(-1, value.numel())
-        if len(rows) != self.world_size:
-            rows = rows.mean(0).expand(self.world_size, -1)
-        mine = value.new_empty(value.numel())
-        for piece, columns in zip(mine.chunk(self.world_size), rows.chunk(self.world_size, 1), strict=True):
-            pieces = None if self.rank else [row.to(value).contiguous() for row in columns]
-            dist.scatter(piece, pieces, group=self.group, group_src=0)
-        value.copy_(mine.view(value.shape))
+    def _scatter(self, saved: Tensor, value: Tensor) -> None:
+        """Fill `value` from rank 0's `saved`: with this rank's row, or else with the mean row."""
+        if saved.dim() > value.dim() and len(saved) != self.world_size:
+            saved = saved.mean(0)
+        for destination, row in enumerate(saved.expand(self.world_size, *value.shape)):
+            row = row.to(value, copy=True).contiguous()
+            dist.broadcast(row, group=self.group, group_src=0)
+            if destination == self.rank:
+                value.copy_(row)
 
     def sync_buffers(self, model: nn.Module) -> None:
         """Average the model's BatchNorm statistics. Every rank calls this."""

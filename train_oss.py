@@ -28,11 +28,12 @@ In your own loop, after `dist.init_process_group()`, one line changes:
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 import weakref
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -172,6 +173,8 @@ class ShardedOptimizer(Optimizer):
         model = nn.Module() if model is None else model
         _start_from_rank_0([*self._all_params(), *model.parameters()], list(model.buffers()), group)
         self._homes: dict[Tensor, Tensor] = {}  # each parameter's place in the flat buffer
+        # The runs of each parameter's elements that this rank owns, and the views that it steps for them.
+        self._views: dict[Tensor, list[tuple[slice, Tensor]]] = defaultdict(list)
         self._buckets = self._make_buckets()
         self._last_bucket = {part.param: i for i, bucket in enumerate(self._buckets) for part in bucket.parts}
         self.inner = self._make_inner(optimizer_class, options)
@@ -495,16 +498,14 @@ class ShardedOptimizer(Optimizer):
             stepped = master = stepped.float()
         own_start = start + self.rank * len(stepped)
         owned = [(part, stepped[part.target]) for part in _parts(offsets, own_start, len(stepped))]
+        for part, view in owned:
+            self._views[part.param].append((part.source, view))
         return Bucket(rows, _parts(offsets, start, rows.numel()), owned, master)
 
     def _make_inner(self, optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> Optimizer:
         """It gets a view for each part, which keeps a parameter's group, step count and "no gradient"."""
-        views: dict[Tensor, list[Tensor]] = {param: [] for param in self._all_params()}
-        for bucket in self._buckets:
-            for part, view in bucket.owned:
-                views[part.param].append(view)
         shards = [
-            _settings(settings) | {"params": [view for param in settings["params"] for view in views[param]]}
+            _settings(settings) | {"params": [view for p in settings["params"] for _, view in self._views[p]]}
             for settings in self.param_groups
         ]
         inner = optimizer_class(shards, **options)
@@ -521,70 +522,62 @@ class ShardedOptimizer(Optimizer):
             raise RuntimeError("the shards are fixed: build a new ShardedOptimizer with all groups")
         super().add_param_group(param_group)
 
-    # Saving and loading. Both go a bucket at a time, so that no device holds the whole state.
+    # Saving and loading. Both go a tensor at a time, so that no device holds the whole state.
 
     def state_dict(self) -> dict[str, Any]:
-        """All ranks call this. Rank 0 gets the plain optimizer's dict, on the CPU; others {}.
+        """Every rank calls this. Rank 0 gets the plain optimizer's dict, on the CPU, and the others get {}.
 
-        A parameter's master is one more entry of its state, called `master`.
+        A parameter's float32 master is one more entry of its state, called `master`.
         """
         self.wait()
         _meet(self.group, "state_dict")
         self._take_in_edits()
-        params = self._all_params()
-        numbers = {param: number for number, param in enumerate(params)}
-        whole: dict[int, dict[str, Any]] = {}
-        for bucket in self._buckets:
-            mine = []
-            for part, view in bucket.owned:
-                state = dict(self.inner.state.get(view, {}))
-                if bucket.master is not None and part.param in self._stepped:
-                    state["master"] = view
-                mine += [(numbers[part.param], part.source, key, _on_host(state[key])) for key in state]
-            everyone: list[Any] = [[]] * self.world_size
-            dist.gather_object(mine, None if self.rank else everyone, group=self.group, group_dst=0)
-            for number, source, key, value in (entry for entries in everyone for entry in entries):
-                state = whole.setdefault(number, {})
-                if torch.is_tensor(value) and value.dim():
-                    if key not in state:
-                        state[key] = torch.empty_like(params[number], device="cpu", dtype=value.dtype)
-                    _flat(state[key], params[number])[source] = value
-                else:
-                    state[key] = value
+        whole = {param: state for param in self._params if (state := self._gather_state(param))}
         if self.rank:
             return {}
-        self.state = {params[number]: state for number, state in whole.items()}  # type: ignore[assignment]
+        self.state = whole  # type: ignore[assignment]
         try:
             return super().state_dict()
         finally:
             self.state = self.inner.state
 
+    def _gather_state(self, param: Tensor) -> dict[str, Any]:
+        """Join the state of a parameter's shards on rank 0."""
+        own = []
+        for source, view in self._views[param]:
+            master = {"master": view} if view.dtype != param.dtype and param in self._stepped else {}
+            state = self.inner.state.get(view, {}) | master
+            own += [(source, key, _on_host(value)) for key, value in state.items()]
+        everyone: list[Any] = [[]] * self.world_size
+        dist.gather_object(own, None if self.rank else everyone, group=self.group, group_dst=0)
+        whole: dict[str, Any] = {}
+        for source, key, value in itertools.chain(*everyone):
+            if torch.is_tensor(value) and value.dim():
+                whole.setdefault(key, torch.empty_like(param, device="cpu", dtype=value.dtype))
+                _flat(whole[key], param)[source] = value
+            else:
+                whole[key] = value
+        return whole
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """All ranks call this, and take rank 0's dict: the plain optimizer's, of any world size."""
+        """Every rank calls this, and all load rank 0's dict. It may come from any world size."""
         self.wait()
         _meet(self.group, "load_state_dict")
         groups = _from_rank_0(None if self.rank else state_dict["param_groups"], self.group)
         super().load_state_dict({"state": {}, "param_groups": groups})
         self._pass_on_settings()
-        saved_numbers = [number for settings in groups for number in settings["params"]]
-        numbers = dict(zip(self._all_params(), saved_numbers, strict=True))
-        states: dict[Tensor, dict[str, Any]] = {}
-        for bucket in self._buckets:
-            pieces = []
-            for param, source, _ in bucket.parts if self.rank == 0 else []:
-                pieces.append(_cut(state_dict["state"].get(numbers[param], {}), param, source))
-            pieces = _from_rank_0(pieces, self.group)
-            found = {part.param: (part, piece) for part, piece in zip(bucket.parts, pieces, strict=True)}
-            self._stepped |= {param for param, (_, piece) in found.items() if "master" in piece}
-            for part, view in bucket.owned:
-                outer, piece = found[part.param]
-                start = part.source.start - outer.source.start
-                states[view] = {key: _narrow(value, start, len(view)) for key, value in piece.items()}
-                master = states[view].pop("master", None)
-                if master is not None and bucket.master is not None:
+        numbers = [number for settings in groups for number in settings["params"]]
+        states = []  # of the views, in the inner optimizer's order
+        for number, param in zip(numbers, self._all_params(), strict=True):
+            whole = _from_rank_0(None if self.rank else state_dict["state"].get(number, {}), self.group)
+            if "master" in whole:
+                self._stepped.add(param)
+            for source, view in self._views[param]:
+                states.append(_cut(whole, param, source))
+                master = states[-1].pop("master", None)
+                if master is not None and view.dtype != param.dtype:
                     view.copy_(master)
-        views = [view for shard in self.inner.param_groups for view in shard["params"]]
-        own = {number: states[view] for number, view in enumerate(views) if states[view]}
+        own = {number: state for number, state in enumerate(states) if state}
         self.inner.load_state_dict(self.inner.state_dict() | {"state": own})
         self.state = self.inner.state
 
@@ -696,10 +689,6 @@ def _cut(state: dict[str, Any], param: Tensor, source: slice) -> dict[str, Any]:
         if torch.is_tensor(value) and key not in SCALAR_STATE and value.shape == param.shape:
             piece[key] = _flat(value, param)[source]
     return {key: _on_host(value) for key, value in piece.items()}
-
-
-def _narrow(value: Any, start: int, length: int) -> Any:
-    return _on_host(value[start : start + length] if torch.is_tensor(value) and value.dim() else value)
 
 
 # ------------------------------------------ Guards -------------------------------------------
