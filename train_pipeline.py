@@ -223,9 +223,8 @@ class Pipeline:
         for copies in self._copies:
             if copies.holders > 1:
                 drift += _average(self, copies, uses)
-            norms = [_wide(param.grad).norm() for param in copies.params if param.grad is not None]
-            if norms:
-                squares += torch.stack(norms).double().square().sum() / copies.holders
+            if grads := [param.grad for param in copies.params if param.grad is not None]:
+                squares += nn.utils.get_total_norm(grads).double().square() / copies.holders
         sums = self._network.sum(torch.stack([squares, drift]))
         with self.timer("wait"):  # the one wait for the device
             square, drifted, *used = torch.stack([*sums, *uses.values()]).tolist()
@@ -789,7 +788,7 @@ def _find_balance(
         return None, [len(layers)]
     costs = []
     if pipe.rank == 0:
-        with _forked_random_state(pipe.device):
+        with _fork_rng(pipe.device):
             # A layer's trials lie a sweep apart, so that a slow spell cannot spoil them all.
             sweeps = [measure(layers, sample, pipe.device) for _ in range(1 if by_size else 3)]
         costs = [min(trials) for trials in zip(*sweeps, strict=True)]
@@ -859,7 +858,7 @@ def _materialize(layers: nn.Module, device: torch.device, start: int = 0) -> Non
         tensors = dict(itertools.chain(layer.named_parameters(), layer.named_buffers()))
         if any(tensor.is_meta for tensor in tensors.values()):
             seed = seed or int(torch.randint(1, 1 << 30, ()))
-            with _forked_random_state(device), torch.no_grad():
+            with _fork_rng(device), torch.no_grad():
                 torch.default_generator.manual_seed(seed + number)  # the same under any balance
                 _build(layer, tensors)
         layer.to(device)
@@ -889,12 +888,16 @@ def _build(layer: nn.Module, tensors: dict[str, Tensor]) -> None:
 
 def _replay(pipe: Pipeline, call: Callable[[], Values]) -> Callable[[], Values]:
     """A function that repeats the coming `call` with the random state and the buffers of now."""
-    restore_random_state = _remember_random_state(pipe.device)
+    backend = torch.get_device_module(pipe.device)
+    host_state = torch.get_rng_state()
+    device_state = None if pipe.device.type == "cpu" else backend.get_rng_state(pipe.device)
     buffers = _copy_buffers(pipe.module)
 
     def again() -> Values:
-        with _forked_random_state(pipe.device), ExitStack() as undo:
-            restore_random_state()
+        with _fork_rng(pipe.device), ExitStack() as undo:
+            torch.set_rng_state(host_state)
+            if device_state is not None:
+                backend.set_rng_state(device_state, pipe.device)
             for owner, name, value in [*buffers, (pipe, "_replaying", True)]:
                 undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
@@ -1005,7 +1008,7 @@ def _same_function(whole: nn.Module, pieces: list[nn.Sequential], sample: Values
     results = []
     try:
         for model in whole, nn.Sequential(*pieces):
-            with _forked_random_state(device):
+            with _fork_rng(device):
                 results.append(_tensors(copy.deepcopy(model).train()(copy.deepcopy(_move(sample, device)))))
         return all(torch.equal(*pair) for pair in zip(*results, strict=True))
     except Exception:
@@ -1197,7 +1200,7 @@ class _Denominator:
         def scramble(tensor: Tensor) -> Tensor:  # a new model gives all rows nearly the same loss
             return torch.rand_like(_wide(tensor)) if tensor.requires_grad else tensor
 
-        with _forked_random_state(device), _no_autocast(device):
+        with _fork_rng(device), _no_autocast(device):
             noise = [_map(scramble, outputs) for _ in halves]
             calls = [*zip(noise, halves, strict=True), (_join(noise), _join(halves))]
             one, other, both = (float(run.loss_fn(*call)) for call in calls)  # type: ignore[arg-type]
@@ -1395,26 +1398,8 @@ def _copy_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
     ]
 
 
-def _remember_random_state(device: torch.device) -> Callable[[], None]:
-    """Returns the function that brings it back."""
-    on_host = torch.get_rng_state()
-    on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-    def restore() -> None:
-        torch.set_rng_state(on_host)
-        if on_device is not None:
-            torch.get_device_module(device).set_rng_state(on_device, device)
-
-    return restore
-
-
-@contextmanager
-def _forked_random_state(device: torch.device) -> Iterator[None]:
-    restore = _remember_random_state(device)
-    try:
-        yield
-    finally:
-        restore()
+def _fork_rng(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 def _no_autocast(device: torch.device) -> torch.autocast:
