@@ -733,12 +733,11 @@ def _require_element_wise(
                 for tensor, grad in zip(tensors, grads, strict=True):
                     tensor.grad = grad.view_as(tensor).clone()
                 optimizer.step()
-        same = torch.allclose(whole[0].view(-1), torch.cat(pieces), atol=1e-4)
-    except (ValueError, TypeError, RuntimeError):
-        same = False
-    if not same:
+        if not torch.allclose(whole[0].view(-1), torch.cat(pieces), atol=1e-4):
+            raise ValueError("the result depends on the tensors' shapes")
+    except (ValueError, TypeError, RuntimeError) as error:
         name = getattr(optimizer_class, "__name__", optimizer_class)
-        raise ValueError(f"{name} cannot step flat slices of tensors: use AllReduceOptimizer")
+        raise ValueError(f"{name} cannot step flat slices ({error}): use AllReduceOptimizer") from error
 
 
 @torch.no_grad()

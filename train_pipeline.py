@@ -1089,14 +1089,7 @@ class _Step:
         self.overflowed = self.skipped = self.skip_noticed = False
         self.versions: list[int | None] | None = None  # of the gradients, while the step lasts
         self.buffers: list[tuple[nn.Module, str, Tensor]] = []  # as they were when it began
-        step = weakref.proxy(self)
-        hook = register_optimizer_step_post_hook(lambda optimizer, *_: step.end_if_ours(optimizer))
-        weakref.finalize(self, hook.remove)
-
-    def end_if_ours(self, optimizer: torch.optim.Optimizer) -> None:
-        own = set(self.module.parameters())
-        if any(param in own for group in optimizer.param_groups for param in group["params"]):
-            self.versions = None
+        _watched_steps().add(self)
 
     def gradient_versions(self) -> list[int | None]:
         return [None if param.grad is None else param.grad._version for param in self.module.parameters()]
@@ -1129,6 +1122,24 @@ class _Step:
         self.module.zero_grad()
         for owner, name, value in self.buffers:
             _overwrite(getattr(owner, name), value)
+
+
+@functools.cache
+def _watched_steps() -> weakref.WeakSet[_Step]:
+    """The steps in this set end when an optimizer of their parameters steps.
+
+    The one hook is never removed. A finalizer could run while torch iterates over its hooks.
+    """
+    steps: weakref.WeakSet[_Step] = weakref.WeakSet()
+
+    def end_steps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        stepped = {param for group in optimizer.param_groups for param in group["params"]}
+        for step in steps:
+            if not stepped.isdisjoint(step.module.parameters()):
+                step.versions = None
+
+    register_optimizer_step_post_hook(end_steps)
+    return steps
 
 
 _Count = Callable[[Tensor], Tensor]

@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import gc
 
 import pytest
 import torch
 from pipelines import EVERY_SCHEDULE, noisy, rows
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from train_pipeline import Pipeline
 
@@ -66,3 +68,23 @@ def traffic():
 def test_no_sync_sends_no_gradients_between_replicas(ranks):
     inside, outside = ranks(2)(traffic)[0]
     assert inside == 0 and outside >= 28 * 4
+
+
+def collected_during_a_step():
+    """The collector may run at any allocation, and so among the process-wide hooks of an optimizer's step."""
+    with register_optimizer_step_post_hook(lambda *_: gc.collect()):
+        cycle = [Pipeline(noisy(), None) for _ in range(2)]
+        cycle.append(cycle)
+        gc.disable()
+        del cycle
+        weight = nn.Parameter(torch.ones(1))
+        weight.sum().backward()
+        try:
+            torch.optim.SGD([weight], 1.0).step()
+        finally:
+            gc.enable()
+    return weight.item()
+
+
+def test_a_dropped_pipeline_does_not_disturb_a_later_optimizer(ranks):
+    assert ranks(1)(collected_during_a_step) == [0]
