@@ -37,7 +37,6 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 if TYPE_CHECKING:
     from common import Parser
-    from support.sizing import Footprint, Sizes
 
 
 def plain_loop(
@@ -71,11 +70,59 @@ def plain_loop(
             param.detach().sub_(velocity, alpha=lr)  # w = w - lr * u
 
 
-# ----------------------------------------- The class -----------------------------------------
+# ----------------------------------------- The program ------------------------------------------
 
-BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # the second serves every accelerator
+
+def make_parser() -> Parser:
+    if TYPE_CHECKING or not __package__:  # imported here, so that this file alone needs only torch
+        import common
+    else:  # as pip installs it
+        from . import common
+
+    parser, own = common.make_parser("ddp", __doc__)
+    own.add_argument("--stock", action="store_true", help="use torch's DistributedDataParallel")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    if TYPE_CHECKING or not __package__:
+        import common
+    else:
+        from . import common
+
+    with common.open_job("ddp", make_parser(), argv) as job:
+        args = job.args
+        model = job.build_model(cast=True)
+        optimizer = (_StockOptimizer if args.stock else AllReduceOptimizer)(
+            job.param_groups(model),
+            job.optimizer_class,
+            model=model,
+            max_grad_norm=args.clip_grad,
+            **job.optimizer_options,
+        )
+        forward, no_sync = model, optimizer.no_sync
+        if args.stock:
+            optimizer.close()  # its hooks would average a second time
+            forward = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+            no_sync = forward.no_sync
+        job.start(model, optimizer)
+
+        for batch in job.batches():
+            optimizer.zero_grad()
+            for micro_batch in job.split(batch):
+                with nullcontext() if micro_batch.last else no_sync():
+                    job.scaled_loss(forward, micro_batch).backward()
+            optimizer.step()
+            job.end_step()
+        job.finish()
+
+
+# ------------------------------------------ The class -------------------------------------------
+
+
+BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # "cuda" stands for any accelerator
 FIRST_BUCKET_BYTES = 1 << 19
-DRIFT = 1e-5  # replicas whose `_fingerprint`s differ by more have parted by more than rounding
+DRIFT = 1e-5  # the most that rounding can make the replicas' fingerprints differ by
 
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -89,10 +136,12 @@ class AllReduceOptimizer(Optimizer):
     - Overlap. A hook sends each bucket once backward has filled it, and backward goes on.
     - Any update rule. `optimizer_class` steps, and gets the keywords that are not named here.
 
-    Every rank builds it, runs backward and steps. All start from rank 0's `params`, and from all
-    of its weights and buffers if they give `model`, or give the model as `params`. Gradients are
-    divided by the attribute `loss_scale`, then clipped to `max_grad_norm`; `grad_norm` is the norm
-    before that. A step with a gradient that is not finite changes nothing and sets `step_skipped`.
+    Every rank builds it, runs backward and steps. `params` start from rank 0's values. Pass the model
+    as `params` or as `model`, and its other weights and its buffers do too.
+
+    `step` divides the gradients by the attribute `loss_scale`, and then clips them to `max_grad_norm`.
+    `grad_norm` is the norm before clipping. If a gradient is not finite, `step` changes nothing and
+    sets `step_skipped`.
     """
 
     def __init__(
@@ -118,56 +167,57 @@ class AllReduceOptimizer(Optimizer):
         self.step_skipped = False
         self.grad_norm: float | None = None
         self.bytes_sent = 0.0
+        # Each wait runs inside `timer("wait")`, for a loop that wants to time it.
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
         self._params: list[Tensor] = []
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self._trainable: list[bool] = []  # as it was when the buckets were made
+        self._trainable: list[bool] = []  # each parameter's `requires_grad` when the buckets were made
         self._buckets: list[list[Tensor]] = []
         self._sync = True
-        self._round: _Round | None = None  # the latest averaging, unless a gradient has grown since
+        self._averaging: _Averaging | None = None  # the latest one; None if the gradients are not averaged
         super().__init__(self.inner.param_groups, self.inner.defaults)  # calls add_param_group
-        self.inner.param_groups = self.param_groups
+        self.inner.param_groups = self.param_groups  # shared, so that a scheduler reaches the inner one
         self.inner.state = self.state
         if model is not None:
             known = set(self._params)
             others: list[Tensor] = [param for param in model.parameters() if param not in known]
-            _start_from_rank_0(others, list(model.buffers()), group)
+            _broadcast_from_rank_0(others, list(model.buffers()), group)
 
     # One step, in running order.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._round:
-            self._wait(self._round)  # something is in flight only if a backward raised
-        self._round = None
+        if self._averaging:
+            self._wait(self._averaging)  # buckets are still in flight only if a backward raised an error
+        self._averaging = None
         super().zero_grad(set_to_none)
 
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
         if not self._sync:
-            self._round = None
+            self._averaging = None
             return
-        if self._round is None or self._round.finished:
-            self._round = self._begin()
-            _after_backward(self._finish)
+        if self._averaging is None or self._averaging.finished:
+            self._averaging = self._begin_averaging()
+            _after_backward(self._finish_averaging)
             _after_backward(self._refuse_second_average)
-        current = self._round
+        current = self._averaging
         if param in current.views:
-            raise RuntimeError("a gradient grew after it was sent: pass use_reentrant=False")
+            raise RuntimeError("a gradient grew after it was sent: checkpoint with use_reentrant=False")
         current.ready.add(param)
-        # Collectives match by order, so a full bucket waits for those before it.
+        # All ranks must start their collectives in the same order, so a full bucket may wait its turn.
         while current.unsent and all(member in current.ready for member in current.unsent[-1]):
-            self._send(current)
+            self._send_bucket(current)
 
-    def _begin(self) -> _Round:
+    def _begin_averaging(self) -> _Averaging:
         trainable = [param.requires_grad for param in self._params]
         if trainable != self._trainable:
             self._trainable = trainable
             self._buckets = _make_buckets(self._params)
-        return _Round(self._buckets)
+        return _Averaging(self._buckets)
 
     @torch.no_grad()
-    def _send(self, current: _Round) -> None:
+    def _send_bucket(self, current: _Averaging) -> None:
         """Pack the next bucket's gradients, make them views of the pack, and start to average it."""
         bucket = current.unsent.pop()
         current.unused.update(param for param in bucket if param.grad is None)
@@ -175,20 +225,20 @@ class AllReduceOptimizer(Optimizer):
         flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         current.means.append(flat.div_(self.world_size))
         for param, piece in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
-            param.grad = current.views[param] = _shaped(piece, param)
+            param.grad = current.views[param] = _view_like(piece, param)
         self._all_reduce(current, flat, dist.ReduceOp.SUM)
 
-    def _all_reduce(self, current: _Round, tensor: Tensor, op: dist.ReduceOp.RedOpType) -> None:
+    def _all_reduce(self, current: _Averaging, tensor: Tensor, op: dist.ReduceOp.RedOpType) -> None:
         current.works.append(dist.all_reduce(tensor, op, group=self.group, async_op=True))
         self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
 
     @torch.no_grad()
-    def _finish(self) -> None:
+    def _finish_averaging(self) -> None:
         """Send the buckets that backward left incomplete, and wait for all of them."""
-        current = self._round
+        current = self._averaging
         assert current is not None
         while current.unsent:
-            self._send(current)
+            self._send_bucket(current)
         params = list(current.views)
         if params:  # one more message finds the replicas' spread, and the parameters that any rank used
             fingerprint = _fingerprint(params)
@@ -208,18 +258,18 @@ class AllReduceOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        if self._round is None or not self._round.finished:  # no backward reached our parameters
-            self._round = self._begin()
-            self._finish()
-        current, self._round = self._round, None
+        if self._averaging is None or not self._averaging.finished:  # no backward has averaged them
+            self._averaging = self._begin_averaging()
+            self._finish_averaging()
+        current, self._averaging = self._averaging, None
         grads = [param.grad for param in self._params if param.grad is not None]
         if all(param.grad is current.views.get(param) for param in self._params):
-            grads = current.means or grads  # the same memory, in a few large pieces
+            grads = current.means or grads  # the same memory, in fewer and larger tensors
         if self.loss_scale != 1:
             for grad in grads:
                 grad.div_(self.loss_scale)
 
-        # Every rank holds the same gradients, so all decide alike without talking.
+        # Every rank holds the same gradients, so all get the same norm without communicating.
         norm = nn.utils.get_total_norm(grads)
         with self.timer("wait"):  # the step's one wait for the device
             norm_value, spread = torch.stack(
@@ -252,7 +302,7 @@ class AllReduceOptimizer(Optimizer):
 
     def _refuse_second_average(self) -> None:
         """A DistributedDataParallel wrapper would write its own averages, later in the same backward."""
-        current = self._round
+        current = self._averaging
         assert current is not None
         versions = [mean._version for mean in current.means]
 
@@ -266,7 +316,7 @@ class AllReduceOptimizer(Optimizer):
 
         _after_backward(check)  # this puts it behind all the other callbacks
 
-    def _wait(self, current: _Round) -> None:
+    def _wait(self, current: _Averaging) -> None:
         current.finished = True
         with self.timer("wait"):
             while current.works:
@@ -277,8 +327,8 @@ class AllReduceOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every rank calls this: the new parameters take rank 0's values."""
         super().add_param_group(param_group)
-        _start_from_rank_0(param_group["params"], [], self.group)
-        owner = weakref.ref(self)
+        _broadcast_from_rank_0(param_group["params"], [], self.group)
+        owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 
         def hook(param: Tensor) -> None:
             if (optimizer := owner()) is not None:
@@ -287,13 +337,13 @@ class AllReduceOptimizer(Optimizer):
         for param in param_group["params"]:
             if param.is_floating_point() or param.is_complex():
                 trainable = param.requires_grad
-                param.requires_grad_()  # frozen ones get a hook too, as they may thaw
+                param.requires_grad_()  # a frozen parameter gets a hook too, in case it is unfrozen later
                 self._hooks.append(param.register_post_accumulate_grad_hook(hook))
                 param.requires_grad_(trainable)
                 self._params.append(param)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Like `state_dict()` this is local, and the dict is the plain optimizer's."""
+        """This and `state_dict()` do not communicate. The dict is the stock optimizer's."""
         super().load_state_dict(state_dict)
         self.inner.__setstate__({"state": self.state, "param_groups": self.param_groups})
 
@@ -309,18 +359,26 @@ class AllReduceOptimizer(Optimizer):
             self._hooks.pop().remove()
 
 
-class _Round:
+class _Averaging:
     """The state of one averaging of all buckets."""
 
     def __init__(self, buckets: list[list[Tensor]]) -> None:
-        self.unsent = list(buckets)  # the last goes first
+        self.unsent = list(buckets)  # they leave from the end of this list
         self.ready: set[Tensor] = set()  # parameters whose gradient is complete
-        self.unused: set[Tensor] = set()  # those sent without one
+        self.unused: set[Tensor] = set()  # parameters that this rank sent as zeros, for lack of a gradient
         self.views: dict[Tensor, Tensor] = {}  # each sent parameter's part of `means`
-        self.means: list[Tensor] = []
+        self.means: list[Tensor] = []  # the flat gradients of each sent bucket
         self.spread = torch.zeros(())  # between the replicas' fingerprints
         self.works: list[dist.Work] = []
         self.finished = False
+
+
+class _StockOptimizer(AllReduceOptimizer):
+    """For --stock. DistributedDataParallel averages the gradients, so this only clips, skips and steps."""
+
+    def _finish_averaging(self) -> None:
+        size = sum(param.nbytes for param in self._params if param.requires_grad)
+        self.bytes_sent += 2 * size * (self.world_size - 1) / self.world_size
 
 
 # ------------------------------------------ Buckets ------------------------------------------
@@ -328,8 +386,8 @@ class _Round:
 
 def _make_buckets(params: list[Tensor]) -> list[list[Tensor]]:
     """Group the trainable parameters, first layers first: backward fills them from the end."""
-    # Biases and norms go with the first layer, so that a parameter group of their own cannot
-    # hold up the rest. Nothing hides the first layers' buckets, so those are small.
+    # Biases and norms go into the first bucket, which leaves last. Otherwise a parameter group of their
+    # own would hold up all the others. No backward is left to hide the first buckets, so they are small.
     trainable = [param for param in params if param.requires_grad]
     buckets: list[list[Tensor]] = []
     room, kind = 0, None
@@ -355,27 +413,24 @@ def _flat_gradient(param: Tensor) -> Tensor:
     return param.grad.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
 
 
-def _shaped(flat: Tensor, param: Tensor) -> Tensor:
+def _view_like(flat: Tensor, param: Tensor) -> Tensor:
     """A view of `flat` with the parameter's shape and memory order."""
     dense = param if param.is_contiguous() else torch.empty_like(param, device="meta")
     return flat.as_strided(param.shape, dense.stride())
 
 
-# ---------------------------------- Keeping the ranks alike ----------------------------------
-
-NO_ANSWER = (
-    "Another rank did not answer. It may have failed, run out of batches, or run another number of "
-    "backwards, as when reentrant checkpoints skip layers: pass use_reentrant=False."
-)
+# ---------------------------------- Keeping the replicas equal ----------------------------------
 
 
 @torch.no_grad()
-def _start_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
+def _broadcast_from_rank_0(
+    params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None
+) -> None:
     for param in dict.fromkeys(params):
         value = param.contiguous()
         dist.broadcast(value, group=group, group_src=0)
         param.copy_(value)
-    if buffers:  # as objects, since a backend sends only some dtypes and layouts
+    if buffers:  # pickled, because a backend cannot send every dtype and layout
         values = [buffer.cpu() for buffer in buffers]
         dist.broadcast_object_list(values, group=group, group_src=0)
         for buffer, value in zip(buffers, values, strict=True):
@@ -391,74 +446,14 @@ def _fingerprint(params: list[Tensor]) -> Tensor:
     return ((sample * signs).sum() / (sample.norm() + 1e-30)).view(1)
 
 
-# ---------------------------------------- The program ----------------------------------------
+# ------------------------------- Names that earlier releases had --------------------------------
+
+NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
 
 
-class _StockOptimizer(AllReduceOptimizer):
-    """For --stock: DistributedDataParallel averages, so only clipping and skipping remain."""
-
-    def _finish(self) -> None:
-        size = sum(param.nbytes for param in self._params if param.requires_grad)
-        self.bytes_sent += 2 * size * (self.world_size - 1) / self.world_size
-
-
-def footprints(sizes: Sizes, ranks: int) -> Iterator[Footprint]:
-    """For `run_all.sh --plan`: what a rank holds at its peak, and sends."""
-    model = sizes.model(ranks)
-
-    def gradients(complete: float) -> float:
-        packing = min(complete / 2, BUCKET_BYTES[sizes.kind])
-        return packing + (model.trainable if sizes.args.micro_batches > 1 else complete)
-
-    worst = model.worst(gradients, at_step=model.trainable + model.widened)
-    activations = worst.activations + sizes.batch_bytes(ranks)
-    sent = 2 * model.trainable * (ranks - 1) / ranks
-    if sizes.divides(ranks):
-        yield sizes.Footprint(model.weights, worst.gradients, model.state, activations, sent)
-
-
-def make_parser() -> Parser:
-    if TYPE_CHECKING or not __package__:
-        import common
-    else:
-        from . import common
-
-    parser, own = common.make_parser("ddp", __doc__)
-    own.add_argument("--stock", action="store_true", help="use torch's DistributedDataParallel")
-    return parser
-
-
-def main(argv: list[str] | None = None) -> None:
-    if TYPE_CHECKING or not __package__:
-        import common
-    else:
-        from . import common
-
-    with common.open_job("ddp", make_parser(), argv) as job:
-        args = job.args
-        model = job.build_model(cast=True)
-        optimizer = (_StockOptimizer if args.stock else AllReduceOptimizer)(
-            job.param_groups(model),
-            job.optimizer_class,
-            model=model,
-            max_grad_norm=args.clip_grad,
-            **job.optimizer_options,
-        )
-        forward, no_sync = model, optimizer.no_sync
-        if args.stock:
-            optimizer.close()
-            forward = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-            no_sync = forward.no_sync
-        job.start(model, optimizer)
-
-        for batch in job.batches():
-            optimizer.zero_grad()
-            for micro_batch in job.split(batch):
-                with nullcontext() if micro_batch.last else no_sync():
-                    job.scaled_loss(forward, micro_batch).backward()
-            optimizer.step()
-            job.end_step()
-        job.finish()
+def footprints(sizes: Any, ranks: int) -> Iterator[Any]:
+    """The formulas for memory and traffic are in support/plan/footprints.py."""
+    return sizes.ddp(ranks)
 
 
 if __name__ == "__main__":

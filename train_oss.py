@@ -45,7 +45,6 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 if TYPE_CHECKING:
     from common import Parser
-    from support.sizing import Footprint, Sizes
 
 
 def plain_loop(
@@ -86,33 +85,82 @@ def plain_loop(
             param.detach().copy_(values.view_as(param))
 
 
-# ----------------------------------------- The class -----------------------------------------
+# ----------------------------------------- The program ------------------------------------------
 
-BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # the second serves every accelerator
+
+def make_parser() -> Parser:
+    if TYPE_CHECKING or not __package__:  # imported here, so that this file alone needs only torch
+        import common
+    else:  # as pip installs it
+        from . import common
+
+    parser, own = common.make_parser("oss", __doc__)
+    own.add_argument("--no-overlap-forward", action="store_true", help="wait for the weights in step()")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    if TYPE_CHECKING or not __package__:
+        import common
+    else:
+        from . import common
+
+    with common.open_job("oss", make_parser(), argv) as job:
+        args = job.args
+        model = job.build_model(cast=True)
+        optimizer = ShardedOptimizer(
+            job.param_groups(model),
+            job.optimizer_class,
+            model=model,
+            max_grad_norm=args.clip_grad,
+            free_gradients=True,
+            master_weights=job.half_weights,
+            **job.optimizer_options,
+        )
+        if not args.no_overlap_forward:
+            optimizer.overlap_forward(model)
+        job.start(model, optimizer)
+
+        for batch in job.batches():
+            optimizer.zero_grad()
+            for micro_batch in job.split(batch):
+                with nullcontext() if micro_batch.last else optimizer.no_sync():
+                    job.scaled_loss(model, micro_batch).backward()
+            optimizer.step()
+            job.end_step()
+        job.finish()
+
+
+# ------------------------------------------ The class -------------------------------------------
+
+
+BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # "cuda" stands for any accelerator
 FIRST_BUCKET_BYTES = 1 << 18
 BUCKETS_IN_FLIGHT = 6  # bounds the memory of the copies that are being sent
 ALIGNMENT = 16  # bytes; each tensor starts on a multiple, as GPU kernels like
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
-SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # what stock optimizers keep one of for each tensor
+SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # state that has one value a tensor, and is not sharded
 
 
 class Part(NamedTuple):
-    """A run of one parameter's elements, and where it lies in a span of the flat buffer."""
+    """The run of one parameter's elements that falls into a bucket, or into a shard."""
 
     param: Tensor
-    source: slice
-    target: slice
+    source: slice  # of the flattened parameter
+    target: slice  # of the bucket or the shard
 
 
 class Bucket(NamedTuple):
-    weights: Tensor  # one row for each rank
+    """A span of the flat buffer, which travels as one message."""
+
+    weights: Tensor  # a matrix, whose row r is rank r's shard
     parts: list[Part]  # of the whole bucket
-    owned: list[tuple[Part, Tensor]]  # of this rank's row, each with the view that is stepped
-    master: Tensor | None = None  # this rank's row in float32, if that is stepped in its place
+    owned: list[tuple[Part, Tensor]]  # the parts of this rank's shard, each with the view that is stepped
+    master: Tensor | None = None  # a float32 copy of this rank's shard, which is stepped in its place
 
 
 class _Reduction(NamedTuple):
-    """A bucket's gradients on their way: once `works` are done, `terms` add up to our row."""
+    """A bucket's reduce-scatter in flight. Once `works` are done, `terms` add up to this rank's shard."""
 
     bucket: int
     works: list[dist.Work]
@@ -132,11 +180,12 @@ class ShardedOptimizer(Optimizer):
     - `master_weights` steps float32 copies of half-precision shards, so small steps add up.
     - Any element-wise rule. `optimizer_class` steps, and gets the keywords not named here.
 
-    Every rank builds it, runs backward and steps. All start from rank 0's `params`, and from all
-    of its weights and buffers if they give `model`, or give the model as `params`. `param.grad`
-    stays this rank's own gradient and must not be edited. Gradients are divided by `loss_scale`,
-    then clipped to `max_grad_norm`; `grad_norm` is the norm before clipping. A step with a
-    gradient that is not finite changes nothing and sets `step_skipped`.
+    Every rank builds it, runs backward and steps. `params` start from rank 0's values. Pass the model
+    as `params` or as `model`, and its other weights and its buffers do too.
+
+    `param.grad` stays this rank's own gradient, and must not be edited. `step` divides the mean gradient
+    by the attribute `loss_scale`, and then clips it to `max_grad_norm`. `grad_norm` is the norm before
+    clipping. If a gradient is not finite, `step` changes nothing and sets `step_skipped`.
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
@@ -166,13 +215,14 @@ class ShardedOptimizer(Optimizer):
         self.step_skipped = False
         self.grad_norm: float | None = None
         self.bytes_sent = 0.0
+        # Each wait runs inside `timer("wait")`, for a loop that wants to time it.
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
         self._params = [param for param in self._all_params() if param.requires_grad]
         self._refuse_unsuitable(optimizer_class, options)
         model = nn.Module() if model is None else model
-        _start_from_rank_0([*self._all_params(), *model.parameters()], list(model.buffers()), group)
-        self._homes: dict[Tensor, Tensor] = {}  # each parameter's place in the flat buffer
+        _broadcast_from_rank_0([*self._all_params(), *model.parameters()], list(model.buffers()), group)
+        self._flat_views: dict[Tensor, Tensor] = {}  # each parameter's place in the flat buffer
         # The runs of each parameter's elements that this rank owns, and the views that it steps for them.
         self._views: dict[Tensor, list[tuple[slice, Tensor]]] = defaultdict(list)
         self._buckets = self._make_buckets()
@@ -190,14 +240,16 @@ class ShardedOptimizer(Optimizer):
         self._in_backward = False
         self._unsent = 0  # buckets that this backward has still to send; the last goes first
         self._ready: set[Tensor] = set()  # parameters whose gradient backward has completed
-        self._sent: dict[Tensor, _Stamp | None] = {}  # those whose gradient has left, and what stayed
+        self._sent: dict[
+            Tensor, tuple[int, int] | None
+        ] = {}  # sent parameters, with `_version_of` their gradient
         self._reducing: deque[_Reduction] = deque()
-        self._means: dict[int, Tensor] = {}  # our row of the mean gradient, by bucket
+        self._means: dict[int, Tensor] = {}  # this rank's shard of the mean gradient, by bucket
         self._norms: dict[int, Tensor] = {}
         self._arriving: list[dist.Work] = []  # the all-gathers that are in flight
-        self._stepped: set[Tensor] = set()  # the others' masters are their weights, and are not saved
+        self._stepped: set[Tensor] = set()  # parameters whose masters may differ from their weights
         self._overlap = _WaitForWeights(self)
-        owner = weakref.ref(self)
+        owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 
         def hook(param: Tensor) -> None:
             if (optimizer := owner()) is not None:
@@ -205,41 +257,43 @@ class ShardedOptimizer(Optimizer):
 
         self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in self._params]
 
-    # One step, in running order. First, during backward, each row of gradients goes to its owner.
+    # One step, in running order. First, during backward, each shard of the gradients goes to its owner.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._forget()
+        self._discard_reductions()
         super().zero_grad(set_to_none)
 
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
         if not self._in_backward and not self.free_gradients:
-            self._forget()  # what an earlier backward sent is still in param.grad, and goes again
+            self._discard_reductions()  # what an earlier backward sent is still in param.grad, and goes again
         self._refuse_gradient(param)
         if not self._sync:
             return
         if not self._in_backward:
-            self._begin()
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)  # for backward's end
+            self._begin_backward()
+            torch.autograd.Variable._execution_engine.queue_callback(
+                self._finish_backward
+            )  # for backward's end
         self._ready.add(param)
-        # Messages match by order, so a full bucket waits for its turn.
+        # All ranks must send in the same order, so a full bucket may wait its turn.
         while self._unsent and all(p.param in self._ready for p in self._buckets[self._unsent - 1].parts):
-            self._send()
+            self._send_bucket()
 
-    def _begin(self) -> None:
+    def _begin_backward(self) -> None:
         self._in_backward = True
         self._unsent = len(self._buckets)
 
-    def _finish(self) -> None:
+    def _finish_backward(self) -> None:
         """Send the buckets that backward left incomplete."""
         while self._unsent:
-            self._send()
+            self._send_bucket()
         self._in_backward = False
 
     @torch.no_grad()
-    def _send(self) -> None:
+    def _send_bucket(self) -> None:
         """Start the next bucket's reduce-scatter."""
-        self._collect(keep=BUCKETS_IN_FLIGHT - 1)
+        self._average_shards(keep=BUCKETS_IN_FLIGHT - 1)
         self._unsent -= 1
         rows = self._pack(self._buckets[self._unsent])
         if self._use_sends and self._peers:
@@ -260,51 +314,51 @@ class ShardedOptimizer(Optimizer):
                 continue
             if target.start > end:
                 pieces.append(param.new_zeros(target.start - end))
-            pieces.append(_flat(param.grad, param)[source])
+            pieces.append(_flatten_like(param.grad, param)[source])
             end = target.stop
-            if source.start == 0:  # its last part to leave
+            if source.start == 0:  # buckets leave from the end, so all of this parameter has now left
                 self._note_sent(param)
         if end < bucket.weights.numel():
             pieces.append(bucket.weights.new_zeros(bucket.weights.numel() - end))
         flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         return flat.view_as(bucket.weights)
 
-    def _collect(self, keep: int = 0) -> None:
-        """Average our rows of the oldest buckets in flight, until `keep` are left."""
+    def _average_shards(self, keep: int = 0) -> None:
+        """Complete the oldest reductions, until only `keep` are in flight."""
         while len(self._reducing) > keep:
             index, works, (total, *others) = self._reducing.popleft()
-            self._await(works)
+            self._wait_for(works)
             wide = torch.promote_types(total.dtype, torch.float32)
             if self.master_weights:
                 total = total.to(wide)
             for other in others:
                 total += other
             total /= self.world_size
-            if index in self._means:  # a reentrant checkpoint's own backward sent and freed some
+            if index in self._means:  # a reentrant checkpoint ran its own backward, which sent and freed some
                 total += self._means[index]
             self._means[index] = total
             self._norms[index] = torch.linalg.vector_norm(total, dtype=wide)  # while it is in cache
 
-    # Then the ranks agree on the norm, each steps its own rows, and those go back to everyone.
+    # Then the ranks agree on the norm, each steps its own shards, and the new weights go to all.
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         self.wait()
-        if not self._reducing and not self._means:  # no backward reached our parameters
-            self._begin()
-            self._finish()
-        self._collect()
+        if not self._reducing and not self._means:  # no backward has sent the gradients
+            self._begin_backward()
+            self._finish_backward()
+        self._average_shards()
         self._refuse_misuse()
-        norm, used = self._agree()
+        norm, used = self._all_reduce_step_info()
         self.step_skipped = not math.isfinite(norm)
         self.grad_norm = None if self.max_grad_norm is None else norm
         if not self.step_skipped:
             clip = 1.0 if self.max_grad_norm is None else min(1.0, self.max_grad_norm / (norm + 1e-6))
             self._update(used, scale=clip / self.loss_scale)
-            self._share_weights()
-        self._forget()
+            self._all_gather_weights()
+        self._discard_reductions()
         if self.free_gradients:
             super().zero_grad()
         if self._overlap.compiled or not self._overlap.forward_ran:  # no hook would wait for the weights
@@ -312,21 +366,21 @@ class ShardedOptimizer(Optimizer):
         self._overlap.forward_ran = False
         return loss
 
-    def _agree(self) -> tuple[float, set[Tensor]]:
+    def _all_reduce_step_info(self) -> tuple[float, set[Tensor]]:
         """The whole gradient's norm, and the parameters that any rank used, in one message."""
         square = (torch.stack(list(self._norms.values())).double() / self.loss_scale).square().sum()
-        digest = self._digest()
-        counts = torch.tensor([digest, digest**2] + [param in self._sent for param in self._params])
-        facts = torch.cat([square.view(1), counts.to(square, non_blocking=True)])
-        self._await([dist.all_reduce(facts, group=self.group, async_op=True)])
-        with self.timer("wait"):  # the one wait for a device
-            squares, digests, digest_squares, *users = facts.tolist()
-        if digests**2 != self.world_size * digest_squares:  # the digests have a variance
+        checksum = self._settings_checksum()
+        counts = torch.tensor([checksum, checksum**2] + [param in self._sent for param in self._params])
+        step_info = torch.cat([square.view(1), counts.to(square, non_blocking=True)])
+        self._wait_for([dist.all_reduce(step_info, group=self.group, async_op=True)])
+        with self.timer("wait"):  # the step's one wait for the device
+            squares, checksums, checksum_squares, *users = step_info.tolist()
+        if checksums**2 != self.world_size * checksum_squares:  # only equal checksums have no variance
             raise RuntimeError(DRIFTED)
         return math.sqrt(squares), {param for param, count in zip(self._params, users, strict=True) if count}
 
     def _update(self, used: set[Tensor], scale: float) -> None:
-        self._take_in_edits()
+        self._follow_weight_edits()
         self._stepped |= used
         for index, bucket in enumerate(self._buckets):
             mean = self._means[index]
@@ -334,34 +388,34 @@ class ShardedOptimizer(Optimizer):
                 mean *= scale
             for part, view in bucket.owned:
                 view.grad = mean[part.target] if part.param in used else None
-        self._pass_on_settings()
+        self._copy_settings_to_inner()
         self.inner.step()
         self.inner.zero_grad()
 
-    def _share_weights(self) -> None:
+    def _all_gather_weights(self) -> None:
         """Start each bucket's all-gather, first layers first."""
         for bucket in self._buckets:
-            rows, mine = bucket.weights, bucket.weights[self.rank]
+            rows, shard = bucket.weights, bucket.weights[self.rank]
             if bucket.master is not None:
-                mine.copy_(bucket.master)
+                shard.copy_(bucket.master)
             if self._use_sends:
                 receive = [rows[peer] for peer in self._peers]
-                works = self._exchange(receive, send=[mine] * len(self._peers))
+                works = self._exchange(receive, send=[shard] * len(self._peers))
             else:
-                works = [_all_gather(rows.view(-1), mine, group=self.group, async_op=True)]
+                works = [_all_gather(rows.view(-1), shard, group=self.group, async_op=True)]
             self._arriving += works
-            self.bytes_sent += mine.nbytes * len(self._peers)
+            self.bytes_sent += shard.nbytes * len(self._peers)
         torch.autograd.graph.increment_version(self._params)
 
     def wait(self, param: Tensor | None = None) -> None:
         """Return once all the weights have arrived, and so those of `param` too."""
         works, self._arriving = self._arriving, []
-        self._await(works)
+        self._wait_for(works)
 
-    def _forget(self) -> None:
-        """Drop what was sent."""
+    def _discard_reductions(self) -> None:
+        """Wait for the gradients in flight, and drop their means."""
         while self._reducing:
-            self._await(self._reducing.popleft().works)
+            self._wait_for(self._reducing.popleft().works)
         self._ready, self._sent = set(), {}
         self._means, self._norms = {}, {}
         self._in_backward = False
@@ -400,7 +454,7 @@ class ShardedOptimizer(Optimizer):
 
     # Guards.
 
-    def _await(self, works: list[dist.Work]) -> None:
+    def _wait_for(self, works: list[dist.Work]) -> None:
         with self.timer("wait"):
             for work in works:
                 work.wait()
@@ -421,25 +475,25 @@ class ShardedOptimizer(Optimizer):
             )
 
     def _note_sent(self, param: Tensor) -> None:
-        if self.free_gradients:  # small ones leave zeros, so that stock clipping shows and is refused
+        if self.free_gradients:  # small ones become zeros, so that we notice if stock clipping edits them
             small = param.dim() < 2 or param is self._smallest
             param.grad = torch.zeros_like(param) if small else None
-        self._sent[param] = _stamp(param.grad)
+        self._sent[param] = _version_of(param.grad)
 
     def _refuse_misuse(self) -> None:
-        if hasattr(self, "found_inf"):
+        if hasattr(self, "found_inf"):  # GradScaler sets it
             raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
-        if any(_stamp(param.grad) != self._sent.get(param) for param in self._params if param.numel()):
+        if any(_version_of(param.grad) != self._sent.get(param) for param in self._params if param.numel()):
             raise RuntimeError(
                 "gradients changed after they were sent: clip with max_grad_norm=, unscale with "
                 "optimizer.loss_scale, checkpoint with use_reentrant=False, and do not let the model be "
                 "wrapped in DistributedDataParallel"
             )
-        if any(param.requires_grad and param not in self._homes for param in self._all_params()):
+        if any(param.requires_grad and param not in self._flat_views for param in self._all_params()):
             raise RuntimeError("parameters were unfrozen: build a new ShardedOptimizer")
 
-    def _digest(self) -> int:
-        """Of the numbers that the ranks must share. Each steps other rows, so none would notice."""
+    def _settings_checksum(self) -> int:
+        """The ranks compare this. They step different shards, so nothing else would show unequal settings."""
         values = [self.loss_scale, self.max_grad_norm]
         for settings in self.param_groups:
             for value in _settings(settings).values():
@@ -448,14 +502,15 @@ class ShardedOptimizer(Optimizer):
         text = " ".join(f"{number:.6g}" for number in numbers)
         return zlib.crc32(text.encode()) % 2**16  # small enough for exact sums of squares
 
-    def _take_in_edits(self) -> None:
+    def _follow_weight_edits(self) -> None:
         """Follow what others did to the weights since the last step, such as loading them."""
-        for param, home in self._homes.items():
-            _bring_home(param, home)
+        for param, view in self._flat_views.items():
+            _rebind_to_flat(param, view)
         for bucket in self._buckets:
             if (master := bucket.master) is not None:
-                mine = bucket.weights[self.rank]
-                torch.where(master.to(mine.dtype) == mine, master, mine, out=master)
+                shard = bucket.weights[self.rank]
+                # Where the master no longer rounds to the weight, someone has set the weight.
+                torch.where(master.to(shard.dtype) == shard, master, shard, out=master)
 
     # Setting up.
 
@@ -465,8 +520,8 @@ class ShardedOptimizer(Optimizer):
     @torch.no_grad()
     def _make_buckets(self) -> list[Bucket]:
         """Move the weights into a buffer for each dtype, and cut those into buckets."""
-        # Biases and norms go with the first layer, so that a parameter group of their own cannot
-        # hold up the rest. Nothing hides the first layers' buckets, so those are small.
+        # Biases and norms go into the first bucket, which leaves last. Otherwise a parameter group of their
+        # own would hold up all the others. No backward is left to hide the first buckets, so they are small.
         ordered = sorted(self._params, key=lambda param: param.dim() > 1)
         most = BUCKET_BYTES["cpu" if ordered[0].is_cpu else "cuda"]
         buckets: list[Bucket] = []
@@ -481,11 +536,11 @@ class ShardedOptimizer(Optimizer):
             flat[size:] = 0
             for param, offset in offsets.items():  # one at a time, so that the model is never held twice
                 flat[offset + param.numel() : offset + _round_up(param.numel(), align)] = 0
-                self._homes[param] = _home(flat, offset, param)
-                _bring_home(param, self._homes[param])
+                self._flat_views[param] = _view_in_flat(flat, offset, param)
+                _rebind_to_flat(param, self._flat_views[param])
             start = 0
             while start < len(flat):
-                # Halves count as float32, which is what they may be summed in.
+                # Half-precision gradients may be summed in float32, so they count as that.
                 length = min(most, FIRST_BUCKET_BYTES * 2 ** len(buckets)) / max(4, dtype.itemsize)
                 rows = flat[start : start + _round_up(length, unit)].view(self.world_size, -1)
                 buckets.append(self._make_bucket(rows, start, offsets))
@@ -503,7 +558,7 @@ class ShardedOptimizer(Optimizer):
         return Bucket(rows, _parts(offsets, start, rows.numel()), owned, master)
 
     def _make_inner(self, optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> Optimizer:
-        """It gets a view for each part, which keeps a parameter's group, step count and "no gradient"."""
+        """It steps a view for each part, so a parameter keeps its group, step count and None gradient."""
         shards = [
             _settings(settings) | {"params": [view for p in settings["params"] for _, view in self._views[p]]}
             for settings in self.param_groups
@@ -513,7 +568,7 @@ class ShardedOptimizer(Optimizer):
             settings.update(_settings(shard))
         return inner
 
-    def _pass_on_settings(self) -> None:
+    def _copy_settings_to_inner(self) -> None:
         for settings, shard in zip(self.param_groups, self.inner.param_groups, strict=True):
             shard.update(_settings(settings))
 
@@ -525,13 +580,13 @@ class ShardedOptimizer(Optimizer):
     # Saving and loading. Both go a tensor at a time, so that no device holds the whole state.
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank calls this. Rank 0 gets the plain optimizer's dict, on the CPU, and the others get {}.
+        """Every rank calls this. Rank 0 gets the stock optimizer's dict, on the CPU, and the others get {}.
 
         A parameter's float32 master is one more entry of its state, called `master`.
         """
         self.wait()
-        _meet(self.group, "state_dict")
-        self._take_in_edits()
+        _barrier_with_timeout(self.group, "state_dict")
+        self._follow_weight_edits()
         whole = {param: state for param in self._params if (state := self._gather_state(param))}
         if self.rank:
             return {}
@@ -547,14 +602,14 @@ class ShardedOptimizer(Optimizer):
         for source, view in self._views[param]:
             master = {"master": view} if view.dtype != param.dtype and param in self._stepped else {}
             state = self.inner.state.get(view, {}) | master
-            own += [(source, key, _on_host(value)) for key, value in state.items()]
+            own += [(source, key, _to_cpu(value)) for key, value in state.items()]
         everyone: list[Any] = [[]] * self.world_size
         dist.gather_object(own, None if self.rank else everyone, group=self.group, group_dst=0)
         whole: dict[str, Any] = {}
         for source, key, value in itertools.chain(*everyone):
             if torch.is_tensor(value) and value.dim():
                 whole.setdefault(key, torch.empty_like(param, device="cpu", dtype=value.dtype))
-                _flat(whole[key], param)[source] = value
+                _flatten_like(whole[key], param)[source] = value
             else:
                 whole[key] = value
         return whole
@@ -562,18 +617,19 @@ class ShardedOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank calls this, and all load rank 0's dict. It may come from any world size."""
         self.wait()
-        _meet(self.group, "load_state_dict")
-        groups = _from_rank_0(None if self.rank else state_dict["param_groups"], self.group)
+        _barrier_with_timeout(self.group, "load_state_dict")
+        groups = _broadcast_object(None if self.rank else state_dict["param_groups"], self.group)
         super().load_state_dict({"state": {}, "param_groups": groups})
-        self._pass_on_settings()
+        self._copy_settings_to_inner()
         numbers = [number for settings in groups for number in settings["params"]]
         states = []  # of the views, in the inner optimizer's order
         for number, param in zip(numbers, self._all_params(), strict=True):
-            whole = _from_rank_0(None if self.rank else state_dict["state"].get(number, {}), self.group)
+            saved = {} if self.rank else state_dict["state"].get(number, {})
+            whole = _broadcast_object({key: _to_cpu(value) for key, value in saved.items()}, self.group)
             if "master" in whole:
                 self._stepped.add(param)
             for source, view in self._views[param]:
-                states.append(_cut(whole, param, source))
+                states.append(_slice_state(whole, param, source))
                 master = states[-1].pop("master", None)
                 if master is not None and view.dtype != param.dtype:
                     view.copy_(master)
@@ -589,7 +645,7 @@ class ShardedOptimizer(Optimizer):
 
     def close(self) -> None:
         """Complete what is in flight, and remove the hooks."""
-        self._forget()
+        self._discard_reductions()
         self.wait()
         for hook in self._hooks:
             hook.remove()
@@ -650,22 +706,22 @@ def _parts(offsets: dict[Tensor, int], start: int, length: int) -> list[Part]:
     return parts
 
 
-def _home(flat: Tensor, start: int, param: Tensor) -> Tensor:
-    """A place for the parameter in `flat`. It is a storage of its own, so that it is saved alone."""
+def _view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
+    """The parameter's place in `flat`, with a storage of its own so that `torch.save` saves it alone."""
     offset = start * flat.element_size()
     storage = flat.untyped_storage()[offset : offset + param.nbytes]
     return flat.new_empty(0).set_(storage, 0, param.shape, torch.empty_like(param, device="meta").stride())
 
 
-def _bring_home(param: Tensor, home: Tensor) -> None:
-    """Assigning to `param.data` moves a weight away, and so does an RNN's `flatten_parameters()`."""
-    if param.data_ptr() != home.data_ptr():
-        if (param.shape, param.dtype, param.device) != (home.shape, home.dtype, home.device):
+def _rebind_to_flat(param: Tensor, view: Tensor) -> None:
+    """Move the parameter into `view`, if it is not there. Assigning to `param.data` moves it out."""
+    if param.data_ptr() != view.data_ptr():
+        if (param.shape, param.dtype, param.device) != (view.shape, view.dtype, view.device):
             raise RuntimeError("parameters were moved, cast or resized: build a new optimizer")
-        param.data = home.copy_(param.detach())
+        param.data = view.copy_(param.detach())
 
 
-def _flat(tensor: Tensor, param: Tensor) -> Tensor:
+def _flatten_like(tensor: Tensor, param: Tensor) -> Tensor:
     """The elements of `tensor` in the parameter's memory order."""
     if tensor.is_sparse:
         raise ValueError("sparse gradients are not supported: build the layer with sparse=False")
@@ -678,40 +734,30 @@ def _settings(param_group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in param_group.items() if key not in ("params", "param_names")}
 
 
-def _on_host(value: Any) -> Any:
+def _to_cpu(value: Any) -> Any:
     return value.to("cpu", copy=True) if torch.is_tensor(value) else value
 
 
-def _cut(state: dict[str, Any], param: Tensor, source: slice) -> dict[str, Any]:
+def _slice_state(state: dict[str, Any], param: Tensor, source: slice) -> dict[str, Any]:
     """A parameter's saved state, for a run of its elements."""
     piece = dict(state)
     for key, value in state.items():
         if torch.is_tensor(value) and key not in SCALAR_STATE and value.shape == param.shape:
-            piece[key] = _flat(value, param)[source]
-    return {key: _on_host(value) for key, value in piece.items()}
+            piece[key] = _flatten_like(value, param)[source]
+    return {key: _to_cpu(value) for key, value in piece.items()}
 
 
 # ------------------------------------------ Guards -------------------------------------------
 
-NO_ANSWER = (
-    "Another rank did not answer. It may have failed, run out of batches, or run another number of "
-    "backwards, as when reentrant checkpoints skip layers: pass use_reentrant=False."
-)
 DRIFTED = (
     "the ranks' settings have drifted apart: give every rank the same rate (schedule it by an "
     "all-reduced loss), loss_scale and max_grad_norm"
 )
 
 
-class _Stamp(NamedTuple):
-    """It changes when a tensor is replaced or edited."""
-
-    identity: int
-    version: int
-
-
-def _stamp(grad: Tensor | None) -> _Stamp | None:
-    return None if grad is None else _Stamp(id(grad), grad._version)
+def _version_of(grad: Tensor | None) -> tuple[int, int] | None:
+    """This changes when a gradient is replaced, or edited in place."""
+    return None if grad is None else (id(grad), grad._version)
 
 
 def _require_element_wise(
@@ -741,30 +787,31 @@ def _require_element_wise(
 
 
 @torch.no_grad()
-def _start_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
+def _broadcast_from_rank_0(
+    params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None
+) -> None:
     for param in dict.fromkeys(params):
         value = param.contiguous()
         dist.broadcast(value, group=group, group_src=0)
         param.copy_(value)
-    if buffers:  # as objects, since a backend sends only some dtypes and layouts
-        values = [buffer.cpu() for buffer in buffers]
-        dist.broadcast_object_list(values, group=group, group_src=0)
+    if buffers:  # pickled, because a backend cannot send every dtype and layout
+        values = _broadcast_object([buffer.cpu() for buffer in buffers], group)
         for buffer, value in zip(buffers, values, strict=True):
             buffer.copy_(value)
 
 
-def _from_rank_0(value: Any, group: dist.ProcessGroup | None) -> Any:
+def _broadcast_object(value: Any, group: dist.ProcessGroup | None) -> Any:
     box = [value]
     dist.broadcast_object_list(box, group=group, group_src=0)
     return box[0]
 
 
-def _meet(group: dist.ProcessGroup | None, call: str) -> None:
-    """A barrier that gives up soon, and leaves the group usable when it does."""
+def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:
+    """Raise if only some ranks make `call`. Unlike a collective's timeout, this leaves the group usable."""
     store = (dist.group.WORLD if group is None else group).get_group_store()  # type: ignore[union-attr]
     size = dist.get_world_size(group)
     deadline = time.monotonic() + PATIENCE
-    goal = math.ceil(store.add("arrivals", 1) / size) * size
+    goal = math.ceil(store.add("arrivals", 1) / size) * size  # the count goes on from call to call
     while store.add("arrivals", 0) < goal:
         if time.monotonic() > deadline:
             store.add("arrivals", -1)
@@ -772,71 +819,14 @@ def _meet(group: dist.ProcessGroup | None, call: str) -> None:
         time.sleep(0.002)
 
 
-# ---------------------------------------- The program ----------------------------------------
+# ------------------------------- Names that earlier releases had --------------------------------
+
+NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
 
 
-def footprints(sizes: Sizes, ranks: int) -> Iterator[Footprint]:
-    """For `run_all.sh --plan`: what a rank holds at its peak, and sends."""
-    model = sizes.model(ranks)
-    widening = 2 if model.widened else 1  # the mean is float32 beside masters
-
-    largest = max(param.nbytes for param in model.params)  # which stays whole until its last part has left
-
-    def gradients(complete: float) -> float:
-        in_flight = min(complete, BUCKETS_IN_FLIGHT * BUCKET_BYTES[sizes.kind] / widening)
-        arriving = in_flight * ((ranks - 1) if sizes.kind == "cpu" else 1) / ranks
-        unsent = model.trainable - complete if sizes.args.micro_batches > 1 else 0
-        summed = complete - in_flight
-        return unsent + in_flight + arriving + summed * widening / ranks + min(summed, largest)
-
-    worst = model.worst(gradients, at_step=gradients(model.trainable))
-    activations = worst.activations + sizes.batch_bytes(ranks)
-    sent = 2 * model.trainable * (ranks - 1) / ranks
-    if sizes.divides(ranks):
-        yield sizes.Footprint(model.weights, worst.gradients, model.state / ranks, activations, sent)
-
-
-def make_parser() -> Parser:
-    if TYPE_CHECKING or not __package__:
-        import common
-    else:
-        from . import common
-
-    parser, own = common.make_parser("oss", __doc__)
-    own.add_argument("--no-overlap-forward", action="store_true", help="wait for the weights in step()")
-    return parser
-
-
-def main(argv: list[str] | None = None) -> None:
-    if TYPE_CHECKING or not __package__:
-        import common
-    else:
-        from . import common
-
-    with common.open_job("oss", make_parser(), argv) as job:
-        args = job.args
-        model = job.build_model(cast=True)
-        optimizer = ShardedOptimizer(
-            job.param_groups(model),
-            job.optimizer_class,
-            model=model,
-            max_grad_norm=args.clip_grad,
-            free_gradients=True,
-            master_weights=job.half_weights,
-            **job.optimizer_options,
-        )
-        if not args.no_overlap_forward:
-            optimizer.overlap_forward(model)
-        job.start(model, optimizer)
-
-        for batch in job.batches():
-            optimizer.zero_grad()
-            for micro_batch in job.split(batch):
-                with nullcontext() if micro_batch.last else optimizer.no_sync():
-                    job.scaled_loss(model, micro_batch).backward()
-            optimizer.step()
-            job.end_step()
-        job.finish()
+def footprints(sizes: Any, ranks: int) -> Iterator[Any]:
+    """The formulas for memory and traffic are in support/plan/footprints.py."""
+    return sizes.oss(ranks)
 
 
 if __name__ == "__main__":

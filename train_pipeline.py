@@ -45,11 +45,10 @@ import threading
 import time
 import warnings
 import weakref
-import zlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -60,7 +59,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 if TYPE_CHECKING:
     from common import Parser
-    from support.sizing import Footprint, Part, Sizes
 
 
 def plain_loop(
@@ -113,12 +111,82 @@ def plain_loop(
         optimizer.step()  # the sum over micro-batches is the batch's gradient, so this is plain SGD
 
 
+# ----------------------------------------- The program ------------------------------------------
+
+
+def make_parser() -> Parser:
+    if TYPE_CHECKING or not __package__:  # imported here, so that this file alone needs only torch
+        import common
+    else:  # as pip installs it
+        from . import common
+
+    def balance(text: str) -> list[int] | str:
+        return text if text == "size" else [int(count) for count in text.split(",")]
+
+    parser, own = common.make_parser("pipeline", __doc__)
+    parser.set_defaults(micro_batches=4)
+    own.add_argument("--schedule", choices=list(SCHEDULES), default="1f1b", help="order of work")
+    own.add_argument("--balance", type=balance, help="layers a stage, as 3,5; or size (default: by time)")
+    own.add_argument("--recompute", choices=RECOMPUTE, default="never", help="repeat forwards, for memory")
+    own.add_argument("--stages", type=common.number(int, least=1), help="(default: one a rank)")
+    own.add_argument("--deferred-batch-norm", action="store_true", help="update statistics once a step")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    if TYPE_CHECKING or not __package__:
+        import common
+    else:
+        from . import common
+
+    with common.open_job("pipeline", make_parser(), argv) as job:
+        args = job.args
+        stages = args.stages or job.world_size
+        saved = job.saved_layout.get("balance", [])
+        keep_saved = len(saved) == stages and not isinstance(args.balance, list)
+        with job.autocast():
+            pipe = Pipeline(
+                job.build_layers(stages),
+                job.sample(replicas=max(1, job.world_size // stages)),
+                micro_batches=args.micro_batches,
+                schedule=args.schedule,
+                balance=saved if keep_saved else args.balance,
+                recompute=args.recompute,
+                device=job.device,
+                max_grad_norm=args.clip_grad,
+                stages=stages,
+                deferred_batch_norm=args.deferred_batch_norm,
+                timeout=timedelta(seconds=args.timeout),
+            )
+        optimizer = job.optimizer_class(job.param_groups(job.cast(pipe.module)), **job.optimizer_options)
+        job.start(
+            pipe.module,
+            optimizer,
+            engine=pipe,
+            evaluate=pipe.evaluate,
+            stages=stages,
+            layout={"balance": pipe.balance},
+            header=pipe.describe(),
+        )
+
+        for batch in job.batches():
+            optimizer.zero_grad()
+            with job.autocast():
+                pipe.train_step(batch.inputs, batch.targets, job.counted_loss)
+            optimizer.step()
+            job.end_step()
+        job.finish(balance=pipe.balance)
+
+
+# ------------------------------------------ The class -------------------------------------------
+
+
 Values = Any  # a tensor, or tensors and plain values inside tuples, lists, mappings and dataclasses
 Loss = Callable[[Values, Values], Tensor | tuple[Tensor, Tensor | float]]  # a mean, or (mean, count)
 
 
 class Pipeline:
-    """This rank's stage of `layers`. All ranks make every call. From `plain_loop` to here:
+    """This rank's stage of `layers`. Every rank makes each call. It is `plain_loop` with these changes:
 
     1. Schedules (`SCHEDULES`, run by `_Run`). 1F1B starts the backwards early, so that a stage holds
        few micro-batches. Zero-bubble puts off the weight gradients (`_backward_for_inputs`).
@@ -127,12 +195,12 @@ class Pipeline:
        "size", to even out memory, or the number of layers in each stage.
     4. Less memory: `recompute` keeps only a stage's input (`_replay`), and a layer on the meta device
        is built only where it is needed (`_materialize`). Drop your own reference to `layers`.
-    5. A weight may have copies (`_Copies`): on stages that share it, and on the replicas that
+    5. A weight may have copies (`_SharedWeights`): on stages that share it, and on the replicas that
        consecutive ranks form when `stages` is below the world size. Each replica takes its own batch.
 
-    Stock clipping and GradScaler would see one stage only. Use `max_grad_norm` (`grad_norm` is
-    the norm before clipping) and `loss_scale`. If a gradient is not finite, `step_skipped` is set
-    and all gradients are None, so the optimizer's step does nothing.
+    Stock clipping and GradScaler would see only one stage. Use `max_grad_norm` and the attribute
+    `loss_scale` instead. `grad_norm` is the norm before clipping. If a gradient is not finite,
+    `step_skipped` is set and all gradients are None, so the optimizer's step does nothing.
     """
 
     def __init__(
@@ -149,7 +217,7 @@ class Pipeline:
         max_grad_norm: float | None = None,
         stages: int | None = None,
         deferred_batch_norm: bool = False,
-        timeout: timedelta | None = None,  # of the process groups that we make
+        timeout: timedelta | None = None,  # for the process groups that the pipeline makes
     ) -> None:
         self.micro_batches = micro_batches
         self.schedule = schedule
@@ -159,6 +227,7 @@ class Pipeline:
         self.loss_scale = 1.0
         self.grad_norm: float | None = None
         self.bytes_sent = 0.0
+        # Each wait runs inside `timer("wait")`, and each action inside `timer("F")` and so on.
         self.timer: Callable[[str], AbstractContextManager[object]] = nullcontext
 
         self.group = group
@@ -172,23 +241,23 @@ class Pipeline:
         self.device = self._network.device
 
         self._split_inputs, self._split_targets = _Splitter(), _Splitter()
-        sample = self._split_inputs(sample, _sizes(_length(sample) or 1, micro_batches))[0]
+        sample = self._split_inputs(sample, _split_sizes(_count_rows(sample) or 1, micro_batches))[0]
         self.costs: list[Cost] | None = None
         if balance is None or balance == "size":
             self.costs, balance = _find_balance(self, layers, sample, by_size=balance == "size")
         self.balance = _check_balance(self, balance, len(layers))
-        pieces = _cut(layers, self.balance, sample)
-        self._shapes = [_shapes(piece) for piece in pieces]
+        pieces = _cut_stages(layers, self.balance, sample)
+        self._shapes = [_shapes(piece.state_dict()) for piece in pieces]
         self._parameter_counts = [sum(p.numel() for p in piece.parameters()) for piece in pieces]
         self.module: nn.Module = pieces[self.stage]
         _materialize(self.module, self.device, start=sum(self.balance[: self.stage]))
-        self._copies = _find_copies(self, pieces)
+        self._shared_weights = _find_shared_weights(self, pieces)
         self._placeholder = nn.Parameter(torch.zeros(1, device=self.device))
 
         self._sync = True
         self._replaying = False
-        self._step = _Step(self.module)
-        self._denominator = _Denominator(may_warn=self.replica == 0)
+        self._accumulation = _Accumulation(self.module)
+        self._loss_count = _LossCount(may_warn=self.replica == 0)
 
     def train_step(self, inputs: Values, targets: Values, loss_fn: Loss) -> Tensor:
         """Add the batch's gradients to the parameters, and return its mean loss on every rank.
@@ -196,51 +265,50 @@ class Pipeline:
         Only the first stage reads `inputs`, and only the last `targets`. `loss_fn` returns a mean
         over samples or over the targets other than -100, or else `(mean, count)`.
         """
-        batch = _agree(self, inputs, targets, loss_fn)
-        earlier = self._step.set_gradients_aside(batch.continues)
+        batch = _exchange_batch_info(self, inputs, targets, loss_fn)
+        earlier = self._accumulation.set_gradients_aside(batch.continues)
         run = _Run(self, SCHEDULES[self.schedule], batch, inputs, targets, loss_fn)
-        with _deferred_statistics(self) if self.deferred_batch_norm else nullcontext():
+        with ExitStack() as deferred:
+            for module in self.module.modules() if self.deferred_batch_norm else []:
+                if isinstance(module, _BATCH_NORMS) and module.training and module.track_running_stats:
+                    deferred.enter_context(_defer_statistics(self, module))
             run.execute()
 
         with torch.no_grad():
-            # Only now is it known what the shares of all micro-batches, on all replicas, add up to.
-            loss, total = self._network.sum(torch.stack([run.loss, run.total_share]))
+            # Each micro-batch's loss had a weight. Divide by their sum, which is known only now.
+            loss, total = self._network.sum(torch.stack([run.loss, run.total_weight]))
             total = torch.where(total > 0, total, 1)
-            for copies in self._copies:  # the mean of the copies' gradients will then be their sum
+            for copies in self._shared_weights:  # the mean of the copies' gradients will then be their sum
                 _scale_gradients(copies.params, copies.holders / (total * self.loss_scale))
             for param, grad in earlier.items():
                 param.grad = grad if param.grad is None else grad.add_(param.grad)
             if self._sync:
                 self._finish_gradients()
-        self._step.note_gradients()
+        self._accumulation.note_gradients()
         return (loss / total).float()
 
     def _finish_gradients(self) -> None:
         """Average the copies, then clip by one norm over all stages, or skip the step."""
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
         drift = torch.zeros_like(squares)
-        uses: dict[nn.Parameter, Tensor] = {}
-        for copies in self._copies:
+        for copies in self._shared_weights:
             if copies.holders > 1:
-                drift += _average(self, copies, uses)
+                drift += _average_shared(self, copies)
             if grads := [param.grad for param in copies.params if param.grad is not None]:
                 squares += nn.utils.get_total_norm(grads).double().square() / copies.holders
         sums = self._network.sum(torch.stack([squares, drift]))
-        with self.timer("wait"):  # the one wait for the device
-            square, drifted, *used = torch.stack([*sums, *uses.values()]).tolist()
+        with self.timer("wait"):  # the step's one wait for the device
+            square, drifted = sums.tolist()
         if drifted:
             raise RuntimeError(DRIFTED)
-        for param, anywhere in zip(uses, used, strict=True):
-            if not anywhere:
-                param.grad = None  # as in one process, where weight decay would leave it alone
 
         norm = math.sqrt(square)
         if self.max_grad_norm is not None:
             self.grad_norm = norm
-        if self._step.overflowed or not math.isfinite(norm):
-            self._step.skip()
+        if self._accumulation.overflowed or not math.isfinite(norm):
+            self._accumulation.skip()
         elif self.max_grad_norm is not None and norm > self.max_grad_norm:
-            self._step.clip(self.max_grad_norm / (norm + 1e-6))
+            self._accumulation.clip(self.max_grad_norm / (norm + 1e-6))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -253,8 +321,12 @@ class Pipeline:
 
     @property
     def step_skipped(self) -> bool:
-        self._step.skip_noticed = self._step.overflowed
-        return self._step.skipped
+        """Whether the gradients were not finite. Reading True ends the accumulation.
+
+        A loop that reads it may leave out `optimizer.step()`, and its next batch must start clean.
+        """
+        self._accumulation.skip_noticed = self._accumulation.overflowed
+        return self._accumulation.skipped
 
     @torch.no_grad()
     def evaluate(self, inputs: Values, targets: Values, function: Callable[[Values, Values], Any]) -> None:
@@ -263,7 +335,9 @@ class Pipeline:
             for module in self.module.modules():
                 undo.callback(setattr, module, "training", module.training)
             self.module.eval()
-            _Run(self, forward_only, _agree(self, inputs, targets), inputs, targets, function).execute()
+            _Run(
+                self, forward_only, _exchange_batch_info(self, inputs, targets), inputs, targets, function
+            ).execute()
 
     def predict(self, inputs: Values) -> Values:
         """The model's outputs in eval mode on the last stage, and None on the others."""
@@ -334,6 +408,12 @@ def forward_only(stage: int, stages: int, count: int) -> list[Action]:
     return [("F", i) for i in range(count)]
 
 
+def _most_held(actions: list[Action]) -> int:
+    """The most micro-batches whose activations a stage holds at once."""
+    last = "G" if any(kind == "G" for kind, _ in actions) else "B"
+    return max(itertools.accumulate((kind == "F") - (kind == last) for kind, _ in actions))
+
+
 SCHEDULES: dict[str, Schedule] = {
     "gpipe": gpipe,
     "1f1b": one_f_one_b,
@@ -351,23 +431,23 @@ class _Run:
         self,
         pipe: Pipeline,
         schedule: Schedule,
-        batch: _Batch,
+        batch: _BatchInfo,
         inputs: Values,
         targets: Values,
         loss_fn: Loss,
     ) -> None:
         self.pipe, self.batch, self.loss_fn = pipe, batch, loss_fn
         self.training = schedule is not forward_only
-        self.sizes = _sizes(batch.rows, pipe.micro_batches)
+        self.sizes = _split_sizes(batch.rows, pipe.micro_batches)
         self.inputs = pipe._split_inputs(inputs, self.sizes) if pipe.first else []
         self.targets = pipe._split_targets(targets, self.sizes) if pipe.last else []
         ahead = "free" if pipe._network.on_host else "none"
         self.actions = plan(schedule, pipe.stages, len(self.sizes), ahead)[pipe.stage]
         self.links = {kind: _Link(pipe, kind) for kind in DIRECTION}
         self.held: dict[int, tuple[Values, Callable[[], Values]]] = {}  # inputs; how to get the outputs
-        self.postponed: dict[int, list[_Term]] = {i: [] for kind, i in self.actions if kind == "G"}
+        self.postponed: dict[int, list[_WeightGradient]] = {i: [] for kind, i in self.actions if kind == "G"}
         self.loss = torch.zeros((), dtype=torch.float64, device=pipe.device)
-        self.total_share = torch.zeros_like(self.loss)
+        self.total_weight = torch.zeros_like(self.loss)
 
     def execute(self) -> None:
         outgoing = None
@@ -404,7 +484,7 @@ class _Run:
             self.held[i] = inputs, again or (lambda: outputs)
         elif pipe.last:
             self.loss_fn(outputs, _move(self.targets[i], pipe.device))
-        return None if pipe.last else _map(_leaf, outputs)
+        return None if pipe.last else _map(_detach, outputs)
 
     def backward(self, i: int) -> list[Tensor | None]:
         """Carry micro-batch i's gradient back through the stage, and return that of its inputs."""
@@ -427,13 +507,13 @@ class _Run:
         return [] if pipe.first else [tensor.grad for tensor in _tensors(inputs)]
 
     def weighted_loss(self, outputs: Values, i: int) -> Tensor:
-        """Micro-batch i's mean loss, times a share in proportion to what that mean divides by."""
+        """Micro-batch i's mean loss, times a weight in proportion to the count that the mean divides by."""
         targets = _move(self.targets[i], self.pipe.device)
-        mean, count = self.pipe._denominator.mean_and_count(self, outputs, targets)
-        share = self.sizes[i] / self.batch.rows if count is None else count / self.batch.unit
-        loss = _times(mean, share, outputs)
+        mean, count = self.pipe._loss_count.mean_and_count(self, outputs, targets)
+        weight = self.sizes[i] / self.batch.rows if count is None else count / self.batch.unit
+        loss = _weight_loss(mean, weight, outputs)
         self.loss += loss.detach()
-        self.total_share += share
+        self.total_weight += weight
         return loss
 
 
@@ -476,7 +556,7 @@ class _Link:
         self.flush(keep=SENDS_IN_FLIGHT)
 
     def expect(self, i: int) -> None:
-        """Start to receive. Gloo needs a thread to wait for the header; a device's host runs ahead."""
+        """Start to receive. Under gloo a thread waits for the header. A GPU's host can wait itself."""
         if self.network.on_host:
             self.arriving[i] = _in_background(lambda: self.receive(i)).result
         else:
@@ -505,8 +585,8 @@ class _Link:
             for work in works:
                 work.wait()
         device = self.pipe.device
-        values = _map(lambda _: device, values, torch.device)  # a traced `x.device` means ours
-        return _map(lambda tensor: _leaf(tensor.to(device)), values)
+        values = _map(lambda _: device, values, torch.device)  # a traced model may pass `x.device` on
+        return _map(lambda tensor: _detach(tensor.to(device)), values)
 
     def flush(self, keep: int = 0) -> None:
         while len(self.sending) > keep:
@@ -613,15 +693,15 @@ class _Network:
         return box[0]
 
 
-class _Copies(NamedTuple):
-    """Weights of this stage that the same ranks hold."""
+class _SharedWeights(NamedTuple):
+    """The weights of this stage that one set of ranks has copies of."""
 
     params: list[nn.Parameter]
-    holders: int
+    holders: int  # the number of those ranks
     group: _Group
 
 
-def _find_copies(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_Copies]:
+def _find_shared_weights(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_SharedWeights]:
     """Sort the stage's weights by who holds them, and start each copy from its first holder's."""
     users: dict[nn.Parameter, tuple[int, ...]] = {}
     for stage, piece in enumerate(pieces):
@@ -634,7 +714,7 @@ def _find_copies(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_Copies]:
         if pipe.stage not in stages:
             continue
         params = [param for param in users if users[param] == stages]
-        found.append(_Copies(params, len(ranks), group))
+        found.append(_SharedWeights(params, len(ranks), group))
         buffers = pipe.module.buffers() if len(stages) == 1 else []
         for tensor in [*params, *buffers] if len(ranks) > 1 else []:
             value = tensor.detach().to(network.wire, copy=True).contiguous()
@@ -643,25 +723,25 @@ def _find_copies(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_Copies]:
     return found
 
 
-def _average(pipe: Pipeline, copies: _Copies, uses: dict[nn.Parameter, Tensor]) -> Tensor:
-    """Average the copies' gradients, and return how many of the weights differ between copies.
+def _average_shared(pipe: Pipeline, copies: _SharedWeights) -> Tensor | int:
+    """Average the copies' gradients, and return how many sampled weights differ between the copies.
 
-    The same message tells `uses` whether any copy had a gradient, and carries a sample of each weight.
+    One message carries the gradients, whether each was used, and a few values of each weight.
     """
     params = [param for param in copies.params if param.requires_grad]
     if not params:
-        return torch.zeros((), device=pipe.device)
+        return 0
     grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
-    flags = [grad.new_full((1,), param.grad is not None) for param, grad in zip(params, grads, strict=True)]
-    own = _wide(torch.cat([param.flatten()[:: 1 + param.numel() // DRIFT_SAMPLES] for param in params]))
-    flat = torch.cat([*(grad.flatten() for grad in grads), *flags, own])  # in float32 or wider
+    used = torch.tensor([param.grad is not None for param in params]).to(pipe.device, non_blocking=True)
+    samples = [param.flatten()[:: 1 + param.numel() // DRIFT_SAMPLES] for param in params]
+    own = _at_least_float32(torch.cat(samples))  # which makes the whole message that wide
+    flat = torch.cat([*(grad.flatten() for grad in grads), used, own])
     flat = pipe._network.sum(flat.div_(copies.holders), copies.group)
     pipe.bytes_sent += 2 * flat.nbytes * (copies.holders - 1) / copies.holders
-    *means, used, mean_sample = flat.split([grad.numel() for grad in grads] + [len(flags), len(own)])
-    for param, grad, mean, anywhere in zip(params, grads, means, used, strict=True):
-        if param.grad is None:
-            uses[param] = anywhere
-        param.grad = grad.copy_(mean.view_as(grad))
+    *means, used, mean_sample = flat.split([grad.numel() for grad in grads] + [len(used), len(own)])
+    for param, grad, mean, used_anywhere in zip(params, grads, means, used, strict=True):
+        if param.grad is not None or used_anywhere:  # or else None, so that weight decay leaves it alone
+            param.grad = grad.copy_(mean.view_as(grad))
     return ((own - mean_sample).abs() > DRIFT_TOLERANCE * (own.abs() + own.abs().mean())).sum()
 
 
@@ -671,10 +751,11 @@ Node = torch.autograd.graph.Node
 # For each backward that we can split: which of its edges leads to the weight, and what it calls its input.
 PRODUCTS = {"MmBackward0": (1, "self"), "AddmmBackward0": (2, "mat1"), "ConvolutionBackward0": (1, "input")}
 HEAVY = 4  # times the size of its activations
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
-class _Term(NamedTuple):
+class _WeightGradient(NamedTuple):
     """What one use of a weight adds to its gradient: `formula(inputs, grad)`."""
 
     weight: nn.Parameter
@@ -683,7 +764,7 @@ class _Term(NamedTuple):
     grad: Tensor
 
 
-def _backward_for_inputs(roots: list[Tensor], grads: list[Tensor]) -> list[_Term]:
+def _backward_for_inputs(roots: list[Tensor], grads: list[Tensor]) -> list[_WeightGradient]:
     """Zero-bubble's B: backward for all but the weights of matrix products and convolutions.
 
     Forward ran untouched, so its graph shows exactly how each weight was used. One with any other
@@ -703,7 +784,7 @@ def _backward_for_inputs(roots: list[Tensor], grads: list[Tensor]) -> list[_Term
         torch.autograd.backward(roots, grads)
         return []
     now = {node.variable for node in nodes if hasattr(node, "variable")}
-    terms: list[_Term] = []
+    terms: list[_WeightGradient] = []
 
     def note(node: Any, weight: nn.Parameter, transposed: bool, grads: tuple[Tensor | None, ...]) -> None:
         if node.name() == "ConvolutionBackward0":
@@ -713,7 +794,7 @@ def _backward_for_inputs(roots: list[Tensor], grads: list[Tensor]) -> list[_Term
             formula = functools.partial(_product_gradient, transposed)
         if grads[0] is not None:
             inputs = getattr(node, f"_saved_{PRODUCTS[node.name()][1]}")
-            terms.append(_Term(weight, formula, inputs.detach(), grads[0]))
+            terms.append(_WeightGradient(weight, formula, inputs.detach(), grads[0]))
 
     with ExitStack() as hooks:
         for node, (weight, transposed) in products.items():
@@ -739,17 +820,17 @@ def _weight_of(node: Any) -> tuple[nn.Parameter, bool] | None:
     return (weight, transposed) if isinstance(weight, nn.Parameter) and weight.is_floating_point() else None
 
 
-def _backward_for_weights(terms: list[_Term], later: Iterable[list[_Term]]) -> None:
+def _backward_for_weights(terms: list[_WeightGradient], later: Iterable[list[_WeightGradient]]) -> None:
     """Zero-bubble's G.
 
     A weight that far outweighs its activations costs about the same for several micro-batches as
     for one, so it takes along the terms that wait in `later`.
     """
 
-    def kind(term: _Term) -> tuple[object, ...]:
+    def kind(term: _WeightGradient) -> tuple[object, ...]:
         return id(term.weight), term.formula.args, term.inputs.shape[1:], term.inputs.dtype
 
-    joined: dict[object, list[_Term]] = {}
+    joined: dict[object, list[_WeightGradient]] = {}
     for term in terms:
         heavy = term.weight.numel() > HEAVY * (term.inputs.numel() + term.grad.numel())
         joined.setdefault(kind(term) if heavy else id(term), []).append(term)
@@ -795,11 +876,10 @@ def _find_balance(
     costs = pipe._network.from_rank_0(costs)
     if not by_size:
         return costs, partition([[cost.seconds for cost in costs]] * pipe.stages)
-    held = {"gpipe": pipe.micro_batches, "zero-bubble": pipe.stages, "zero-bubble-h2": 2 * pipe.stages - 1}
     rows = []
     for stage in range(pipe.stages):  # a weight also has a gradient and, mostly, a momentum
-        live = min(pipe.micro_batches, held.get(pipe.schedule, pipe.stages - stage))
-        live = live if pipe.recompute == "never" else 1
+        actions = SCHEDULES[pipe.schedule](stage, pipe.stages, pipe.micro_batches)
+        live = _most_held(actions) if pipe.recompute == "never" else 1
         rows.append([3.0 * cost.weight_bytes + live * cost.activation_bytes for cost in costs])
     return costs, partition(rows)
 
@@ -818,7 +898,7 @@ def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list
         _materialize(layer, device)
         for _ in range(2):  # the first allocates the gradients and picks the kernels
             saved.clear()
-            inputs = _map(lambda tensor: _leaf(tensor.to(device)).clone(), values)
+            inputs = _map(lambda tensor: _detach(tensor.to(device)).clone(), values)
             start = _now(device)
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
                 outputs = layer(inputs)
@@ -830,7 +910,7 @@ def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list
             saved.pop(param.untyped_storage().data_ptr(), None)
         weight_bytes = sum(param.nbytes for param in layer.parameters())
         costs.append(Cost(seconds, weight_bytes, sum(saved.values())))
-        values = _map(_leaf, outputs)
+        values = _map(_detach, outputs)
     return costs
 
 
@@ -907,35 +987,28 @@ def _replay(pipe: Pipeline, call: Callable[[], Values]) -> Callable[[], Values]:
 
 
 @contextmanager
-def _deferred_statistics(pipe: Pipeline) -> Iterator[None]:
-    """Update BatchNorm's running statistics once, from all of a step's micro-batches."""
-    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-    norms: list[Any] = [module for module in pipe.module.modules() if isinstance(module, kinds)]
-    norms = [norm for norm in norms if norm.training and norm.track_running_stats]
-    before = {norm: (norm.momentum, [buffer.clone() for buffer in norm.buffers()]) for norm in norms}
-    seen: dict[nn.Module, list[tuple[int, Tensor, Tensor]]] = {norm: [] for norm in norms}
+def _defer_statistics(pipe: Pipeline, norm: Any) -> Iterator[None]:
+    """Update a BatchNorm's running statistics once, from all the micro-batches that pass within this."""
+    momentum, (old_mean, old_variance, batches) = norm.momentum, [buffer.clone() for buffer in norm.buffers()]
+    seen = []  # each micro-batch's count, mean and variance
 
-    def record(norm: Any, inputs: tuple[Tensor, ...], _: Tensor) -> None:
+    def record(_: Any, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
         if not pipe._replaying:
-            count = inputs[0].numel() // norm.num_features
-            seen[norm].append((count, norm.running_mean.clone(), norm.running_var.clone()))
+            seen.append((outputs[:, 0].numel(), norm.running_mean.clone(), norm.running_var.clone()))
 
-    hooks = [norm.register_forward_hook(record) for norm in norms]
-    for norm in norms:
-        norm.momentum = 1.0  # so that the buffers hold each micro-batch's own statistics
+    norm.momentum = 1.0  # so that the buffers hold each micro-batch's own statistics
     try:
-        yield
+        with norm.register_forward_hook(record):
+            yield
     finally:
-        for norm, hook in zip(norms, hooks, strict=True):
-            hook.remove()
-            norm.momentum, (old_mean, old_variance, batches) = before[norm]
-            if total := sum(count for count, _, _ in seen[norm]):
-                mean = sum(n * m for n, m, _ in seen[norm]) / total
-                squares = sum((n - 1) * v + n * (m - mean) ** 2 for n, m, v in seen[norm])
-                norm.num_batches_tracked.copy_(batches + 1)
-                rate = 1 / (batches + 1) if norm.momentum is None else norm.momentum
-                norm.running_mean.copy_(old_mean.lerp(mean, rate))
-                norm.running_var.copy_(old_variance.lerp(squares / (total - 1), rate))
+        norm.momentum = momentum
+        if total := sum(count for count, _, _ in seen):
+            mean = sum(n * m for n, m, _ in seen) / total
+            squares = sum((n - 1) * v + n * (m - mean) ** 2 for n, m, v in seen)
+            batches = norm.num_batches_tracked.copy_(batches + 1)
+            rate = 1 / batches if momentum is None else momentum
+            norm.running_mean.copy_(old_mean.lerp(mean, rate))
+            norm.running_var.copy_(old_variance.lerp(squares / (total - 1), rate))
 
 
 # --------------------------------------------- Guards ---------------------------------------------
@@ -951,10 +1024,6 @@ DRIFTED = (
 UNKNOWN_MEAN = (
     "the loss is no mean over samples, nor over the targets other than -100, so the result depends "
     "on the micro-batches: return (mean, count), with the number that it divides by"
-)
-STALLED = (
-    "Pipeline waited in vain for another rank. Most likely that rank raised an error, or has fewer "
-    "batches: all ranks must make the same calls in the same order."
 )
 
 
@@ -980,7 +1049,7 @@ def _check_balance(pipe: Pipeline, balance: Sequence[int] | str, layers: int) ->
     return counts
 
 
-def _cut(layers: nn.Sequential, balance: list[int], sample: Values) -> list[nn.Sequential]:
+def _cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> list[nn.Sequential]:
     """The stages. A container that does more than call its layers would do that once in each."""
     pieces, named = [], list(layers._modules.items())
     for start, stop in _spans(balance):
@@ -1015,48 +1084,45 @@ def _same_function(whole: nn.Module, pieces: list[nn.Sequential], sample: Values
         return False
 
 
-class _Batch(NamedTuple):
-    """What all stages must know of a call, though only one can see it."""
+class _BatchInfo(NamedTuple):
+    """What every stage must know of a batch, although only the first or the last can see it."""
 
     rows: int  # on this replica
-    unit: float  # the count that makes a share of 1: any would do, but gradients should keep their size
+    unit: float  # the count whose weight is 1; it keeps the gradients near their final size
     padded: int  # which tensor of the targets holds IGNORED, on any replica; or -1
     continues: bool  # whether it adds to the gradients of the call before
 
 
-def _agree(pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss | None = None) -> _Batch:
-    """Compare notes on the host. Replicas may evaluate apart, but they train together."""
+def _exchange_batch_info(
+    pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss | None = None
+) -> _BatchInfo:
+    """All-gather what each rank knows, on the CPU. Replicas train together, but may evaluate apart."""
     inputs, targets = inputs if pipe.first else None, targets if pipe.last else None
-    settings = (loss_fn is None, pipe._sync, pipe.schedule, pipe.micro_batches, pipe.balance)
-    notes = {
-        "settings": zlib.crc32(repr(settings).encode()),
-        "inputs": _length(inputs),
-        "targets": _length(targets),
-        "elements": sum(tensor.numel() for tensor in _tensors(targets)[:1]),
-        "padded": pipe._denominator.find_padding(loss_fn, targets) if loss_fn else -1,
-        "stepped": pipe._step.has_ended(),
-    }
+    own = (
+        (loss_fn is None, pipe._sync, pipe.schedule, pipe.micro_batches, *pipe.balance),
+        _count_rows(inputs),
+        _count_rows(targets),
+        sum(tensor.numel() for tensor in _tensors(targets)[:1]),
+        pipe._loss_count.find_padding(loss_fn, targets) if loss_fn else -1,
+        pipe._accumulation.has_ended(),
+    )
     group = pipe._network.host if loss_fn else pipe._network.chain
-    table = torch.zeros(dist.get_world_size(group), len(notes), dtype=torch.int64)
-    table[dist.get_rank(group)] = torch.tensor(list(notes.values()))
+    everyone: list[Any] = [None] * dist.get_world_size(group)
     with pipe.timer("wait"):
-        dist.all_reduce(table, group=group)
-    ranks = dict(zip(notes, table.T.tolist(), strict=True))
+        dist.all_gather_object(everyone, own, group)
+    settings, input_rows, target_rows, elements, padded, ended = zip(*everyone, strict=True)
 
-    if len(set(ranks["settings"])) > 1:
+    if len(set(settings)) > 1:
         raise ValueError("the ranks differ in the call, no_sync(), schedule, micro_batches or balance")
-    all_rows, all_targets = ranks["inputs"][:: pipe.stages], ranks["targets"][pipe.stages - 1 :: pipe.stages]
-    for rows, labelled in zip(all_rows, all_targets, strict=True):
+    all_rows = input_rows[:: pipe.stages]  # of each replica
+    for rows, labelled in zip(all_rows, target_rows[pipe.stages - 1 :: pipe.stages], strict=True):
         if not rows or (rows != labelled and (loss_fn or labelled)):
             raise ValueError(
                 f"the first stage got {rows} inputs and the last {labelled} targets: "
                 "the first tensor of each must have a row for each sample"
             )
-    return _Batch(
-        rows=all_rows[pipe.replica if loss_fn else 0],
-        unit=max(1, *ranks["elements"]),
-        padded=max(ranks["padded"]),
-        continues=not any(ranks["stepped"]),
+    return _BatchInfo(
+        all_rows[pipe.replica if loss_fn else 0], max(1, *elements), max(padded), not any(ended)
     )
 
 
@@ -1064,7 +1130,9 @@ class _Splitter:
     """Cuts a batch into micro-batches. A tensor that has no row for each sample goes whole with each."""
 
     def __init__(self) -> None:
-        self.tables: dict[int, torch.Size] = {}  # by place: still whole when a batch is just as long
+        self.tables: dict[
+            int, torch.Size
+        ] = {}  # by position; remembered in case a later batch has their length
 
     def __call__(self, batch: Values, sizes: list[int]) -> list[Values]:
         columns = []
@@ -1076,11 +1144,11 @@ class _Splitter:
         return [_fill(batch, [column[i] for column in columns]) for i in range(len(sizes))]
 
 
-class _Step:
-    """One optimizer step, which several calls of `train_step` may feed, with or without `no_sync`.
+class _Accumulation:
+    """The gradients of one optimizer step, which several calls of `train_step` may add to.
 
-    A call outside `no_sync` clips or skips, as it may be the last. If another follows, that one
-    undoes the clipping, or inherits the overflow.
+    Any call outside `no_sync` clips or skips, because it may be the last. If another call follows
+    before the optimizer steps, that one undoes the clipping, or inherits the overflow.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -1089,7 +1157,7 @@ class _Step:
         self.overflowed = self.skipped = self.skip_noticed = False
         self.versions: list[int | None] | None = None  # of the gradients, while the step lasts
         self.buffers: list[tuple[nn.Module, str, Tensor]] = []  # as they were when it began
-        _watched_steps().add(self)
+        _open_accumulations().add(self)
 
     def gradient_versions(self) -> list[int | None]:
         return [None if param.grad is None else param.grad._version for param in self.module.parameters()]
@@ -1098,7 +1166,7 @@ class _Step:
         self.versions = self.gradient_versions()
 
     def has_ended(self) -> bool:
-        """Whether the loop has since stepped, touched the gradients, or learnt of a skip."""
+        """Whether the loop has stepped, changed the gradients or seen a skip since the last `train_step`."""
         return self.skip_noticed or self.versions != self.gradient_versions()
 
     def set_gradients_aside(self, continues: bool) -> dict[nn.Parameter, Tensor]:
@@ -1125,12 +1193,12 @@ class _Step:
 
 
 @functools.cache
-def _watched_steps() -> weakref.WeakSet[_Step]:
-    """The steps in this set end when an optimizer of their parameters steps.
+def _open_accumulations() -> weakref.WeakSet[_Accumulation]:
+    """The accumulations in this set end when an optimizer of their parameters steps.
 
     The one hook is never removed. A finalizer could run while torch iterates over its hooks.
     """
-    steps: weakref.WeakSet[_Step] = weakref.WeakSet()
+    steps: weakref.WeakSet[_Accumulation] = weakref.WeakSet()
 
     def end_steps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         stepped = {param for group in optimizer.param_groups for param in group["params"]}
@@ -1142,21 +1210,12 @@ def _watched_steps() -> weakref.WeakSet[_Step]:
     return steps
 
 
-_Count = Callable[[Tensor], Tensor]
+class _LossCount:
+    """Finds out what a loss that returns a bare mean divides by: its rows, or its targets not IGNORED.
 
-
-class _Denominator:
-    """Finds out what a loss that returns a bare mean divides by: rows, or the targets not IGNORED.
-
-    A loss may keep records, so we make calls of our own only if there is cause: once when its graph
-    shows a sum or class weights, and once when padding first appears.
+    A loss may keep records, so `_probe_loss` calls it only if there is cause: once if its graph shows
+    a sum or class weights, and once when padding first appears.
     """
-
-    COUNTS: list[_Count | None] = [
-        None,  # rows
-        lambda labels: (labels != IGNORED).sum(),
-        lambda labels: (labels[..., 1:] != IGNORED).sum(),  # as a causal model shifts them
-    ]
 
     def __init__(self, may_warn: bool) -> None:
         self.may_warn = may_warn
@@ -1165,7 +1224,7 @@ class _Denominator:
     def start(self, identity: object) -> None:
         self.identity = identity
         self.examined = self.settled = False
-        self.count: _Count | None = None
+        self.shift: int | None = None  # see `_probe_loss`
         self.place = 0  # of the labels among the targets' tensors
 
     def find_padding(self, loss_fn: Loss, targets: Values) -> int:
@@ -1185,45 +1244,69 @@ class _Denominator:
             self.settled = True
             return result[0], torch.as_tensor(result[1], dtype=torch.float64).detach()
         padded = run.batch.padded >= 0
-        if not self.settled and (padded or (not self.examined and _looks_odd(result, outputs))):
-            self.settled, self.place = padded, max(0, run.batch.padded)
-            try:
-                self.count = self.probe(run, outputs, targets, padded)
-            except Exception:  # no count fits, or the loss cannot take made-up batches
-                if self.may_warn:
-                    warnings.warn(UNKNOWN_MEAN, stacklevel=1)
+        if not self.settled and (padded or (not self.examined and _may_not_be_row_mean(result, outputs))):
+            self.settled, self.place, fits = padded, max(0, run.batch.padded), False
+            with suppress(Exception):  # the loss may refuse made-up values
+                self.shift, fits = _probe_loss(run.loss_fn, outputs, targets, padded, self.place)
+            if self.may_warn and not fits:
                 self.may_warn = False
+                warnings.warn(UNKNOWN_MEAN, stacklevel=1)
         self.examined = True
-        return result, self.count(_tensors(targets)[self.place]).double() if self.count else None
-
-    @torch.no_grad()
-    def probe(self, run: _Run, outputs: Values, targets: Values, padded: bool) -> _Count | None:
-        """Make up two unlike micro-batches, and see which count joins their losses into that of both."""
-        device, rows = run.pipe.device, _length(targets)
-        last_row = _map(lambda tensor: tensor[[-1] * rows].to(device), run.targets[-1])
-        halves = [_map(Tensor.clone, targets), last_row]
-        labels = [_tensors(half)[self.place] for half in halves]
-        if padded:  # each row of the one keeps its first three targets, and of the other its second
-            places = torch.arange(labels[0][0].numel(), device=device).view_as(labels[0][0])
-            for tensor, kept in zip(labels, [places < 3, places == 1], strict=True):
-                tensor.clamp_(min=0).masked_fill_(~kept, IGNORED)
-
-        def scramble(tensor: Tensor) -> Tensor:  # a new model gives all rows nearly the same loss
-            return torch.rand_like(_wide(tensor)) if tensor.requires_grad else tensor
-
-        with _fork_rng(device), _no_autocast(device):
-            noise = [_map(scramble, outputs) for _ in halves]
-            calls = [*zip(noise, halves, strict=True), (_join(noise), _join(halves))]
-            one, other, both = (float(run.loss_fn(*call)) for call in calls)  # type: ignore[arg-type]
-        errors = {}
-        for count in self.COUNTS if padded else [None]:
-            sizes = [float(count(tensor)) if count else 1.0 for tensor in labels]
-            share = sizes[1] / max(1, sum(sizes))
-            errors[count] = abs((1 - share) * one + (share * other if share else 0) - both)
-        return min((count for count in errors if errors[count] <= 1e-5 * abs(both)), key=errors.__getitem__)
+        if self.shift is None:
+            return result, None
+        return result, _count_labels(_tensors(targets)[self.place], self.shift).double()
 
 
-def _looks_odd(loss: Tensor, outputs: Values) -> bool:
+def _count_labels(labels: Tensor, shift: int) -> Tensor:
+    return (labels[..., shift:] != IGNORED).sum()
+
+
+@torch.no_grad()
+def _probe_loss(
+    loss_fn: Callable[..., Any],
+    outputs: Values,
+    targets: Values,
+    padded: bool,
+    place: int = 0,
+    walk: Any = None,
+) -> tuple[int | None, bool]:
+    """Make up two unlike half batches, and find the count that joins their mean losses into the whole's.
+
+    Returns the best count, and whether it fits. None counts rows, 0 counts the labels other than padding,
+    and 1 leaves out each row's first label too, as a causal language model does. `walk` replaces `_map`.
+    """
+    walk = walk or _map
+    labels = _tensors(targets)[place]
+    half = 1 if labels[0].numel() > 2 else 8  # rows
+
+    def take(values: Values, rows: int, chosen: Any) -> Values:
+        return walk(
+            lambda tensor: tensor[chosen].contiguous() if tensor.shape[:1] == (rows,) else tensor, values
+        )
+
+    def noise(tensor: Tensor) -> Tensor:  # a new model would give both halves nearly the same loss
+        return torch.rand_like(_at_least_float32(tensor)) if tensor.is_floating_point() else tensor
+
+    outputs, targets = take((outputs, targets), len(labels), torch.arange(2 * half) % len(labels))
+    labels = _tensors(targets)[place]
+    if padded or (labels is targets and labels.dtype == torch.long):
+        first, second = labels.clamp_(min=0).view(2, -1)
+        second.zero_()  # so that class weights and another `ignore_index` show
+        if padded:  # so few labels are left that a shift by one shows, however long a row is
+            first[max(3, half) :] = second[:1] = second[2:] = IGNORED
+    with _fork_rng(labels.device), _no_autocast(labels.device):
+        whole = walk(noise, outputs), targets
+        halves = [take(whole, 2 * half, rows) for rows in (slice(half), slice(half, None))]
+        both, one, other = (float(loss_fn(*batch)) for batch in (whole, *halves))
+    errors = {}
+    for shift in [None, 0, 1] if padded else [None]:
+        counts = [1 if shift is None else int(_count_labels(part, shift)) for part in labels.chunk(2)]
+        errors[shift] = abs((counts[0] * one + counts[1] * other) / max(1, sum(counts)) - both)
+    best = min(errors, key=errors.__getitem__)
+    return best, errors[best] <= 1e-5 * abs(both)
+
+
+def _may_not_be_row_mean(loss: Tensor, outputs: Values) -> bool:
     """Whether the graph from `outputs` to `loss` has a sum, class weights or an `ignore_index`."""
     ends = {tensor.grad_fn for tensor in _tensors(outputs)}
     nodes = _walk([loss], lambda node: [] if node in ends else [other for other, _ in node.next_functions])
@@ -1236,15 +1319,15 @@ def _looks_odd(loss: Tensor, outputs: Values) -> bool:
     return False
 
 
-def _times(mean: Tensor, share: Tensor | float, outputs: Values) -> Tensor:
-    """`mean * share`, where padding alone, whose mean is 0/0, adds nothing to the loss or a gradient."""
-    empty = torch.as_tensor(share == 0)
+def _weight_loss(mean: Tensor, weight: Tensor | float, outputs: Values) -> Tensor:
+    """`mean * weight`. A micro-batch of nothing but padding has the mean 0 / 0, and must add nothing."""
+    empty = torch.as_tensor(weight == 0)
     if empty.is_cpu and not empty:
-        return mean * share
+        return mean * weight
     for tensor in _tensors(outputs):
         if tensor.grad_fn:
             tensor.register_hook(lambda grad: None if grad is None else torch.where(empty, 0, grad))
-    return torch.where(empty, 0, mean * share)
+    return torch.where(empty, 0, mean * weight)
 
 
 def _pickle(header: Values) -> bytearray:
@@ -1262,9 +1345,9 @@ def _pickle(header: Values) -> bytearray:
 # --------------------------------------- Saving and loading ---------------------------------------
 
 
-def _shapes(module: nn.Module) -> dict[str, torch.Size | None]:
+def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
     """None stands for what `get_extra_state` returns."""
-    return {key: None if key.endswith("_extra_state") else v.shape for key, v in module.state_dict().items()}
+    return {key: None if key.endswith("_extra_state") else value.shape for key, value in state.items()}
 
 
 def _gather_state(pipe: Pipeline) -> dict[str, Any]:
@@ -1290,12 +1373,11 @@ def _gather_state(pipe: Pipeline) -> dict[str, Any]:
 def _load_state(pipe: Pipeline, weights: dict[str, Any]) -> None:
     from_rank_0 = pipe._network.from_rank_0
     shapes = {key: shape for stage in pipe._shapes for key, shape in stage.items()}
-    given = from_rank_0(None if pipe.rank else {key: getattr(v, "shape", None) for key, v in weights.items()})
-    if odd := sorted(shapes.keys() ^ given.keys()):
-        raise ValueError(f"keys missing or unknown: {odd[:5]}; load this model's own state")
-    for key, shape in shapes.items():
-        if shape is not None and given[key] != shape:
-            raise ValueError(f"{key} has shape {given[key]}, not {shape}")
+    given = from_rank_0(None if pipe.rank else _shapes(weights))
+    for key, _ in sorted(shapes.items() ^ given.items(), key=str):
+        raise ValueError(
+            f"{key} has shape {given.get(key)}, not {shapes.get(key)}: load this model's own state"
+        )
 
     own = pipe.module.state_dict()
     owners = dict(pipe.module.named_modules(remove_duplicate=False))
@@ -1305,7 +1387,7 @@ def _load_state(pipe: Pipeline, weights: dict[str, Any]) -> None:
             owners[key.rpartition(".")[0]].set_extra_state(value)
         elif key in own:
             own[key].copy_(value)
-    pipe._step.versions = None
+    pipe._accumulation.versions = None
 
 
 # --------------------------------------------- Helpers ---------------------------------------------
@@ -1351,11 +1433,11 @@ def _move(value: Values, device: torch.device) -> Values:
     return _map(lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"), value)
 
 
-def _leaf(tensor: Tensor) -> Tensor:
+def _detach(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -1369,7 +1451,7 @@ def _scale_gradients(params: Iterable[nn.Parameter], factor: Tensor | float) -> 
         return
     for param in params:
         if param.grad is not None:
-            param.grad.copy_(_wide(param.grad).mul_(factor))
+            param.grad.copy_(_at_least_float32(param.grad).mul_(factor))
 
 
 def _layout(tensor: Tensor) -> Layout:
@@ -1377,11 +1459,11 @@ def _layout(tensor: Tensor) -> Layout:
     return Layout(tuple(tensor.shape), order, tensor.dtype, tensor.requires_grad)
 
 
-def _length(batch: Values) -> int:
+def _count_rows(batch: Values) -> int:
     return next((len(tensor) for tensor in _tensors(batch) if tensor.dim()), 0)
 
 
-def _sizes(total: int, count: int) -> list[int]:
+def _split_sizes(total: int, count: int) -> list[int]:
     return [math.ceil((total - i) / count) for i in range(min(total, count))]
 
 
@@ -1437,130 +1519,14 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-# ------------------------------------------- The program -------------------------------------------
+# ------------------------------- Names that earlier releases had --------------------------------
+
+STALLED = "Another rank did not answer. It may have failed, or run out of batches."
 
 
-def footprints(sizes: Sizes, ranks: int) -> Iterator[Footprint]:
-    """For `run_all.sh --plan`: the worst rank at each depth, cut to even out memory, and recomputing too."""
-    args, layers = sizes.args, len(sizes.layers)
-    depths = [stages for stages in range(min(ranks, layers), min(ranks, 2) - 1, -1) if ranks % stages == 0]
-    depths = (
-        [args.stages] if args.stages else [len(args.balance)] if isinstance(args.balance, list) else depths
-    )
-    if not depths or ranks % depths[0] or depths[0] > layers:
-        raise ValueError(f"the stages must divide {ranks} ranks, and be {layers} at most")
-    for recompute, stages in itertools.product(dict.fromkeys([args.recompute, "always"]), depths):
-        replicas = ranks // stages
-        if not sizes.divides(replicas):
-            continue
-        count = min(args.micro_batches, args.batch_size // replicas)
-        held = [_most_held(SCHEDULES[args.schedule](stage, stages, count)) for stage in range(stages)]
-        balance = args.balance
-        if not isinstance(balance, list):
-            each = sizes.stages([1] * layers, replicas)
-            fixed = [(part.weights + part.trainable + part.state, part.kept) for part in each]
-            live = held if recompute == "never" else [1] * stages
-            balance = partition([[own + many * kept for own, kept in fixed] for many in live])
-        if len(balance) != stages or min(balance) < 1 or sum(balance) != layers:
-            raise ValueError(f"balance must be {stages} positive counts that add up to {layers}")
-        parts = sizes.stages(balance, replicas)
-        needs = [_footprint(sizes, parts, stage, held[stage], recompute, replicas) for stage in range(stages)]
-        flags = ["--balance", ",".join(map(str, balance))]
-        flags += ["--stages", str(stages)] if replicas > 1 else []
-        flags += ["--recompute", recompute] if recompute != args.recompute else []
-        slowdown = (count + stages - 1) / count * (1 if recompute == "never" else 4 / 3)
-        sent = sum(stage.sent for stage in needs) / stages
-        yield max(needs, key=lambda stage: stage.peak)._replace(
-            sent=sent, flags=tuple(flags), slowdown=slowdown
-        )
-
-
-def _most_held(actions: list[Action]) -> int:
-    last = "G" if any(kind == "G" for kind, _ in actions) else "B"
-    return max(itertools.accumulate((kind == "F") - (kind == last) for kind, _ in actions))
-
-
-def _footprint(
-    sizes: Sizes, parts: list[Part], stage: int, held: int, recompute: str, replicas: int
-) -> Footprint:
-    own, count = parts[stage], sizes.args.micro_batches
-    users = Counter(param for part in parts for param in part.params)
-    holders = {param: replicas * users[param] for param in own.params}
-    copies = {param: 4 * param.numel() for param in own.params if holders[param] > 1}  # averaged in float32
-    worst = own.worst(
-        lambda complete: own.trainable if count > 1 else complete,
-        at_step=own.trainable + max(own.widened, sum(copies.values())),
-    )
-    waiting = held * own.inputs + (held - 1) * (own.kept if recompute == "never" else 0)
-    travelling = min(count, SENDS_IN_FLIGHT) * (own.returned + own.outputs)
-    activations = worst.activations and worst.activations + waiting + travelling
-    activations += sizes.batch_bytes(replicas) if stage in (0, len(parts) - 1) else 0
-    sent = count * (own.returned + own.outputs) + sum(2 * n * (1 - 1 / holders[p]) for p, n in copies.items())
-    return sizes.Footprint(own.weights, worst.gradients, own.state, activations, sent)
-
-
-def make_parser() -> Parser:
-    if TYPE_CHECKING or not __package__:
-        import common
-    else:
-        from . import common
-
-    def balance(text: str) -> list[int] | str:
-        return text if text == "size" else [int(count) for count in text.split(",")]
-
-    parser, own = common.make_parser("pipeline", __doc__)
-    parser.set_defaults(micro_batches=4)
-    own.add_argument("--schedule", choices=list(SCHEDULES), default="1f1b", help="order of work")
-    own.add_argument("--balance", type=balance, help="layers a stage, as 3,5; or size (default: by time)")
-    own.add_argument("--recompute", choices=RECOMPUTE, default="never", help="repeat forwards, for memory")
-    own.add_argument("--stages", type=common.number(int, least=1), help="(default: one a rank)")
-    own.add_argument("--deferred-batch-norm", action="store_true", help="update statistics once a step")
-    return parser
-
-
-def main(argv: list[str] | None = None) -> None:
-    if TYPE_CHECKING or not __package__:
-        import common
-    else:
-        from . import common
-
-    with common.open_job("pipeline", make_parser(), argv) as job:
-        args = job.args
-        stages = args.stages or job.world_size
-        saved = job.saved_layout.get("balance", [])
-        keep_saved = len(saved) == stages and not isinstance(args.balance, list)
-        with job.autocast():
-            pipe = Pipeline(
-                job.build_layers(stages),
-                job.sample(replicas=max(1, job.world_size // stages)),
-                micro_batches=args.micro_batches,
-                schedule=args.schedule,
-                balance=saved if keep_saved else args.balance,
-                recompute=args.recompute,
-                device=job.device,
-                max_grad_norm=args.clip_grad,
-                stages=stages,
-                deferred_batch_norm=args.deferred_batch_norm,
-                timeout=timedelta(seconds=args.timeout),
-            )
-        optimizer = job.optimizer_class(job.param_groups(job.cast(pipe.module)), **job.optimizer_options)
-        job.start(
-            pipe.module,
-            optimizer,
-            engine=pipe,
-            evaluate=pipe.evaluate,
-            stages=stages,
-            layout={"balance": pipe.balance},
-            header=pipe.describe(),
-        )
-
-        for batch in job.batches():
-            optimizer.zero_grad()
-            with job.autocast():
-                pipe.train_step(batch.inputs, batch.targets, job.counted_loss)
-            optimizer.step()
-            job.end_step()
-        job.finish(balance=pipe.balance)
+def footprints(sizes: Any, ranks: int) -> Iterator[Any]:
+    """The formulas for memory and traffic are in support/plan/footprints.py."""
+    return sizes.pipeline(ranks)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 from bench import data_parallel, harness
 from bench.masters import loss_of
-from support import gpt
+from support.models import gpt
 from train_ddp import AllReduceOptimizer
 from train_dgc import DGCOptimizer
 from train_oss import ShardedOptimizer

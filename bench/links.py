@@ -21,7 +21,7 @@ JOB = "--model resnet18 --dataset fake --batch-size 64 --max-steps 9 --skip-step
 
 
 def shape(rate):
-    """The same queue as support/link.sh makes."""
+    """The same queue as support/compare/link.sh makes."""
     os.environ["FOURWAYS_LINK"] = rate
     subprocess.run(["tc", "qdisc", "del", "dev", "uplink", "root"], stderr=subprocess.DEVNULL)
     if rate != "none":
@@ -41,7 +41,7 @@ def main():
         return compare.main(["--report", args.out, "--out", args.out])
     harness.join()
     shared, own = compare.sort_flags([*JOB.split(), "--compress-warmup-epochs", "0", *flags])
-    for unwanted in "common.Job.save_weights", "support.checkpoints.Checkpoints.save":
+    for unwanted in "support.job.Job.save_weights", "support.checkpoints.Checkpoints.save":
         mock.patch(unwanted).start()
     for number in range(args.rounds):
         if dist.get_rank() == 0:

@@ -14,7 +14,8 @@ from torch import nn
 
 import common
 from bench import harness
-from support import gpt, memory
+from support.job import memory
+from support.models import gpt
 from train_oss import ShardedOptimizer
 
 ADAMW = {"lr": 1e-4, "fused": True}

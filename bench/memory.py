@@ -16,7 +16,7 @@ import torch.distributed as dist
 import common
 from bench import data_parallel, harness
 from support import models
-from support.amoebanet import amoebanet_d
+from support.models.amoebanet import amoebanet_d
 from train_oss import ShardedOptimizer
 from train_pipeline import SCHEDULES, Pipeline
 

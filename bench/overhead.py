@@ -22,6 +22,7 @@ import train_oss
 import train_pipeline
 from bench import data_parallel, harness
 from support import models
+from support.job import Job
 
 
 def script():
@@ -37,12 +38,12 @@ def script():
 
         return call
 
-    def batches(job, original=common.Job.batches):
+    def batches(job, original=Job.batches):
         source = original(job)
         while spent.append(0) or (batch := timed(next)(source, None)):
             yield batch
 
-    common.Job.batches, common.Job.end_step = batches, timed(common.Job.end_step)
+    Job.batches, Job.end_step = batches, timed(Job.end_step)
     common.Task.scores = timed(common.Task.scores)
     job = "--model resnet18 --dataset fake --batch-size 64 --max-steps 30 --threads 1"
     for module in train_ddp, train_oss, train_pipeline, train_dgc:
@@ -72,7 +73,7 @@ def guards(device):
     steps = {
         "floor": data_parallel.stepper(model, None, *data),
         "the replicas' fingerprint (ddp, dgc)": partial(train_ddp._fingerprint, list(model.parameters())),
-        "digest and misuse (oss)": lambda: (sharded._digest(), sharded._refuse_misuse()),
+        "digest and misuse (oss)": lambda: (sharded._settings_checksum(), sharded._refuse_misuse()),
         "copies of buffers, for a skipped step": trainee.copy_buffers,
     }
     with torch.no_grad():

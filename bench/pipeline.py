@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed import pipelining
 
 from bench import harness
-from support import gpt
 from support.cut import cut
+from support.models import gpt
 from train_pipeline import Pipeline, partition, plain_loop
 
 COUNT = 8

@@ -1,8 +1,19 @@
-"""common.py, for the files here. It is `common` in a checkout, and `fourways.common` once installed."""
+"""common.py and the scripts, for the files here. Once installed, they are inside the package `fourways`."""
 
+# ruff: noqa: F401, F403
+import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING or __package__ == "support":
-    from common import *  # noqa: F403
+PACKAGE = __package__.removesuffix("support")  # "fourways." once installed, and "" in a checkout
+
+if TYPE_CHECKING or not PACKAGE:
+    from common import *
+    from common import _Clock, _load_data, _load_function, _Loader, _Meter, _Task, _World
 else:
-    from ..common import *  # noqa: F403
+    from ..common import *
+    from ..common import _Clock, _load_data, _load_function, _Loader, _Meter, _Task, _World
+
+
+def script(strategy: str) -> ModuleType:
+    return importlib.import_module(f"{PACKAGE}train_{strategy}")

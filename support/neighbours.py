@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .core import HERE
+from .core import HERE, PACKAGE, UserError, _load_function
 
 THEIRS: dict[Path, dict[str, ModuleType]] = {}  # by folder: what they have imported under those names
 
@@ -18,7 +19,7 @@ THEIRS: dict[Path, dict[str, ModuleType]] = {}  # by folder: what they have impo
 def neighbours_first(folder: Path) -> Callable[[Any], Any]:
     """A decorator. While the function runs, those names mean what lies in `folder`."""
     names = [name for name in ("common", "support") if PathFinder.find_spec(name, [str(folder)])]
-    if folder == HERE or not names or __package__ != "support":  # installed, ours are fourways.*
+    if folder == HERE or not names or PACKAGE:  # once installed, ours have other names
         return lambda function: function
 
     def swap(modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
@@ -37,3 +38,15 @@ def neighbours_first(folder: Path) -> Callable[[Any], Any]:
             sys.path[:] = search + [entry for entry in sys.path if entry not in search]
 
     return theirs()
+
+
+def load_function(flag: str, text: str, required: bool = True) -> Any:
+    """The function that `FILE.py:function` names, or None if there is none and it is not `required`."""
+    as_theirs = neighbours_first(Path(text.rpartition(":")[0]).expanduser().resolve().parent)
+    try:
+        function = as_theirs(_load_function)(flag, text)
+    except UserError:
+        if required:
+            raise
+        return None
+    return as_theirs(function) if required or inspect.isfunction(function) else None

@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 import jobs
 import pytest
@@ -49,4 +50,6 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA card")
     if item.get_closest_marker("standin"):
+        if not shutil.which("g++"):
+            pytest.skip("the stand-in accelerator needs g++")
         standin.build()

@@ -27,14 +27,14 @@ FORK_WORKERS = ["--start-method=fork", "--run-path"]
 EVERY = pytest.mark.parametrize("strategy", STRATEGIES)
 
 
-def read_run(out, printed=""):
+def read_run(out, printed="", weights=True):
     metrics = out / "metrics.jsonl"
     lines = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
     return SimpleNamespace(
         out=out,
         printed=printed,
         result=json.loads((out / "result.json").read_text()),
-        weights=torch.load(out / "model.pt", weights_only=True) if lines else None,
+        weights=torch.load(out / "model.pt", weights_only=True) if lines and weights else None,
         steps=[line for line in lines if "loss" in line],
         validations=[line for line in lines if "validation" in line],
     )
@@ -52,7 +52,6 @@ def assert_same(actual, expected, tolerance=0.0):
 
 def torchrun_command(size, strategy, *flags, launcher=("--standalone",)):
     start = [sys.executable, "-m", "torch.distributed.run", *launcher, f"--nproc_per_node={size}"]
-    flags = ["--dense-below", 0, *flags] if strategy == "dgc" else flags  # as in ranks.py
     return [*start, str(ROOT / f"train_{strategy}.py"), *map(str, flags)]
 
 

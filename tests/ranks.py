@@ -17,9 +17,6 @@ import standin
 import torch
 import torch.distributed as dist
 
-import train_dgc
-
-DENSE_BELOW = train_dgc.DENSE_BELOW
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torchvision", "torch.distributed.run", "pytest", "torch._dynamo"])
 TIMEOUT = 90
@@ -40,7 +37,6 @@ def serve(connection, rank, size, backend, folder):
     if backend != "gloo":
         torch.accelerator.set_device_index(rank)
     torch.backends.cudnn.allow_tf32 = False
-    train_dgc.DENSE_BELOW = 0  # or none of the tests' small tensors would be compressed
     store = dist.FileStore(f"{folder}/store", size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
     while True:

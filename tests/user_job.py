@@ -23,6 +23,10 @@ def table_alone():
     return table()[0]
 
 
+def pictures():
+    return TensorDataset(torch.rand(4, 3, 32, 32), torch.arange(4))
+
+
 def doubles():
     """In float64, and enough for any recipe's batch."""
     generator = torch.Generator().manual_seed(6)
@@ -61,10 +65,10 @@ def overflowing(outputs, targets):
 class Mlp(nn.Module):
     """Not a Sequential, so the pipeline has to cut it."""
 
-    def __init__(self, classes):
+    def __init__(self, classes, width=13):
         super().__init__()
-        self.first, self.norm = nn.Linear(6, 13), nn.LayerNorm(13)
-        self.middle, self.head = nn.Linear(13, 13), nn.Linear(13, classes)
+        self.first, self.norm = nn.Linear(6, width), nn.LayerNorm(width)
+        self.middle, self.head = nn.Linear(width, width), nn.Linear(width, classes)
 
     def forward(self, x):
         x = self.norm(self.first(x))
@@ -76,13 +80,15 @@ def mlp(num_classes):
 
 
 def double_mlp(num_classes):
-    return Mlp(num_classes).double()
+    """Its middle matrix is large enough for DGC's script to compress by default. The others travel whole."""
+    return Mlp(num_classes, width=72).double()
 
 
 def stateful(num_classes):
-    hidden = [nn.Linear(6, 40), nn.BatchNorm1d(40), nn.Dropout(0.3)]
-    hidden += [nn.Linear(40, 40), nn.BatchNorm1d(40), nn.Dropout(0.3)]
-    return nn.Sequential(*hidden, nn.Linear(40, num_classes))
+    """Its middle matrix too is one that DGC's script compresses by default."""
+    hidden = [nn.Linear(6, 72), nn.BatchNorm1d(72), nn.Dropout(0.3)]
+    hidden += [nn.Linear(72, 72), nn.BatchNorm1d(72), nn.Dropout(0.3)]
+    return nn.Sequential(*hidden, nn.Linear(72, num_classes))
 
 
 class Jittered:
@@ -194,3 +200,12 @@ def take_draws():
 
 def small(outputs, targets):
     return nn.functional.cross_entropy(outputs, targets) / 64
+
+
+class Buggy(nn.Linear):
+    def forward(self, x):
+        return int("one")
+
+
+def buggy_forward(num_classes):
+    return nn.Sequential(nn.Linear(6, 6), Buggy(6, num_classes))

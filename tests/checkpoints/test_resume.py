@@ -60,12 +60,13 @@ def test_channels_last_state_moves_between_strategies(train):
 
 def test_between_dgc_and_the_dense_strategies(train, ranks, tmp_path):
     dense = train("oss", 2, "dense", *TABLE, "--max-steps", 4)
-    carried = train("dgc", 3, "carried", *TABLE, "--resume", dense.out, "--compress-ratio", 0.99999)
+    compressed = [*TABLE, "--dense-below", 0]
+    carried = train("dgc", 3, "carried", *compressed, "--resume", dense.out, "--compress-ratio", 0.99999)
     unmasked = train(
         "dgc",
         3,
         "unmasked",
-        *TABLE,
+        *compressed,
         "--resume",
         dense.out,
         "--compress-ratio",
@@ -74,7 +75,7 @@ def test_between_dgc_and_the_dense_strategies(train, ranks, tmp_path):
     )
     assert_same(unmasked.weights, train("ddp", 1, "whole", *TABLE).weights, 1e-5)
     assert [line["step"] for line in carried.steps] == [*range(1, 11)]
-    sparse = train("dgc", 3, "sparse", *TABLE, "--max-steps", 4)
+    sparse = train("dgc", 3, "sparse", *compressed, "--max-steps", 4)
     for why in ranks(2)(refusal, "ddp", *TABLE, "--resume", sparse.out, "--out", tmp_path / "no"):
         assert "would lose them" in why and "--init-from" in why
     assert train("dgc", 2, "sparse", *TABLE, "--resume").result["steps"] == 10

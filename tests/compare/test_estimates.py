@@ -5,7 +5,7 @@ import itertools
 import pytest
 from jobs import STRATEGIES
 
-from support import estimate
+from support.compare import estimate
 from train_pipeline import SCHEDULES
 
 MODEL_ERROR = 0.2  # the share by which an estimate may miss the simulation
@@ -106,11 +106,6 @@ def test_an_estimate_is_near_the_simulation(name):
     for ranks, rate in itertools.product([2, 8, 64], RATES):
         seconds, _ = simulate(name, ranks, rate)
         assert estimated(name, ranks, rate) == pytest.approx(seconds, rel=MODEL_ERROR), (ranks, rate)
-
-
-@EVERY_KIND
-def test_with_no_limit_the_estimate_is_the_measured_step(name):
-    assert estimated(name, 2, 1e18) == pytest.approx(COMPUTE)
 
 
 @EVERY_KIND

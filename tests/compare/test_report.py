@@ -9,7 +9,8 @@ from jobs import ROOT, STRATEGIES, TABLE
 
 import common
 import train_dgc
-from support import compare, report
+from support import compare
+from support.compare import report
 
 SCORES = {"top1": 70.0, "loss": 1.0}
 

@@ -12,7 +12,8 @@ import pytest
 from jobs import ROOT, TABLE, children, family, is_running, run, steps_logged, wait_until
 from machines import needs_links
 
-from support import compare, report
+from support import compare
+from support.compare import report
 
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 RUN_ALL = ["bash", ROOT / "run_all.sh"]
@@ -65,7 +66,7 @@ def test_a_shaped_link_is_slow_and_ctrl_c_leaves_nothing(tmp_path):
 
 
 def test_links_that_cannot_be_made_get_one_line(monkeypatch, tmp_path):
-    monkeypatch.setattr(compare, "LINK", ["sh", "-c", "echo tc: not found >&2; exit 127"])
+    monkeypatch.setattr(compare.shaping, "LINK", ["sh", "-c", "echo tc: not found >&2; exit 127"])
     with pytest.raises(SystemExit, match="^error: --link needs .*install iproute2.*tc: not found$"):
         compare.main(["--link", "1gbit", "--out", str(tmp_path)])
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 from jobs import Torchrun
 
-from support import datasets
+from support.data import named as datasets
 
 
 def idx(array):
@@ -111,7 +111,7 @@ def test_a_folder_that_has_the_files_is_only_read(server, tmp_path):
 @pytest.mark.parametrize("works", [True, False])
 def test_four_ranks_download_once_and_outwait_the_timeout(server, tmp_path, works):
     (tmp_path / "mirror.py").write_text(
-        "from argparse import Namespace\nfrom support import datasets\n"
+        "from argparse import Namespace\nfrom support.data import named as datasets\n"
         f"datasets.SOURCES['cifar10'] = {server.address!r}, ['cifar-10-binary.tar.gz']\n"
         "def load():\n"
         "    args = Namespace(dataset='cifar10', data_dir='data', image_size=8)\n"

@@ -15,7 +15,7 @@ from PIL import Image
 from ranks import refusal
 
 import common
-from support import folder
+from support.data import folder
 
 
 def contents(photos):

@@ -18,7 +18,8 @@ from ranks import refusal
 from torch.nn.functional import cross_entropy
 
 from common import UserError, derive_seed
-from support import gpt, text
+from support.data import text
+from support.models import gpt
 
 WORDS = ["a", "bad", "cafe", "had", "faded.", "big", "jade", "hid", "each", "cabbage."]
 BOOK = " ".join(random.Random(0).choices(WORDS, k=150)).replace(". ", ".\n")

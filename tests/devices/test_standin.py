@@ -167,5 +167,6 @@ def test_the_check_for_cards_passes(tmp_path):
     (tmp_path / "check.py").write_text("from bench.check import main\nmain()")
     flags = ["--ranks", 2, "--batch-size", 4, "--image-size", 32, "--rounds", 2]
     start = ["torchrun", "--standalone", "--nproc_per_node=2", *FORK_WORKERS, standin.__file__, "check.py"]
-    _, output = Forked(tmp_path, *start, *flags).wait()
-    assert "2 x stand-in" in output and output.count(" ok ") == 7 and "\npipeline  " in output, output
+    code, output = Forked(tmp_path, *start, *flags).wait()
+    assert code == 0 and "2 x stand-in" in output, output
+    assert output.count(" ok ") == 7 and "\npipeline  " in output, output

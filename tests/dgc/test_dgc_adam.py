@@ -1,15 +1,14 @@
 """DGC with Adam and AdamW, and tensors that travel whole."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from data_parallel import assert_equal, loss_of, our_step, pair, plain_step
 from dgc_equations import adam_transcription
-from jobs import NOISY, TABLE, assert_same, read_run
-from ranks import DENSE_BELOW, refusal, run_main
+from jobs import NOISY, TABLE, assert_same
+from ranks import refusal
 
 from train_dgc import DGCOptimizer
 
@@ -67,17 +66,11 @@ def test_the_script_resumes_adamw_exactly_and_keeps_dense_below(train):
     assert_same(pieces.weights, train("dgc", 2, "whole", *flags, "--dense-below", 100).weights)
 
 
-def with_the_real_default(*flags):
-    with mock.patch("train_dgc.DENSE_BELOW", DENSE_BELOW):
-        run_main("dgc", *flags, "--threads", 1)
-
-
-def test_a_new_run_sends_small_tensors_whole_and_an_older_one_goes_on_without(ranks, train, tmp_path):
-    ranks(2)(with_the_real_default, *TABLE, "--out", tmp_path / "new")
-    assert_same(read_run(tmp_path / "new").weights, train("ddp", 2, "dense", *TABLE).weights, 1e-6)
-    older = train("dgc", 2, "older", *TABLE, "--max-steps", 3).out
-    ranks(2)(with_the_real_default, *TABLE, "--out", older, "--resume")
-    assert_same(read_run(older).weights, train("dgc", 2, "whole", *TABLE).weights)
+def test_a_new_run_sends_small_tensors_whole_and_an_older_one_goes_on_without(train):
+    assert_same(train("dgc", 2, "new", *TABLE).weights, train("ddp", 2, "dense", *TABLE).weights, 1e-6)
+    train("dgc", 2, "older", *TABLE, "--dense-below", 0, "--max-steps", 3)
+    older = train("dgc", 2, "older", *TABLE, "--resume")
+    assert_same(older.weights, train("dgc", 2, "whole", *TABLE, "--dense-below", 0).weights)
 
 
 def test_dense_adamw_goes_on_compressed_but_residuals_are_never_dropped(ranks, train):

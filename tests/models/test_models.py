@@ -3,7 +3,7 @@
 import pytest
 
 from support import models
-from support.amoebanet import amoebanet_d
+from support.models.amoebanet import amoebanet_d
 
 
 def count(model):

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from train_pipeline import Pipeline
 
 
-def spoilt(count):
+def with_nan(count):
     inputs, targets = rows(count)
     return inputs.index_fill(0, torch.tensor(3), torch.nan), targets
 
@@ -25,7 +25,7 @@ def overflow_in_the_first_call(schedule, no_sync):
     before = copy.deepcopy(pipe.module.state_dict())
     with pipe.no_sync() if no_sync else contextlib.nullcontext():
         pipe.train_step(*rows(8), cross_entropy)
-        pipe.train_step(*spoilt(8), cross_entropy)
+        pipe.train_step(*with_nan(8), cross_entropy)
     pipe.train_step(*rows(8), cross_entropy)
     optimizer.step()
     assert pipe.step_skipped
@@ -41,7 +41,7 @@ def test_an_overflow_in_any_call_skips_the_step_and_leaves_no_trace(ranks, sched
 def after_a_skip(looks):
     pipe = Pipeline(noisy(), None, micro_batches=2, balance=[3, 4])
     optimizer = torch.optim.SGD(pipe.parameters(), 0.1)
-    pipe.train_step(*spoilt(8), cross_entropy)
+    pipe.train_step(*with_nan(8), cross_entropy)
     if looks:
         assert pipe.last or pipe.step_skipped
     else:

@@ -11,7 +11,7 @@ import torch
 from pipelines import noisy, rows
 from torch import nn
 
-from support.amoebanet import amoebanet_d
+from support.models.amoebanet import amoebanet_d
 from train_pipeline import Pipeline
 
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 from jobs import ROOT, STRATEGIES, USER, run
 
-from support import compare, memory
+from support import compare
+from support.job import memory
 
 FILE = ROOT / "tests" / "transformer_jobs.py"
 TEXT = ["--dataset", "text", "--data-dir", ROOT / "common.py", "--optimizer", "adamw", "--dataset-size", 32]
@@ -28,11 +29,11 @@ def plan(out, *flags):
 
 @pytest.mark.parametrize(("job", "size"), [("resnet", 2), ("gpt", 4), ("llama", 2)])
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(train, tmp_path, job, size):
-    flags = [*JOBS[job], "--device", "cpu", "--dense-below", 0]
+    flags = [*JOBS[job], "--device", "cpu"]
     rows = plan(tmp_path, *flags, "--nproc", size)
     for strategy in STRATEGIES:
         row = next(row for row in rows if row["strategy"] == strategy)
-        result = train(strategy, size, strategy, *flags[:-2], *row["flags"], "--max-steps", 2).result
+        result = train(strategy, size, strategy, *flags, *row["flags"], "--max-steps", 2).result
         assert row["peak_bytes"] == pytest.approx(result["peak_tensor_bytes"], rel=0.1), row
         if strategy != "dgc":  # which is still in its warm-up
             assert row["bytes_sent_per_step"] == pytest.approx(result["bytes_sent_per_step"], rel=0.02), row

@@ -1,7 +1,7 @@
 """Which errors are a user's mistake, to be shown as one line, and which keep their traceback."""
 
 import pytest
-from jobs import TABLE, USER
+from jobs import EVERY, TABLE, USER
 from ranks import run_main
 
 import common
@@ -13,13 +13,19 @@ def kind_of_error(strategy, *flags):
     return type(caught.value).__name__
 
 
-@pytest.mark.parametrize(("strategy", "flags", "kind"), [
-    ("ddp", ["--batch-size", 0], "UserError"),
-    ("pipeline", ["--balance", "1,99"], "UserError"),
-    ("ddp", ["--model", f"{USER}:buggy"], "ValueError"),
-    ("ddp", ["--loss", f"{USER}:buggy"], "ValueError"),
-    ("ddp", ["--dataset", f"{USER}:buggy"], "ValueError"),
-])  # fmt: skip
-def test_a_bug_in_the_users_code_is_not_taken_for_a_bad_flag(ranks, tmp_path, strategy, flags, kind):
-    assert ranks(1)(kind_of_error, strategy, *TABLE, *flags, "--out", tmp_path) == [kind]
+@pytest.mark.parametrize(
+    ("strategy", "flags"), [("ddp", ["--batch-size", 0]), ("pipeline", ["--balance", "1,99"])]
+)
+def test_a_bad_flag_is_one_line(ranks, tmp_path, strategy, flags):
+    assert ranks(1)(kind_of_error, strategy, *TABLE, *flags, "--out", tmp_path) == ["UserError"]
     assert common.is_explained(common.UserError()) and not common.is_explained(ValueError())
+
+
+@EVERY
+@pytest.mark.parametrize(
+    ("flag", "function"),
+    [("--model", "buggy"), ("--model", "buggy_forward"), ("--loss", "buggy"), ("--dataset", "buggy")],
+)
+def test_a_bug_in_the_users_code_keeps_its_traceback(ranks, tmp_path, strategy, flag, function):
+    flags = [*TABLE, flag, f"{USER}:{function}", "--out", tmp_path]
+    assert ranks(1)(kind_of_error, strategy, *flags) == ["ValueError"]

@@ -9,6 +9,7 @@ from ranks import refusal
 
 import common
 from support import compare
+from support.flags import check
 
 OWN_FLAGS = {
     "ddp": "--stock",
@@ -32,6 +33,12 @@ def test_run_all_gives_each_script_its_own_flags():
     assert {name: set(flags) for name, flags in found.items()} == {
         name: set(flags.split()) for name, flags in own.items()
     }
+
+
+def test_equal_values_stay_with_their_flags():
+    shared, found = compare.sort_flags(["--epochs", "2", "--stages", "2", "--lr", "2", "--dense-below", "2"])
+    assert shared == ["--epochs", "2", "--lr", "2"]
+    assert (found["pipeline"], found["dgc"]) == (["--stages", "2"], ["--dense-below", "2"])
 
 
 @pytest.mark.parametrize("words", [["30,60"], ["30", "60"], ["30, 60"], ["[30,", "60]"], ["30 60"]])
@@ -58,7 +65,7 @@ def test_a_job_file_beside_the_users_own_common(train, tmp_path):
 def test_tensorboard_missing(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     with pytest.raises(ValueError, match="pip install tensorboard"):
-        common.parse(common.make_parser("", "")[0], ["--tensorboard"])
+        check(common.parse(common.make_parser("", "")[0], ["--tensorboard"]))
 
 
 @pytest.mark.parametrize(("strategy", "flags", "reason"), [

@@ -103,8 +103,10 @@ def test_the_pipelines_loop_is_sgd_on_the_whole_batch(ranks, size, batch_size, m
 
 
 @EVERY
-def test_a_script_opens_with_its_plain_loop(strategy):
+def test_a_script_opens_with_its_plain_loop_and_then_its_program(strategy):
     module = ast.parse((ROOT / f"train_{strategy}.py").read_text())
-    first = next(node for node in module.body if isinstance(node, ast.FunctionDef | ast.ClassDef))
-    assert first.name == "plain_loop"
-    assert first.end_lineno <= 130
+    loop, parser, main, *_ = (
+        node for node in module.body if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    )
+    assert (loop.name, parser.name, main.name) == ("plain_loop", "make_parser", "main")
+    assert loop.end_lineno <= 130 and main.end_lineno <= 200

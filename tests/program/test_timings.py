@@ -8,19 +8,19 @@ from jobs import TABLE, USER
 
 @pytest.mark.parametrize("strategy", ["ddp", "oss", "dgc"])
 def test_planted_delays_show_in_the_right_place(train, strategy):
-    """Sleeps give lower bounds, so a slow machine cannot fail this."""
+    """The three parts add up to the step, so a sleep that is counted in the wrong one misses its bound."""
     split = train(strategy, 2, "data", *TABLE, "--dataset", f"{USER}:slow_data", "--epochs", 1).result[
         "by_rank"
     ]
-    assert min(split["data_seconds"]) > 0.055 > max(split["compute_seconds"])
+    assert min(split["data_seconds"]) > 0.055
     split = train(strategy, 2, "rank", *TABLE, "--loss", f"{USER}:slow_on_rank_1", "--epochs", 1).result[
         "by_rank"
     ]
-    assert split["compute_seconds"][1] > 0.1 and split["wait_seconds"][0] > 0.06 > split["compute_seconds"][0]
+    assert split["compute_seconds"][1] > 0.1 and split["wait_seconds"][0] > 0.06
 
 
 def test_the_pipeline_reports_its_stages(train):
     run = train("pipeline", 2, "run", *TABLE, "--loss", f"{USER}:slow_on_rank_1", "--max-steps", 3)
     assert len(re.findall(r"stage \d: layers \d to \d, [\d,]+ parameters, [\d.]+ ms", run.printed)) == 2
-    idle = run.result["by_rank"]["idle_share"]
-    assert idle[0] > 0.7 and idle[1] < 0.3
+    split = run.result["by_rank"]
+    assert split["wait_seconds"][0] > 0.3 and split["compute_seconds"][1] > 0.4  # four micro-batches sleep

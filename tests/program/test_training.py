@@ -6,7 +6,7 @@ from argparse import Namespace
 import pytest
 import torch
 import user_job
-from jobs import TABLE, TINY, USER, assert_same
+from jobs import NOISY, TABLE, TINY, USER, assert_same
 from ranks import refusal
 from references import dgc_weights, one_batch_epochs
 from torch import nn, optim
@@ -75,7 +75,7 @@ def test_model_equals_a_plain_loop(train, strategy, size, own, name, options):
 def test_dgc_at_ratio_one_is_ddp_and_a_short_run_says_so(train):
     dense = train("dgc", 3, "dense", *TABLE, "--compress-ratio", 1, "--micro-batches", 2)
     assert_same(dense.weights, train("ddp", 1, "ddp", *TABLE).weights, 1e-5)
-    short = train("dgc", 2, "short", *TABLE, "--max-steps", 2, "--selection", "sampled", "--half-values")
+    short = train("dgc", 2, "short", *NOISY, "--max-steps", 2, "--selection", "sampled", "--half-values")
     assert short.result["ended_in_warmup"] and not dense.result["ended_in_warmup"]
     assert "--compress-warmup-epochs 0" in short.printed
 
@@ -83,6 +83,7 @@ def test_dgc_at_ratio_one_is_ddp_and_a_short_run_says_so(train):
 @pytest.mark.parametrize(("flags", "options"), [
     (["--clip-grad", 0.02], {"clip": 0.02 * math.sqrt(3)}), (["--no-momentum-masking"], {"masking": False}),
     (["--half-values"], {"half": True}), (["--compress-warmup-epochs", 6], {"warmup": 6}),
+    (["--dense-below", 0], {"dense_below": 0}),
 ])  # fmt: skip
 def test_dgcs_flags_reach_its_equations(train, flags, options):
     job = ["--dataset", f"{USER}:doubles", "--model", f"{USER}:double_mlp", "--device", "cpu"]
@@ -91,7 +92,7 @@ def test_dgcs_flags_reach_its_equations(train, flags, options):
     torch.manual_seed(common.derive_seed(0, "model"))
     model = user_job.double_mlp(7)
     batches = one_batch_epochs(user_job.doubles(), 24, 8)
-    options = {"ratio": 0.1, "warmup": 2} | options
+    options = {"ratio": 0.1, "warmup": 2, "dense_below": 5000} | options
     assert_same(run.weights, dgc_weights(model, batches, 3, [0.05] * 8, 5e-4, **options), 1e-7)
 
 
@@ -148,3 +149,24 @@ def test_synthetic_data_tells_a_good_run_from_a_bad_one(train):
     flags = ["--image-size", 12, "--epochs", 1, "--device", "cpu"]
     good, bad = train("ddp", 2, "good", *flags), train("ddp", 2, "bad", *flags, "--lr", 1e-4)
     assert bad.result["validation"]["top1"] + 20 < good.result["validation"]["top1"] < 95
+
+
+@pytest.mark.parametrize("model", ["convnet", "resnet20", "amoebanet-d:3,16"])
+def test_the_seed_reaches_the_weights_on_the_users_own_data(train, model):
+    flags = [
+        "--dataset",
+        f"{USER}:pictures",
+        "--model",
+        model,
+        "--batch-size",
+        4,
+        "--max-steps",
+        1,
+        "--lr",
+        0,
+    ]
+    kernels = []
+    for name, seed in ("first", 0), ("again", 0), ("other", 1):
+        weights = train("ddp", 1, name, *flags, "--seed", seed, "--device", "cpu").weights
+        kernels.append(next(value for value in weights.values() if value.dim() == 4))
+    assert torch.equal(kernels[0], kernels[1]) and not torch.equal(kernels[0], kernels[2])

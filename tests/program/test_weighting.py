@@ -72,7 +72,7 @@ def test_a_table_in_a_mapping_goes_whole_or_is_refused_by_name(train, ranks, tmp
     flags += ["--micro-batches", 3, "--max-steps", 3]
     assert_same(train(strategy, 3, "split", *flags, "--epochs", 2).weights, whole.weights, 1e-5)
     (why,) = ranks(1)(refusal, strategy, *flags, "--batch-size", 5, "--out", tmp_path / "no")
-    assert "inputs['pair'][1] is not of the samples" in why
+    assert "inputs['pair'][1] has no batch dimension" in why
 
 
 def test_a_sequential_with_its_own_forward_and_constructor(train):

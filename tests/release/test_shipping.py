@@ -6,9 +6,9 @@ import sys
 import zipfile
 
 import pytest
-from jobs import FORK_WORKERS, ROOT, STRATEGIES, TINY, Forked, read_run
+from jobs import FORK_WORKERS, NOISY, ROOT, STRATEGIES, TINY, Forked, assert_same, read_run
 
-from support import report
+from support.compare import report
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -18,6 +18,22 @@ def test_a_script_and_common_are_a_whole_program(tmp_path, strategy):
     code, output = Forked(tmp_path, f"train_{strategy}.py", *TINY, "--out", "run", path=[tmp_path]).wait()
     assert code == 0 and output.count("checkpoints are off") == 1, output
     assert read_run(tmp_path / "run").result["steps"] == 12
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_two_files_train_the_users_model_as_the_whole_repository_does(train, tmp_path, strategy):
+    for name in f"train_{strategy}.py", "common.py":
+        shutil.copy(ROOT / name, tmp_path)
+    flags = [*NOISY, "--threads", 1, *(["--balance", "3,4"] if strategy == "pipeline" else [])]
+    start = ["torchrun", "--standalone", "--nproc_per_node=2", *FORK_WORKERS, f"train_{strategy}.py", *flags]
+    code, output = Forked(tmp_path, *start, "--out", "run", path=[tmp_path]).wait()
+    assert code == 0 and output.count("checkpoints are off") == 1, output
+    small, full = read_run(tmp_path / "run"), train(strategy, 2, "full", *flags)
+    assert_same(small.weights, full.weights, 1e-6)
+    assert small.result["validation"] == pytest.approx(full.result["validation"])
+    assert [row.name for row in report.read([small.out])] == [strategy]
+    code, output = Forked(tmp_path, *start, "--out", "run", path=[tmp_path]).wait()
+    assert code and output.count("holds an earlier run") == 1, output
 
 
 def test_the_wheel_works_beside_a_users_own_common(tmp_path):

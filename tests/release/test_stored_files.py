@@ -7,7 +7,8 @@ import pytest
 import torch
 from jobs import EVERY, ROOT, TABLE, assert_same
 
-from support import compare, report
+from support import compare
+from support.compare import report
 
 FROZEN = ["--model", f"{ROOT}/tests/odd_jobs.py:mostly_frozen"]
 MASTERS = ["--precision", "bf16-weights", "--optimizer", "adamw"]

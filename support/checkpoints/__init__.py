@@ -1,0 +1,7 @@
+"""Checkpoints: find the newest whole one on any machine, restore it at any shape, and save the next.
+
+Starting weights are here too."""
+
+from .run import Checkpoints
+
+__all__ = ["Checkpoints"]

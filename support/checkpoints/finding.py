@@ -1,0 +1,83 @@
+"""Which run a folder holds, and which of its checkpoints can be read."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import json
+import os
+import pickle
+import socket
+import uuid
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core import Job, UserError
+from . import frozen
+
+JOBS_IN_PROCESS = itertools.count()
+
+
+def holds_a_run(folder: Path) -> bool:
+    patterns = ("result.json", "metrics.jsonl", "model.pt", "best.pt", "checkpoints/*.pt")
+    return any(path.stat().st_size for pattern in patterns for path in folder.glob(pattern))
+
+
+def identity(job: Job) -> str:
+    """A name for this job on this machine, which lasts through torchrun's restarts."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return uuid.uuid4().hex
+    logs = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent  # a random name
+    parts = (os.environ["TORCHELASTIC_RUN_ID"], str(logs), job.strategy, job.argv, next(JOBS_IN_PROCESS))
+    return f"{socket.gethostname()}-{os.getppid()}-{zlib.crc32(repr(parts).encode()):x}"
+
+
+def owners(folder: Path) -> set[str]:
+    try:
+        return set(json.loads((folder / ".job").read_text()))
+    except (OSError, ValueError):
+        return set()
+
+
+def files_in(path: Path) -> list[Path]:
+    """The checkpoints that a file, a run folder or its checkpoints/ offers, the newest first."""
+    if path.is_file():
+        return [path]
+    folders = [folder for folder in (path / "checkpoints", path) if folder.is_dir()]
+    files = [file for folder in folders for file in folder.iterdir()]  # glob would hide a refusal
+    return sorted((file for file in files if file.match("step-*.pt")), reverse=True)
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return not archive.testzip()  # torch.load does not look at the checksums
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a bad offset
+            raise UserError(f"--resume: cannot read {path} ({error.strerror}): fix that first") from None
+        return False
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    """A checkpoint, mapped into memory; None if it is damaged."""
+    if not is_whole(path):
+        return None
+    try:
+        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        saved = None
+    except RuntimeError as error:
+        if "mmap" in str(error):
+            raise UserError(f"--resume: cannot read {path} ({error}): fix that first") from None
+        return None
+    if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
+        raise UserError(f"--resume: {path} is not a checkpoint; load plain weights with --init-from")
+    if saved["format"] > frozen.FORMAT:
+        raise UserError(f"--resume: {path} has format {saved['format']}; update fourways to read it")
+    if (apart := frozen.file_of(saved, path)) and apart.exists() and not is_whole(apart):
+        raise UserError(f"--resume: {apart}, with the frozen weights, is damaged: restore a copy")
+    return saved | {"model": frozen.weights_of(saved, path)}

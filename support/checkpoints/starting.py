@@ -1,0 +1,123 @@
+"""--init-from: weights as people save them, read without unpickling."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import pickle
+import re
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import UserError
+from ..data import description
+from . import frozen
+from .weights import SavableJob, load
+
+USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights", "module")
+WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+class Inert:
+    """Stands for whatever a file holds beside tensors and plain values, so that no code of it runs."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def open_file(path: Path) -> Any:
+    if path.suffix == ".safetensors":
+        if not importlib.util.find_spec("safetensors"):
+            raise ValueError("it needs `pip install safetensors`")
+        from safetensors.torch import load_file
+
+        return load_file(path)
+    with path.open("rb") as file:
+        zipped = zipfile.is_zipfile(file)
+    others = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else ["argparse.Namespace"]
+    try:
+        with torch.serialization.safe_globals([(type("Inert", (Inert,), {}), name) for name in others]):
+            return torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        cause = (
+            f"only unpickling could read its {', '.join(others)}" if zipped else "torch.save did not write it"
+        )
+        raise ValueError(cause) from None
+
+
+def read_with_classes(name: str) -> tuple[dict[str, Any], list[str] | None]:
+    """The state_dict in a file, and the names of the classes that it was trained on, if they are known."""
+    path = Path(name).expanduser()
+    try:
+        content = open_file(path)
+        if isinstance(content, Inert):
+            raise ValueError("it is a pickled object, not a state_dict")
+        nested = (
+            {key: value for key, value in content.items() if is_state(value)}
+            if isinstance(content, dict)
+            else {}
+        )
+        usual = [nested[key] for key in USUAL_KEYS if key in nested]
+        if not usual and not is_state(content) and len(nested) != 1:
+            raise ValueError(f"it has several: {', '.join(nested)}" if nested else "it is not a state_dict")
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0] or "it is empty"
+        remedy = "give a file from torch.save(model.state_dict())"
+        raise UserError(f"--init-from {name}: {cause}; {remedy}") from None
+    beside = path.with_name("model.json")
+    ours = path.name in ("model.pt", "best.pt") and beside.exists()
+    facts = json.loads(beside.read_text()) if ours else content if "per_rank" in content else {}
+    state = usual[0] if usual else content if is_state(content) else next(iter(nested.values()))
+    return frozen.weights_of(content, path) if "per_rank" in content else state, facts.get("classes")
+
+
+def is_state(value: Any) -> bool:
+    """Whether it is mostly tensors, by name."""
+    named = isinstance(value, dict) and all(isinstance(key, str) for key in value)
+    return named and 2 * sum(isinstance(item, Tensor) for item in value.values()) > len(value)
+
+
+def align(weights: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
+    """Rename the keys of a model that was saved inside wrappers: DDP, torch.compile, a trainer's module."""
+    if weights.keys() <= set(wanted):
+        return weights
+    names = {WRAPPERS.sub("", key): key for key in wanted}
+    weights = {WRAPPERS.sub("", key): value for key, value in weights.items()}
+    starts = {
+        key[: dot.end()] for key in weights for dot in re.finditer(r"\.", key) if key[dot.end() :] in names
+    }
+    # Of two copies, as model.* and ema.*, the one called model.
+    prefixes = ["", *sorted(starts, key=lambda start: (start != "model.", start))]
+    prefix = max(prefixes, key=lambda start: sum(start + name in weights for name in names))
+    inside = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    return {names.get(key, key): value for key, value in inside.items()}
+
+
+def initialize(job: SavableJob) -> None:
+    """Load --init-from."""
+    args, world = job.args, job.world
+    flag, weights = f"--init-from {args.init_from}", {}
+    with world.first_rank_first():
+        if world.rank == 0:
+            found, classes = read_with_classes(args.init_from)
+            weights = align(found, job.task.shapes)
+            if len(weights) < len(found):
+                others = [
+                    key for key, value in found.items() if all(value is not v for v in weights.values())
+                ]
+                world.say(
+                    f"{flag}: {len(others)} entries outside the model are left out, such as {others[0]}"
+                )
+            if args.evaluate:
+                description.require_same_classes(classes, job.loader, flag)
+            elif change := description.renamed(classes, job.loader):
+                world.say(f"{flag}: {change}")
+    load(job, weights, flag, new_head=not args.evaluate)

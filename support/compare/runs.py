@@ -1,0 +1,220 @@
+"""The launcher behind run_all.sh: one job under each strategy and link, then the report."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import core
+from ..core import UserError, script
+from ..files import write_text, writing
+from ..flags import check, spelling
+from ..job.launch import accelerator
+from ..plan import advice
+from . import report
+from .shaping import link, link_problem, torchrun
+
+MOST_RANKS = 16  # or one for each core or card; each is a process of over 500 MB
+MOST_PLANNED_RANKS = 4096
+FAIR_MODEL = "plainnet"  # for the default job; the scripts' convnet has no even cut
+
+
+def shared_parser() -> core.Parser:
+    return core.make_parser("", "")[0]
+
+
+def own_flags(strategy: str) -> str:
+    """What a script's parser has beyond the shared flags. A flag that ends in = takes a value."""
+    shared, own = (
+        vars(parser.parse_args([])) for parser in (shared_parser(), script(strategy).make_parser())
+    )
+    return " ".join(
+        spelling(key) + "=" * (value is not False) for key, value in own.items() if key not in shared
+    )
+
+
+OWN_FLAGS = {strategy: own_flags(strategy) for strategy in ("ddp", "oss", "pipeline", "dgc")}
+
+
+def strategy(text: str) -> str:
+    if text.lower() not in OWN_FLAGS:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(OWN_FLAGS)}")
+    return text.lower()
+
+
+def memory(text: str) -> float:
+    """Bytes, from 24GB, 24 GiB, 80g, 11,264 MiB and the like."""
+    amount = re.fullmatch(r"(\d+(?:,\d{3})*(?:\.\d+)?) ?([mgt])(i?)b?", text.strip().lower())
+    if not amount or not 0 < float(amount[1].replace(",", "")) < 1e9:
+        raise UserError(f"--memory {text}: give a number and its unit, as 24GB or 1.5GiB")
+    return float(amount[1].replace(",", "")) * (1024 if amount[3] else 1000) ** (2 + "mgt".index(amount[2]))
+
+
+def strategies(text: str) -> list[str]:
+    return list(dict.fromkeys(strategy(item.strip()) for item in text.split(",")))
+
+
+def make_parser() -> core.Parser:
+    about = "Run the four strategies on one job, and compare them."
+    rest = "Every other flag goes to the scripts that know it: see `python train_ddp.py --help`."
+    parser = core.Parser(
+        "run_all.sh", description=about, epilog=rest, formatter_class=core.Help, allow_abbrev=False
+    )
+    count = core.number(int, least=1, most=MOST_PLANNED_RANKS)
+    parser.add_argument("--nproc", type=count, default=2, help="ranks")
+    parser.add_argument(
+        "--link", nargs="+", action=core.listing(link), default=["none"], help="rates, as 100mbit,1gbit,none"
+    )
+    parser.add_argument(
+        "--only", nargs="+", action=core.listing(strategy), default=list(OWN_FLAGS), help="strategies"
+    )
+    parser.add_argument(
+        "--repeat", type=core.number(int, least=1, most=1000), default=1, help="runs of each, for the spread"
+    )
+    parser.add_argument("--plan", action="store_true", help="train nothing: say what each strategy needs")
+    parser.add_argument("--memory", nargs="+", metavar="SIZE", help="of one device, as 24GB")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="fail if worse than this comparison")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="(default: a new folder under runs/)")
+    parser.add_argument(
+        "--report", type=Path, nargs="+", metavar="DIR", help="train nothing: compare these runs"
+    )
+    return parser
+
+
+def sort_flags(flags: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """The shared flags, and each script's own. Flags that no script knows count as shared."""
+    _, unshared = shared_parser().parse_known_args(flags)
+    own = {}
+    for strategy in OWN_FLAGS:
+        _, unknown = script(strategy).make_parser().parse_known_args(unshared)
+        own[strategy] = without(unshared, unknown)
+        flags = without(flags, own[strategy])
+    return flags, own
+
+
+def without(words: list[str], unwanted: list[str]) -> list[str]:
+    """`unwanted` are some of the words, in their order."""
+    words, place = list(words), 0
+    for word in unwanted:
+        del words[place := words.index(word, place)]
+    return words
+
+
+def launch(command: list[str], log: Path, threads: int) -> str | None:
+    """Run one job with its output on screen and in `log`. Returns why it failed, if it did."""
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    pipe: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    job: Any  # in a session of its own, so that a Ctrl-C reaches it once, from us
+    with (
+        writing(log),
+        log.open("wb") as file,
+        subprocess.Popen(command, env=environment, start_new_session=True, **pipe) as job,
+    ):
+        try:
+            for line in job.stdout:
+                file.write(line)
+                print("  " + line.decode(errors="replace"), end="", flush=True)
+        except BaseException:
+            job.terminate()
+            file.write(job.communicate()[0])
+            raise
+    if not job.returncode:
+        return None
+    cause = re.search(
+        r"^(?:error: |(?=[\w.]*(?:Error|Exception)\b))(.+)", log.read_text(errors="replace"), re.M
+    )
+    return cause[1] if cause else f"exit status {job.returncode}; see {log}"
+
+
+def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.Row]) -> None:
+    shared, own = sort_flags(flags)
+    parser = shared_parser()
+    parser.set_defaults(model="")
+    args = core.parse(parser, shared)
+    if not args.model:
+        ours = args.dataset == "synthetic" and not args.init_from and "--balance" not in str(own)
+        if earlier:
+            ours = report.first_result(earlier)["args"]["model"] == FAIR_MODEL
+        args.model = FAIR_MODEL if ours else "convnet"
+        shared += ["--model", args.model]
+    if args.resume or args.evaluate:
+        raise UserError("--resume and --evaluate are for one script: a comparison trains anew")
+    check(args)
+    cards = torch.accelerator.device_count() if accelerator() else 0
+    most = max(MOST_RANKS, core.count_cores(), cards)
+    if options.nproc > most:
+        raise UserError(
+            f"--nproc {options.nproc}: this machine takes {most} ranks at most; see the estimates"
+        )
+    if earlier:
+        report.require_same_job(report.first_result(earlier)["args"], vars(args), "--baseline")
+    if options.link != ["none"] and (problem := link_problem()):
+        raise UserError(problem)
+    threads = args.threads or max(1, core.count_cores() // options.nproc)
+    shared += ["--threads", str(threads)]
+    if args.device == "auto" and args.backend != "nccl":  # the same for one process as for all
+        shared += ["--device", str(accelerator()) if cards >= options.nproc else "cpu"]
+
+    # One process goes first, on the real network, so that it fetches the data for the rest.
+    jobs = [("none", report.ALONE)] + list(dict.fromkeys(itertools.product(options.link, options.only)))
+    for repeat in range(1, options.repeat + 1):
+        for rate, name in jobs:
+            folder = options.out / (f"repeat-{repeat}" if options.repeat > 1 else "")
+            folder /= f"link-{rate}/{name}" if len(set(options.link)) > 1 and name in own else name
+            folder.mkdir(parents=True)
+            file = str(core.HERE / f"train_{name if name in own else 'ddp'}.py")
+            program = [file, *shared, *own.get(name, []), f"--out={folder}"]
+            command = torchrun(options.nproc, rate, program) if name in own else [sys.executable, *program]
+            print(f"{name}, link {rate}, run {repeat} of {options.repeat}", flush=True)
+            applies = name != "dgc" or args.optimizer != "rmsprop"
+            why = launch(command, folder / "log.txt", threads) if applies else "DGC has no rule for rmsprop"
+            if why:
+                absence = json.dumps({"name": name, "link": rate, "failed": applies, "why": why})
+                write_text(folder / "absent.json", absence)
+
+
+def main(argv: list[str] | None = None) -> None:
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        options, flags = make_parser().parse_known_args(argv)
+        name = time.strftime(f"runs/{'plan' if options.plan else 'compare'}-%Y%m%d-%H%M%S-{os.getpid()}")
+        options.out = (options.out or Path(name)).expanduser()
+        room = options.memory and memory(" ".join(options.memory))
+        if options.plan:
+            if options.report or options.baseline:
+                raise UserError("--plan runs nothing, so leave out --report and --baseline")
+            shared, own = sort_flags(flags)
+            advice.write(
+                {name: shared + own[name] for name in options.only}, options.nproc, room, options.out
+            )
+            return
+        earlier = report.read([options.baseline]) if options.baseline else []
+        if earlier:
+            report.first_result(earlier)
+        if options.report and flags:
+            raise UserError(f"--report trains nothing, so leave out {flags[0]}")
+        if not options.report:
+            if options.out.exists() and any(options.out.iterdir()):
+                raise UserError(f"--out {options.out} is not empty: give a new folder")
+            run_all(options, flags, earlier)
+        rows = report.read(options.report or [options.out])
+        passed = report.write(rows, earlier, options.out, room)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if not passed:
+        sys.exit(1)

@@ -1,0 +1,55 @@
+"""From the user's samples to a batch of inputs and targets: dicts, and `--collate`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from ..core import UserError
+from ..neighbours import load_function
+
+
+class Keywords(dict[str, Any]):
+    """A batch that is a dict. The model gets its entries as keywords, the labels too."""
+
+
+def call(model: Callable[..., Any], inputs: Any) -> Any:
+    return model(**inputs) if isinstance(inputs, Keywords) else model(inputs)
+
+
+def stack(samples: list[Any]) -> Any:
+    if isinstance(samples[0], Mapping):  # torch would turn a list of tokens into a tensor for each position
+        samples = [{key: as_tensor(value) for key, value in sample.items()} for sample in samples]
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError) as error:
+        remedy = "give --collate FILE.py:function, which pads a list of samples into a batch"
+        raise UserError(f"the samples cannot be stacked ({error}): {remedy}") from None
+
+
+def as_tensor(value: Any) -> Any:
+    numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+    return torch.tensor(value) if numbers else value
+
+
+class Collate:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.function = load_function("--collate", args.collate) if args.collate else stack
+
+    def __call__(self, samples: list[Any]) -> Any:
+        batch = self.function(samples)
+        if isinstance(batch, Mapping) and isinstance(batch.get("labels"), torch.Tensor):
+            return Keywords(batch), batch["labels"]
+        if isinstance(batch, tuple | list) and len(batch) == 2:
+            return batch
+        found = f"has {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else "is neither"
+        raise UserError(f"a batch must be (inputs, targets) or a dict with a tensor of labels: this {found}")
+
+    def target_of(self, sample: Any) -> Any:
+        """For counting the classes, as a sample's labels may exist only in a batch."""
+        _, targets = self([sample])
+        return targets if isinstance(targets, torch.Tensor) else 0

@@ -1,0 +1,145 @@
+"""`--dataset folder`: a folder for each class, with or without a train and validation split."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+from torch import Tensor
+from torchvision import transforms
+
+from ..core import UserError
+from .tree import Tree, scan
+
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
+SUFFIXES |= {".avif", ".jpe", ".jp2", ".pbm", ".pnm"}
+TRAINING_NAMES = ("train", "training")
+VALIDATION_NAMES = ("val", "valid", "validation", "dev", "eval", "evaluation", "holdout", "test", "testing")
+MEAN, DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+MOST_PIXELS = 80_000_000
+
+
+class Photos:
+    def __init__(self, samples: list[tuple[str, int]], classes: list[str], side: int, train: bool) -> None:
+        # Arrays, as a forked loader worker would copy Python objects merely by reading them.
+        self.paths = np.array([os.fsencode(path) for path, _ in samples])
+        self.labels = np.array([label for _, label in samples])
+        self.classes = classes
+        self.notices: list[str] = []
+        resize = round(side * 256 / 224)
+        self.description = {"image_size": side, "resize": resize, "mean": MEAN, "deviation": DEVIATION}
+        crop = [transforms.Resize(resize), transforms.CenterCrop(side)]
+        if train:
+            crop = [transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip()]
+        normalize = transforms.Normalize(MEAN, DEVIATION)
+        self.transform = transforms.Compose([*crop, transforms.ToTensor(), normalize])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.transform(read_image(os.fsdecode(self.paths[index]))), int(self.labels[index])
+
+
+def read_image(path: str) -> Image.Image:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow's remarks on EXIF, palettes and size
+            with Image.open(path) as file:
+                if file.width * file.height > MOST_PIXELS or max(file.size) > 1000 * min(file.size):
+                    raise ValueError(
+                        f"{file.width} x {file.height} is over {MOST_PIXELS:,} pixels or 1000 to 1"
+                    )
+                image = ImageOps.exif_transpose(file)
+                if image.mode.startswith("I;16"):  # convert() would clip these to white
+                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                return image.convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"cannot use the image {path} ({error}): replace or remove it") from None
+
+
+def named(root: Tree, words: tuple[str, ...]) -> list[Tree]:
+    """The folders called as `Train`, `seg_train`, `trainset` or `train2017` are, the plainest first."""
+    exact = [tree for word in words for name, tree in root.folders.items() if name.lower() == word]
+    patterns = [rf"(?<![a-z]){word}(set|data|images|imgs)?(?![a-z])" for word in words]
+    spaced = {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower(): tree for name, tree in root.folders.items()}
+    near = [tree for pattern in patterns for name, tree in spaced.items() if re.search(pattern, name)]
+    return list({tree.path: tree for tree in exact + near}.values())
+
+
+def find_splits(root: Tree) -> tuple[Tree, Tree | None]:
+    """The folders that hold the classes, for training and for validation."""
+    training, validation = named(root, TRAINING_NAMES), named(root, VALIDATION_NAMES)
+    # A split holds classes. A folder called train that holds none is a class.
+    splits = [tree for tree in training if len(tree.unwrapped().folders) > 1]
+    if len(splits) > 1 and splits[0].path.name.lower() not in TRAINING_NAMES:
+        found = ", ".join(tree.path.name for tree in splits)
+        raise UserError(f"--data-dir: {root.path} has several training folders ({found}): call one train")
+    if splits:
+        train = splits[0].unwrapped()
+        for tree in (tree for tree in validation if tree is not splits[0]):
+            tree = tree if tree.folders.keys() <= train.folders.keys() else tree.unwrapped()
+            if tree.folders.keys() & train.folders.keys() or len(tree.folders) > 1:
+                return train, tree
+        return train, None
+    only_splits = {tree.path for tree in training + validation} == {t.path for t in root.folders.values()}
+    if len(root.folders) < 2 or (training and validation and only_splits):
+        where = training[0].path if training else root.path
+        found = f"{len(root.files):,} images, in {', '.join(root.folders) or 'no folder'}"
+        raise UserError(
+            f"--data-dir: {where} needs images in at least two folders, one for each class; found {found}"
+        )
+    return root, None
+
+
+def left_out(whole: Tree, used: list[str]) -> list[str]:
+    notices = []
+    if unused := sorted(set(whole.files).difference(used)):
+        notices.append(
+            f"images left out, as they are in no class in use: {len(unused):,}, such as {unused[0]}"
+        )
+    if whole.others:
+        kinds = Counter(os.path.splitext(name)[1].lower() or "without a suffix" for name in whole.others)
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(5))
+        notices.append(
+            f"files left out, as they are no known kind of image: {len(whole.others):,} ({counts})"
+        )
+    return notices
+
+
+def load(root: Path, side: int, size: int | None) -> tuple[Photos, Photos]:
+    if not root.is_dir():
+        raise UserError(f"--data-dir {root} is not a folder: give the one that holds the classes")
+    whole = scan(root, lambda name: os.path.splitext(name)[1].lower() in SUFFIXES)
+    train_tree, validation_tree = find_splits(whole.unwrapped())
+    train = train_tree.classes()
+    validation = validation_tree.classes() if validation_tree else {}
+    names = ", ".join(list(train)[:12]) + (", ..." if len(train) > 12 else "")
+    notices = [f"{len(train):,} classes in {train_tree.path}: {names}"]
+    if validation_tree:
+        notices.append(f"validation on {validation_tree.path}")
+        for name in sorted(validation.keys() - train.keys()):
+            where = f"in {validation_tree.path} but not in {train_tree.path}"
+            raise UserError(f"the class {name!r} is {where}: add or remove it")
+    shuffler = random.Random(0)  # not --seed: runs that are compared must hold out the same images
+    if not validation:
+        for name, paths in train.items():
+            shuffler.shuffle(paths)
+            count = min(len(paths) - 1, max(1, len(paths) // 10))
+            validation[name], train[name] = paths[:count], paths[count:]
+        notices.append("no validation folder with classes: a tenth of each class is held out (seed 0)")
+    labels = {name: label for label, name in enumerate(train)}
+    samples, held_out = (
+        [(path, labels[name]) for name in part for path in part[name]] for part in (train, validation)
+    )
+    if size:  # the first ones are used, and must not all be of one class
+        shuffler.shuffle(samples)
+    photos = Photos(samples, list(labels), side, train=True)
+    photos.notices = notices + left_out(whole, [path for path, _ in samples + held_out])
+    return photos, Photos(held_out, list(labels), side, train=False)

@@ -1,0 +1,38 @@
+"""The transformers library, which is optional, and its tokenizers."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..core import UserError
+
+
+@contextmanager
+def library(model: str) -> Iterator[tuple[Any, str]]:
+    """transformers, and the name that it knows the model by."""
+    if not importlib.util.find_spec("transformers"):
+        raise UserError(f"--model {model} needs `pip install transformers`")
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    if int(os.environ.get("LOCAL_RANK", 0)):
+        transformers.logging.set_verbosity_error()
+    try:
+        yield transformers, os.path.expanduser(model.removeprefix("hf:"))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        remedy = "give a model's name on the hub, or a folder from save_pretrained()"
+        raise UserError(f"--model {model}: {cause}; {remedy}") from None
+
+
+def tokenizer(model: str) -> Any:
+    with library(model) as (transformers, name):
+        transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)  # its errors are clearer
+        found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(found) <= len(found.all_special_ids):  # without its files, the library makes an empty one
+            raise ValueError("it has no tokenizer")
+        return found

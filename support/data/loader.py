@@ -1,0 +1,122 @@
+"""The full loader: named sets, dicts and --collate, loader workers, and copies to a GPU."""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..core import (
+    CPU,
+    MOST_CLASSES,
+    Batch,
+    Place,
+    UserError,
+    _load_data,
+    _Loader,
+    count_classes,
+    is_pair,
+    tensors,
+)
+from ..neighbours import load_function
+from ..world import World
+from . import named
+from .collate import Collate, Keywords, call
+from .rows import row_checker
+
+
+def load_data(args: argparse.Namespace) -> tuple[Any, Any]:
+    """The training set, and the validation set or None."""
+    if ":" not in args.dataset:
+        return _load_data(args) if args.dataset in ("synthetic", "fake") else named.load(args)
+    sets = _load_data(args, load_function)
+    for data in sets[:1] if sets[1] is None else sets:
+        indexed = hasattr(data, "__len__") and not isinstance(data, IterableDataset)
+        if not indexed or (len(data) and not (args.collate or is_pair(data[0]) or hasattr(data[0], "keys"))):
+            kinds = "of (input, target) or of dicts; other samples need --collate"
+            raise UserError(f"--dataset {args.dataset} must return map-style datasets {kinds}")
+    return sets
+
+
+class Loader(_Loader):
+    collate: Collate
+    call = staticmethod(call)
+
+    def __init__(self, args: argparse.Namespace, world: World) -> None:
+        self.text = args.dataset == "text"
+        super().__init__(args, world)
+        world.require_same({"the data's size": (self.samples, self.held_out, self.classes)})
+        if self.classes < len(getattr(self.train, "classes", [])):
+            raise UserError(f"--num-classes {self.classes}: the data has {len(self.train.classes)}")
+        if self.classes > MOST_CLASSES:
+            raise UserError(f"a label is {self.classes - 1:,}: number the classes from 0 to {MOST_CLASSES:,}")
+        if args.evaluate and not self.held_out:
+            raise UserError("--evaluate needs a dataset with a validation set")
+        if args.collate and hasattr(self.train, "load_batch"):
+            raise UserError(f"--dataset {args.dataset} makes its own batches: leave out --collate")
+        self.keywords = isinstance(self.first(1).inputs, Keywords)
+        self.check_rows: Callable[[Batch], None] = row_checker(self) if self.own_data else lambda _: None
+
+    def load_sets(self) -> tuple[Any, Any]:
+        sets = load_data(self.args)
+        self.collate = Collate(self.args)
+        return sets
+
+    def count_classes(self) -> int:
+        if self.own_data and (self.args.collate or not is_pair(self.train[0])):
+            return count_classes(self.train, self.validation, target_of=self.collate.target_of)
+        return super().count_classes()
+
+    def iterate(self, slices: Any, numbers: range) -> Iterator[Any]:
+        workers = self.args.num_workers if numbers else 0
+        if workers is None:
+            workers = 4 if self.args.dataset == "folder" else 0 if self.device == CPU else 2
+        options: Any = {"worker_init_fn": follow_rank, "pin_memory": self.device != CPU}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            return iter(DataLoader(slices, None, sampler=numbers, num_workers=workers, **options))
+
+    def slices(self, data: Any, count: int, numbers: range, shuffle: bool, place: Place) -> Generator[Batch]:
+        batches = super().slices(data, count, numbers, shuffle, place)
+        for batch in batches if self.device == CPU else one_ahead(batches, self.device):
+            if shuffle and batch.targets is not None:
+                self.check_rows(batch)
+            yield batch
+
+    def split(self, batch: Batch, count: int) -> Iterator[Batch]:
+        try:
+            if count > 1:
+                self.check_rows(batch)
+        except UserError:  # a short last batch can be just as long as a table beside it
+            count = 1
+        return super().split(batch, count)
+
+
+def follow_rank(_: int) -> None:
+    """In a loader worker: ignore signals, so that the rank can reach its checkpoint. Exit with it."""
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+    rank: Any = multiprocessing.parent_process()  # torch would watch the fork server, if there is one
+    threading.Thread(target=lambda: rank.join() or os._exit(1), daemon=True).start()
+
+
+def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Copy the next batch on a stream of its own, while the device works on this one."""
+    copying, computing = torch.Stream(device), torch.accelerator.current_stream(device)
+    with copying:
+        coming = next(batches, None)
+    while (batch := coming) is not None:
+        computing.wait_stream(copying)
+        for tensor in tensors(batch):
+            tensor.record_stream(computing)  # or the next copy could get its memory while it is in use
+        with copying:
+            coming = next(batches, None)
+        yield batch

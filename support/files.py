@@ -1,0 +1,52 @@
+"""Writing files so that a crash or a full disk loses nothing."""
+
+from __future__ import annotations
+
+import os
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+
+from .core import UserError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Put the file's name into any failure to write it, as a full disk's error lacks that."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save wraps the cause
+        cause = error.__context__ if isinstance(error, RuntimeError) and error.__context__ else error
+        raise OSError(f"cannot write {path} ({cause}): make room or fix that, then continue") from error
+
+
+def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
+    """After a crash `path` is the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    with writing(path), ExitStack() as cleanup:
+        cleanup.callback(partial.unlink, missing_ok=True)
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        if sys.platform != "win32":  # which cannot open a folder
+            os.fsync(folder := os.open(path.parent, os.O_RDONLY))
+            os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_atomically(path, lambda file: file.write(text.encode()))
+
+
+def lock_folder(out: Path, cleanup: ExitStack) -> None:
+    """Keep other jobs out. The system frees the lock when this process ends, however it does."""
+    try:
+        cleanup.enter_context(filelock.FileLock(out / ".lock").acquire(timeout=2))
+    except filelock.Timeout:
+        raise UserError(f"--out {out} is in use by a running job: end that, or give another folder") from None

@@ -1,0 +1,73 @@
+"""float32 masters behind half-precision weights, for a stock optimizer.
+
+While the optimizer steps or loads, the masters stand in for the parameters. In its `state_dict()`
+a master is one more entry of its parameter's state, as in `ShardedOptimizer`'s.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+class Masters:
+    """Makes `optimizer`, or the `inner` one that it wraps, step masters from now on."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        halves = [param for param in self.params() if param.dtype in (torch.bfloat16, torch.float16)]
+        self.masters = {param: param.detach().float() for param in halves if param.requires_grad}
+        self.stepped: set[Tensor] = set()  # parameters whose masters may differ from their weights
+        vars(optimizer)["masters"] = list(self.masters.values())  # as a ShardedOptimizer has them
+        stepper = getattr(optimizer, "inner", optimizer)
+        stepper.register_step_pre_hook(self.before_step)
+        stepper.register_step_post_hook(self.after_step)
+        optimizer.register_state_dict_post_hook(self.after_saving)
+        optimizer.register_load_state_dict_pre_hook(self.before_loading)
+        optimizer.register_load_state_dict_post_hook(self.restore_params)
+
+    def params(self) -> list[Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def replace(self, replacements: dict[Tensor, Tensor]) -> None:
+        for group in self.optimizer.param_groups:
+            group["params"] = [replacements.get(param, param) for param in group["params"]]
+        for old, new in replacements.items():
+            if old in self.optimizer.state:
+                self.optimizer.state[new] = self.optimizer.state.pop(old)
+
+    def restore_params(self, *_: Any) -> None:
+        self.replace({master: param for param, master in self.masters.items()})
+
+    def before_step(self, *_: Any) -> None:
+        for param, master in self.masters.items():
+            weight = param.detach()  # where it was loaded or edited since the last step, it wins
+            torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+            if param.grad is not None:
+                master.grad = param.grad.float()
+                self.stepped.add(param)
+        self.replace(self.masters)
+
+    def after_step(self, *_: Any) -> None:
+        for param, master in self.masters.items():
+            param.detach().copy_(master)
+            master.grad = None
+        self.restore_params()
+
+    def after_saving(self, _: Optimizer, saved: dict[str, Any]) -> None:
+        for number, param in enumerate(self.params()):
+            if param in self.stepped:
+                saved["state"][number] = saved["state"].get(number, {}) | {"master": self.masters[param]}
+
+    def before_loading(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        states = {number: dict(state) for number, state in saved["state"].items()}
+        for number, param in enumerate(self.params()):
+            master = states.get(number, {}).pop("master", None)
+            if master is not None and param in self.masters:
+                self.masters[param].copy_(master)
+                self.stepped.add(param)
+        self.replace(self.masters)  # or torch would cast the state to half precision
+        return saved | {"state": states}

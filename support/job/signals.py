@@ -1,0 +1,53 @@
+"""SIGTERM and Ctrl-C. Ranks see a signal at different steps, so it only sets `meter.signal`.
+
+The flag travels with each step's figures, and all ranks save at the step at which they learn of it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from ..core import PACKAGE, Job
+from .meter import Meter
+
+
+@contextmanager
+def noting_signals(meter: Meter) -> Iterator[None]:
+    def note(number: int, _: Any) -> None:
+        if meter.signal == signal.SIGINT:  # a second Ctrl-C; schedulers may send SIGTERM twice
+            os._exit(130)
+        meter.signal = number
+
+    allowed = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if allowed}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def leave(job: Job, number: int) -> NoReturn:
+    """Print the command that continues, and exit as the signal would have."""
+    machines = int(os.environ.get("GROUP_WORLD_SIZE", 1))
+    torchrun = ["torchrun", f"--nproc_per_node={job.world_size // machines}"]
+    words = torchrun if "RANK" in os.environ else [sys.executable]
+    words += ["-m", "fourways", job.strategy] if PACKAGE else [sys.argv[0]]
+    paths = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    paths.add_argument("--out")
+    paths.add_argument("--resume", nargs="?")
+    words += [*paths.parse_known_args(job.argv)[1], "--out", str(job.out), "--resume"]
+    remark = "  # on each machine, with torchrun's rendezvous flags" if machines > 1 else ""
+    job.world.say(f"Saved at step {job.progress.step}. To continue:\n{shlex.join(words)}{remark}")
+    dist.barrier(job.world.control)
+    raise SystemExit(128 + number)

@@ -1,0 +1,108 @@
+"""Named models: the CIFAR ResNets, AmoebaNet-D, the GPT, and torchvision's."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core import UserError
+from ..data.loader import Loader
+from .amoebanet import amoebanet_d
+from .gpt import gpt
+
+CIFAR_RESNETS = {f"resnet{depth}": depth for depth in (20, 32, 44, 56, 110)}
+
+
+def convolve(before: int, after: int, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(before, after, 3, stride, padding=1, bias=False)
+    nn.init.kaiming_normal_(convolution.weight)
+    return nn.Sequential(convolution, nn.BatchNorm2d(after))
+
+
+class Block(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        self.added = after - before
+        self.first = convolve(before, after, 2 if self.added else 1)
+        self.second = convolve(after, after)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = nn.functional.pad(x[:, :, ::2, ::2], [0, 0, 0, 0, 0, self.added]) if self.added else x
+        return (self.second(self.first(x).relu()) + shortcut).relu()
+
+
+def cifar_resnet(depth: int, num_classes: int) -> nn.Sequential:
+    widths = [width for width in (16, 32, 64) for _ in range((depth - 2) // 6)]
+    blocks = [Block(before, after) for before, after in zip([16, *widths], widths, strict=False)]
+    head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, num_classes))
+    return nn.Sequential(convolve(3, 16).append(nn.ReLU()), *blocks, head)
+
+
+def plainnet(num_classes: int, width: int = 22) -> nn.Sequential:
+    """About as costly as `convnet`, but in many like layers, which a pipeline can share out evenly."""
+    layers: list[nn.Module] = []
+    for before, stride in (3, 2), (width, 2), *[(width, 1)] * 4:
+        layers += [nn.Conv2d(before, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]
+    layers += [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(width * 4 * 4, 256), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(256, num_classes))
+
+
+def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
+    from torchvision import models
+
+    known = models.list_models(models)
+    if name not in known:
+        near = difflib.get_close_matches(name, [*known, *CIFAR_RESNETS, "convnet", "plainnet"]) or ["convnet"]
+        raise UserError(f"--model {name} is unknown: try {', '.join(near)} or FILE.py:function")
+    special: dict[str, dict[str, Any]] = {"vit": {"image_size": side}, "maxvit": {"input_size": (side, side)}}
+    special["googlenet"] = special["inception"] = {"init_weights": True}
+    options = special.get(name.split("_")[0], {})
+    try:
+        model = models.get_model(name, num_classes=num_classes, **options)
+        state = dict(model.named_parameters()) | dict(model.named_buffers())
+        shapes = {key: value.to("meta") for key, value in state.items()}
+        torch.func.functional_call(model, shapes, torch.empty(2, 3, side, side, device="meta"))
+    except (RuntimeError, AssertionError, ValueError):
+        usual = 299 if name == "inception_v3" else 224
+        raise UserError(f"--model {name} cannot take {side}-pixel images: try --image-size {usual}") from None
+    return model
+
+
+def build_gpt(loader: Loader, lazy: bool) -> nn.Module:
+    name, sample = loader.args.model, loader.first(1).inputs
+    match = re.fullmatch(r"gpt: ?([1-9]\d*), ?([1-9]\d*)", name)
+    if not match or int(match[1]) > 999 or int(match[2]) > 16384 or int(match[2]) % 8:
+        raise UserError("--model gpt:L,D takes up to 999 blocks, and a width up to 16384 that 8 divides")
+    if not isinstance(sample, Tensor) or sample.is_floating_point() or sample.dim() != 2:
+        raise UserError(f"--model {name} takes a tensor of tokens: use --dataset text")
+    return gpt(int(match[1]), int(match[2]), loader.classes, loader.args.seq_length or sample.shape[1], lazy)
+
+
+def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Module:
+    """With `lazy`, a model that can build its layers one by one is left on the meta device."""
+    if not isinstance(sample, Tensor) or sample.dim() != 4 or sample.shape[1] != 3:
+        remedy = "for other data give gpt:L,D, hf:NAME or FILE.py:function"
+        raise UserError(f"--model {name} takes images of three channels: {remedy}")
+    side = sample.shape[-1]
+    model: Any
+    if name.startswith("amoebanet"):
+        match = re.fullmatch(r"amoebanet-d:([1-9]\d*),([1-9]\d*)", name)
+        if not match or int(match[1]) % 3 or int(match[2]) % 8 or side % 32:
+            raise UserError("--model amoebanet-d:L,D needs multiples: L of 3, D of 8, --image-size of 32")
+        if int(match[1]) > 999 or int(match[2]) > 8192:
+            raise UserError("--model amoebanet-d:L,D takes L up to 999 and D up to 8192")
+        model = amoebanet_d(int(match[1]), int(match[2]), num_classes)
+        for layer in [] if lazy else model:
+            layer.to_empty(device="cpu").reset_parameters()
+        return model
+    if name in CIFAR_RESNETS:
+        model = cifar_resnet(CIFAR_RESNETS[name], num_classes)
+    elif name == "plainnet":
+        model = plainnet(num_classes)
+    else:
+        model = torchvision_model(name, num_classes, side)
+    return model.to(memory_format=torch.channels_last)

@@ -1,0 +1,112 @@
+"""The full task: named and pretrained models, half precision, dict batches and language scores."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core import PADDING, UserError, _Task, are_labels, cross_entropy, is_pair, length
+from ..data.loader import Loader
+from ..flags import model_kind
+from ..neighbours import load_function
+from . import named, pretrained
+from .denominator import Denominator, entry, own_loss
+
+
+class Task(_Task):
+    loader: Loader
+    load_function = staticmethod(load_function)
+
+    def __init__(self, args: argparse.Namespace, loader: Loader) -> None:
+        super().__init__(args, loader)
+        self.kind = model_kind(args.model)
+        self.denominator = Denominator()
+
+    def build(self, lazy: bool) -> nn.Module:
+        model = super().build(lazy)
+        if not (lazy and self.kind == "hf"):  # which stays mapped from its file until it is cut
+            self.cast(model, half=False)
+        self.trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
+        self.frozen = {k for k, v in model.named_parameters(remove_duplicate=False) if not v.requires_grad}
+        self.shapes = model.state_dict(keep_vars=True)  # some models load only with this dict's version marks
+        names = {value: key for key, value in reversed(self.shapes.items()) if isinstance(value, Tensor)}
+        # From each further name of a tied tensor to its first.
+        self.ties = {k: names[v] for k, v in self.shapes.items() if isinstance(v, Tensor) and names[v] != k}
+        self.shapes.update({key: getattr(value, "shape", None) for key, value in self.shapes.items()})
+        return model
+
+    def make_model(self, lazy: bool) -> nn.Module:
+        name, loader = self.args.model, self.loader
+        if self.kind == "hf":
+            return pretrained.build(loader, lazy)
+        if self.kind == "gpt":
+            return named.build_gpt(loader, lazy)
+        if self.kind == "image" and name != "convnet":
+            return named.build(name, loader.classes, loader.first(1).inputs, lazy)
+        if name == "convnet" and (loader.text or loader.keywords):
+            raise UserError("the default --model takes images: give gpt:4,256, hf:NAME or FILE.py:function")
+        if not isinstance(model := super().make_model(lazy), nn.Module):
+            raise UserError(f"--model {name} must return an nn.Module")
+        return model
+
+    def cast(self, model: nn.Module, half: bool) -> None:
+        """Cast the weights to bfloat16 if `half`, and else widen any that are in half precision.
+
+        A layer without a weight matrix, such as a norm, stays in float32, as it computes under autocast.
+        """
+        for module in model.modules():
+            params = list(module.parameters(recurse=False))
+            is_norm = isinstance(module, nn.LayerNorm) or all(param.dim() < 2 for param in params)
+            for tensor in *params, *module.buffers(recurse=False):
+                if half and not is_norm and tensor.is_floating_point() and isinstance(tensor, nn.Parameter):
+                    tensor.data = tensor.data.bfloat16()
+                elif tensor.dtype in (torch.bfloat16, torch.float16):
+                    tensor.data = tensor.data.float()
+
+    def mean_loss(self, outputs: Any, targets: Any) -> Any:
+        loss = own_loss(outputs) if self.loader.keywords and self.loss_fn is cross_entropy else None
+        loss = super().mean_loss(outputs, targets) if loss is None else loss
+        mean, count = loss if is_pair(loss) else (loss, None)
+        if not isinstance(mean, Tensor) or mean.dim() or getattr(count, "ndim", 0):
+            raise UserError(f"--loss {self.args.loss} must return one number, the mean, or (mean, count)")
+        return loss
+
+    def count(self, outputs: Any, targets: Any) -> Tensor | int:
+        if self.loss_fn is not cross_entropy and not self.denominator.examined:
+            self.denominator.examine(f"--loss {self.args.loss}", self.loss_fn, outputs, targets)
+        if not self.denominator.examined:
+            return super().count(outputs, targets)
+        if self.denominator.shift is None:
+            return length(targets) * self.loader.labels_a_sample
+        return (targets[..., self.denominator.shift :] != PADDING).sum()
+
+    def scores(self, outputs: Any, targets: Any) -> list[Any]:
+        """A language model has tokens and their negative log-likelihood in place of hits."""
+        shift = self.denominator.shift or 0
+        if not (self.loader.text or shift):
+            return [*super().scores(outputs, targets), 0, 0]
+        nll_sum: Any = 0
+        if not torch.is_grad_enabled():
+            following = nn.functional.pad(targets[..., shift:], (0, shift), value=PADDING)
+            logits, labels = self.by_label(outputs, following)
+            scored = isinstance(logits, Tensor) and logits.dim() > 1
+            nll_sum = nn.functional.cross_entropy(logits, labels, reduction="sum") if scored else math.nan
+        return [0, 0, 0, length(targets), (targets[..., shift:] != PADDING).sum(), nll_sum]
+
+    def by_label(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        """Outputs may name their `logits`. Those and a language model's always have their classes last."""
+        found = None if isinstance(outputs, tuple) and not self.loader.keywords else entry(outputs, "logits")
+        logits = outputs if found is None else found
+        of_tokens = found is not None or self.loader.text or self.kind == "gpt"
+        if (
+            of_tokens
+            and isinstance(logits, Tensor)
+            and are_labels(targets)
+            and logits.shape[:-1] == targets.shape
+        ):
+            return logits.flatten(0, -2), targets.flatten()
+        return super().by_label(logits, targets)

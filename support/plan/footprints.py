@@ -1,0 +1,165 @@
+"""What each strategy's worst rank holds at its peak, and what a rank sends."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..core import script
+from . import traffic
+from .sizing import ModelSizes, Portion
+
+
+class Footprint(NamedTuple):
+    """A rank at its peak, in bytes."""
+
+    weights: float
+    gradients: float  # with the copies that are made to send or to step them
+    state: float
+    activations: float
+    sent: float  # a step
+    flags: tuple[str, ...] = ()  # the script's own, that make this setting
+    slowdown: float = 1.0  # by idle time and repeated work
+
+    @property
+    def peak(self) -> float:
+        return self.weights + self.gradients + self.state + self.activations
+
+
+class Sizes(ModelSizes):
+    """Each strategy has a method, which yields its settings for that many ranks."""
+
+    def ddp(self, ranks: int) -> Iterator[Footprint]:
+        model = self.model(ranks)
+
+        def gradients(complete: float) -> float:
+            packing = min(complete / 2, script("ddp").BUCKET_BYTES[self.kind])
+            return packing + (model.trainable if self.args.micro_batches > 1 else complete)
+
+        worst = model.worst(gradients, at_step=model.trainable + model.widened)
+        activations = worst.activations + self.batch_bytes(ranks)
+        sent = traffic.all_reduce(model.trainable, ranks)
+        if self.divides(ranks):
+            yield Footprint(model.weights, worst.gradients, model.state, activations, sent)
+
+    def oss(self, ranks: int) -> Iterator[Footprint]:
+        model = self.model(ranks)
+        widening = 2 if model.widened else 1  # the mean is float32 beside masters
+
+        largest = max(
+            param.nbytes for param in model.params
+        )  # which stays whole until its last part has left
+
+        def gradients(complete: float) -> float:
+            in_flight = min(
+                complete, script("oss").BUCKETS_IN_FLIGHT * script("oss").BUCKET_BYTES[self.kind] / widening
+            )
+            arriving = in_flight * ((ranks - 1) if self.kind == "cpu" else 1) / ranks
+            unsent = model.trainable - complete if self.args.micro_batches > 1 else 0
+            summed = complete - in_flight
+            return unsent + in_flight + arriving + summed * widening / ranks + min(summed, largest)
+
+        worst = model.worst(gradients, at_step=gradients(model.trainable))
+        activations = worst.activations + self.batch_bytes(ranks)
+        sent = traffic.all_reduce(model.trainable, ranks)
+        if self.divides(ranks):
+            yield Footprint(model.weights, worst.gradients, model.state / ranks, activations, sent)
+
+    def dgc(self, ranks: int) -> Iterator[Footprint]:
+        dgc = script("dgc")
+        args, model = self.args, self.model(ranks, half=False)
+        if args.optimizer == "rmsprop":
+            raise ValueError("it has no rule for rmsprop")
+        least = dgc.DENSE_BELOW if args.dense_below is None else args.dense_below
+        lengths = [
+            p.numel() for p in model.params if p.dim() > 1 and p.numel() >= least and args.compress_ratio < 1
+        ]
+        entries, whole = sum(lengths), model.trainable - 4 * sum(lengths)
+        state = 4 * (3 * entries if args.optimizer == "sgd" else 2 * entries) + whole * max(1, self.states)
+        state += 4 * max(lengths, default=0)  # the zero gradient
+
+        # The most is chosen in the warm-up's first phase. An entry is several indices and values for a while.
+        ratio = args.compress_ratio ** (
+            1 if args.compress_warmup_epochs == 0 else 1 / (dgc.WARMUP_PHASES + 1)
+        )
+        as_dense = ranks * ratio > 1
+        in_flight = entries * (4 if as_dense else ratio * (20 + 8 * ranks))
+        stack = max((length * lengths.count(length) for length in lengths), default=0)
+        message = max(stack, min(entries, max(dgc.MESSAGE_ENTRIES, entries / 3)))
+        choosing = max(message * ratio * (40 if as_dense else 20), stack * 4 * min(1, 2 * dgc.BLOCK * ratio))
+        worst = model.worst(
+            lambda complete: model.trainable if args.micro_batches > 1 else complete,
+            at_step=model.trainable + whole + in_flight + choosing,
+        )
+        sent = traffic.sparse_exchange(4 * entries, ranks, args.compress_ratio, args.half_values)
+        sent += traffic.all_reduce(whole, ranks)
+        if self.divides(ranks):
+            yield Footprint(
+                model.weights, worst.gradients, state, worst.activations + self.batch_bytes(ranks), sent
+            )
+
+    def pipeline(self, ranks: int) -> Iterator[Footprint]:
+        """The worst rank at each depth, cut to even out memory, and recomputing too."""
+        pipeline = script("pipeline")
+        args, layers = self.args, len(self.layers)
+        depths = [
+            stages for stages in range(min(ranks, layers), min(ranks, 2) - 1, -1) if ranks % stages == 0
+        ]
+        depths = (
+            [args.stages]
+            if args.stages
+            else [len(args.balance)]
+            if isinstance(args.balance, list)
+            else depths
+        )
+        if not depths or ranks % depths[0] or depths[0] > layers:
+            raise ValueError(f"the stages must divide {ranks} ranks, and be {layers} at most")
+        for recompute, stages in itertools.product(dict.fromkeys([args.recompute, "always"]), depths):
+            replicas = ranks // stages
+            if not self.divides(replicas):
+                continue
+            count = min(args.micro_batches, args.batch_size // replicas)
+            held = [
+                pipeline._most_held(pipeline.SCHEDULES[args.schedule](stage, stages, count))
+                for stage in range(stages)
+            ]
+            balance = args.balance
+            if not isinstance(balance, list):
+                each = self.stages([1] * layers, replicas)
+                fixed = [(part.weights + part.trainable + part.state, part.kept) for part in each]
+                live = held if recompute == "never" else [1] * stages
+                balance = pipeline.partition([[own + many * kept for own, kept in fixed] for many in live])
+            if len(balance) != stages or min(balance) < 1 or sum(balance) != layers:
+                raise ValueError(f"balance must be {stages} positive counts that add up to {layers}")
+            parts = self.stages(balance, replicas)
+            needs = [self.stage(parts, stage, held[stage], recompute, replicas) for stage in range(stages)]
+            flags = ["--balance", ",".join(map(str, balance))]
+            flags += ["--stages", str(stages)] if replicas > 1 else []
+            flags += ["--recompute", recompute] if recompute != args.recompute else []
+            slowdown = (count + stages - 1) / count * (1 if recompute == "never" else 4 / 3)
+            sent = sum(stage.sent for stage in needs) / stages
+            yield max(needs, key=lambda stage: stage.peak)._replace(
+                sent=sent, flags=tuple(flags), slowdown=slowdown
+            )
+
+    def stage(self, parts: list[Portion], stage: int, held: int, recompute: str, replicas: int) -> Footprint:
+        own, count = parts[stage], self.args.micro_batches
+        users = Counter(param for part in parts for param in part.params)
+        holders = {param: replicas * users[param] for param in own.params}
+        copies = {
+            param: 4 * param.numel() for param in own.params if holders[param] > 1
+        }  # averaged in float32
+        worst = own.worst(
+            lambda complete: own.trainable if count > 1 else complete,
+            at_step=own.trainable + max(own.widened, sum(copies.values())),
+        )
+        waiting = held * own.inputs + (held - 1) * (own.kept if recompute == "never" else 0)
+        travelling = min(count, script("pipeline").SENDS_IN_FLIGHT) * (own.returned + own.outputs)
+        activations = worst.activations and worst.activations + waiting + travelling
+        activations += self.batch_bytes(replicas) if stage in (0, len(parts) - 1) else 0
+        sent = count * (own.returned + own.outputs) + sum(
+            traffic.all_reduce(n, holders[p]) for p, n in copies.items()
+        )
+        return Footprint(own.weights, worst.gradients, own.state, activations, sent)
