@@ -459,7 +459,7 @@ class _Run:
                     outgoing = self.backward(i)
                 case ["G"]:
                     with self.pipe.timer("G"), _no_autocast(self.pipe.device):
-                        _backward_for_weights(self.postponed.pop(i), self.postponed.values())
+                        _backward_for_weights(self.postponed.pop(i))
                 case ["send", kind]:
                     self.links[kind].send(i, outgoing)
                     outgoing = None
@@ -750,7 +750,6 @@ def _average_shared(pipe: Pipeline, copies: _SharedWeights) -> Tensor | int:
 Node = torch.autograd.graph.Node
 # For each backward that we can split: which of its edges leads to the weight, and what it calls its input.
 PRODUCTS = {"MmBackward0": (1, "self"), "AddmmBackward0": (2, "mat1"), "ConvolutionBackward0": (1, "input")}
-HEAVY = 4  # times the size of its activations
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
@@ -820,28 +819,9 @@ def _weight_of(node: Any) -> tuple[nn.Parameter, bool] | None:
     return (weight, transposed) if isinstance(weight, nn.Parameter) and weight.is_floating_point() else None
 
 
-def _backward_for_weights(terms: list[_WeightGradient], later: Iterable[list[_WeightGradient]]) -> None:
-    """Zero-bubble's G.
-
-    A weight that far outweighs its activations costs about the same for several micro-batches as
-    for one, so it takes along the terms that wait in `later`.
-    """
-
-    def kind(term: _WeightGradient) -> tuple[object, ...]:
-        return id(term.weight), term.formula.args, term.inputs.shape[1:], term.inputs.dtype
-
-    joined: dict[object, list[_WeightGradient]] = {}
-    for term in terms:
-        heavy = term.weight.numel() > HEAVY * (term.inputs.numel() + term.grad.numel())
-        joined.setdefault(kind(term) if heavy else id(term), []).append(term)
-    for waiting in later:
-        for term in waiting:
-            joined.get(kind(term), []).append(term)
-        waiting[:] = [term for term in waiting if kind(term) not in joined]
-    for same in joined.values():
-        weight, formula, inputs, grad = same[0]
-        if len(same) > 1:
-            inputs, grad = torch.cat([t.inputs for t in same]), torch.cat([t.grad for t in same])
+def _backward_for_weights(terms: list[_WeightGradient]) -> None:
+    """Zero-bubble's G."""
+    for weight, formula, inputs, grad in terms:
         weight.backward(formula(weight.detach(), inputs, grad).to(weight))
 
 
@@ -1521,6 +1501,7 @@ def _now(device: torch.device) -> float:
 
 # ------------------------------- Names that earlier releases had --------------------------------
 
+HEAVY = 4
 STALLED = "Another rank did not answer. It may have failed, or run out of batches."
 
 

@@ -65,7 +65,7 @@ def test_zero_bubble_postpones_work_and_does_none_twice(ranks):
     assert total == plain and 0.25 * total < late < 0.34 * total
 
 
-def heavy_weights(count):
+def late_weights(count):
     def build():
         torch.manual_seed(0)
         convolutions = [nn.Conv2d(2, 40, 4), nn.Conv2d(40, 40, 1), nn.Flatten()]
@@ -82,6 +82,6 @@ def heavy_weights(count):
     return len(terms)
 
 
-@pytest.mark.parametrize(("size", "count", "joined"), [(2, 4, 2), (2, 5, 3), (3, 6, 2)])
-def test_heavy_weights_take_several_micro_batches_at_once(ranks, size, count, joined):
-    assert ranks(size)(heavy_weights, count)[-1] == joined
+@pytest.mark.parametrize(("size", "count"), [(2, 4), (2, 5), (3, 6)])
+def test_each_micro_batch_adds_its_late_weight_gradient_once(ranks, size, count):
+    assert ranks(size)(late_weights, count)[-1] == count
