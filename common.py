@@ -31,7 +31,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -165,7 +165,7 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     add("--max-steps", type=count, help="stop at this step, without changing the schedule")
     add("--batch-size", type=count, default=128, help="samples a step, over all ranks")
     add("--micro-batches", type=count, default=1, help="accumulation steps, or pipeline chunks")
-    add("--optimizer", type=str.lower, choices=list(OPTIMIZERS), default="sgd", help="the update rule")
+    add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="sgd", help="the update rule")
     add("--lr", type=amount, help="used as given (default: 0.05 for sgd, else 0.001)")
     add("--momentum", type=number(float, least=0, most=1), default=0.9, help="or Adam's beta 1")
     add("--nesterov", action="store_true", help="for sgd")
@@ -178,14 +178,14 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     add(
         "--precision",
         type=str.lower,
-        choices=list(PRECISIONS),
+        choices=PRECISIONS,
         default="fp32",
         help="autocast's dtype; bf16-weights casts the weights too",
     )
     add("--seed", type=whole, default=0, help="of the weights, order, augmentation and dropout")
     add = parser.add_argument_group("machine").add_argument
-    devices = dict.fromkeys(["auto", "cpu", "cuda", (torch.accelerator.current_accelerator() or CPU).type])
-    add("--device", choices=list(devices), default="auto", help="auto: a GPU each, if there are enough")
+    devices = {"auto", "cpu", "cuda", (torch.accelerator.current_accelerator() or CPU).type}
+    add("--device", choices=sorted(devices), default="auto", help="auto: a GPU each, if there are enough")
     add("--backend", choices=["auto", "gloo", "nccl"], default="auto", help="auto: torch's choice")
     add(
         "--threads",
@@ -1064,6 +1064,7 @@ class Job:
         return model
 
     def build_model(self, cast: bool = False) -> nn.Module:
+        """The whole model, on this rank's device."""
         model = self.build(lazy=False)
         return (self.cast(model) if cast else model).to(self.device)
 
@@ -1134,7 +1135,7 @@ class Job:
         """This rank's slice of each remaining batch, with the step's learning rate and seed set."""
         args, loader, trainee, progress = self.args, self.loader, self.trainee, self.progress
         source = self.load(loader.train, loader.samples, range(progress.step, loader.last_step), shuffle=True)
-        self.cleanup.enter_context(closing(source))
+        self.cleanup.callback(source.close)  # which ends the loader's workers
         self.meter.clock.restart()
         while progress.step < loader.last_step:
             with self.meter.clock("data"):
@@ -1183,6 +1184,7 @@ class Job:
         with self.autocast():
             mean, count = self.counted_loss(self.loader.call(model, micro_batch.inputs), micro_batch.targets)
         loss = mean * self.slice_weight
+        # Only the user's own data or loss can make the counts differ from the usual ones.
         if self.counts is not None and (self.loader.own_data or self.task.loss_fn is not cross_entropy):
             usual = length(micro_batch.targets) * self.loader.labels_a_sample
             self.counts.append(count.to(self.device, torch.float64, non_blocking=True))

@@ -266,7 +266,7 @@ class DGCOptimizer(Optimizer):
         self._params = [param for param in self._all_params() if param.requires_grad]
         self._refuse_unsuitable()
         model = nn.Module() if model is None else model
-        _broadcast_from_rank_0([*self._all_params(), *model.parameters()], list(model.buffers()), group)
+        _broadcast_from_rank_0([*self._all_params(), *model.parameters()], [*model.buffers()], group)
         stacks = self._make_stacks()
         size = stacks[-1].stop if stacks else 0
         entries = max(MESSAGE_ENTRIES, size // 3 + 1)
@@ -305,10 +305,11 @@ class DGCOptimizer(Optimizer):
         for param, view in self._flat_views.items():
             _rebind_to_flat(param, view)
         norm, self.step_skipped, used = self._all_reduce_step_info()
-        scale = 1 / self.loss_scale
+        clip = 1.0
         if self.local_grad_norm is not None:
             self.grad_norm = norm
-            scale = min(1.0, self.local_grad_norm / (norm + 1e-6)) / self.loss_scale
+            clip = min(1.0, self.local_grad_norm / (norm + 1e-6))
+        scale = clip / self.loss_scale
         if self.step_skipped:
             return loss
 
@@ -320,7 +321,7 @@ class DGCOptimizer(Optimizer):
             for stack in stacks:
                 accumulate(stack, used, scale)
                 chosen.append(self._select(stack, used))
-            if any(len(indices) for indices in chosen):
+            if any(map(len, chosen)):
                 in_flight.append(self._send_sparse(stacks, chosen))
         self._decay(used)
         for work, apply in filter(None, in_flight):
@@ -399,7 +400,7 @@ class DGCOptimizer(Optimizer):
             chosen = select_sampled(rows[:, :size], k, self.sample_ratio, self.steps)
             chosen = torch.where(chosen < 0, len(self._residual) - 1, chosen + starts)
         sending = [row for row, param in zip(chosen, stack.params, strict=True) if param in used]
-        return torch.cat(sending) if sending else chosen.new_empty(0)
+        return torch.cat([chosen.new_empty(0), *sending])
 
     def _send_sparse(self, stacks: list[Stack], chosen: list[Tensor]) -> tuple[dist.Work, Callable]:
         """Take v[I] out, and start to send it."""
@@ -410,7 +411,7 @@ class DGCOptimizer(Optimizer):
         if self.momentum_masking and not self._adam:
             self._velocity.index_fill_(0, indices, 0)  # u[I] = 0
 
-        positions = indices.int() if len(self._weights) < 2**31 else indices
+        positions = indices.int() if len(self._weights) < 2**31 else indices  # 4 bytes each, if they fit
         rates = [-self.param_groups[stack.group]["lr"] / self.world_size for stack in stacks]
         span = self._weights[stacks[0].start : stacks[-1].stop]
         if self.world_size * (positions.nbytes + values.nbytes) > 2 * span.nbytes:
@@ -505,15 +506,11 @@ class DGCOptimizer(Optimizer):
                 f"give DGCOptimizer trainable float32 parameters on one device, not the dtypes {kinds}: "
                 "call model.float(), and compute in half precision under autocast"
             )
-        self._refuse_settings()
-
-    def _refuse_settings(self) -> None:
         for key in "dampening", "maximize", "amsgrad":
             if any(settings.get(key) for settings in self.param_groups):
                 raise ValueError(f"DGC's equations have no {key}: leave it out")
 
     def _refuse_misuse(self) -> None:
-        self._refuse_settings()
         if hasattr(self, "found_inf"):  # GradScaler sets it
             raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
         if any(param.grad is not None and param.grad.is_sparse for param in self._params):
@@ -615,9 +612,10 @@ class DGCOptimizer(Optimizer):
             raise ValueError(
                 "this state has unsent residuals: keep compress_ratio below 1, and do not raise dense_below"
             )
-        own = self.state
+        own = self.state  # it holds views of the flat buffers, which torch's loading would replace
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state = own
+        self._refuse_unsuitable()
         self.steps = steps
         self._decaying = True
         for number, param in params.items():
@@ -756,8 +754,6 @@ def _view_like(flat: Tensor, param: Tensor) -> Tensor:
 
 def _flatten_like(tensor: Tensor, param: Tensor) -> Tensor:
     """The elements of `tensor` in the parameter's memory order."""
-    if param.is_contiguous():
-        return tensor.ravel()
     return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
 
 
