@@ -70,7 +70,7 @@ def plain_loop(
             param.detach().sub_(velocity, alpha=lr)  # w = w - lr * u
 
 
-# ----------------------------------------- The program ------------------------------------------
+# ------------------------------ The program, which needs common.py ------------------------------
 
 
 def make_parser() -> Parser:
@@ -93,7 +93,7 @@ def main(argv: list[str] | None = None) -> None:
     with common.open_job("ddp", make_parser(), argv) as job:
         args = job.args
         model = job.build_model(cast=True)
-        optimizer = (_StockOptimizer if args.stock else AllReduceOptimizer)(
+        optimizer = (_StepForTorchDDP if args.stock else AllReduceOptimizer)(
             job.param_groups(model),
             job.optimizer_class,
             model=model,
@@ -136,12 +136,12 @@ class AllReduceOptimizer(Optimizer):
     - Overlap. A hook sends each bucket once backward has filled it, and backward goes on.
     - Any update rule. `optimizer_class` steps, and gets the keywords that are not named here.
 
-    Every rank builds it, runs backward and steps. `params` start from rank 0's values. Pass the model
-    as `params` or as `model`, and its other weights and its buffers do too.
+    Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
+    the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
     `step` divides the gradients by the attribute `loss_scale`, and then clips them to `max_grad_norm`.
-    `grad_norm` is the norm before clipping. If a gradient is not finite, `step` changes nothing and
-    sets `step_skipped`.
+    With clipping on, `grad_norm` is the norm before clipping. If a gradient is not finite, `step`
+    updates nothing and sets `step_skipped`.
     """
 
     def __init__(
@@ -175,7 +175,7 @@ class AllReduceOptimizer(Optimizer):
         self._trainable: list[bool] = []  # each parameter's `requires_grad` when the buckets were made
         self._buckets: list[list[Tensor]] = []
         self._sync = True
-        self._averaging: _Averaging | None = None  # the latest one; None if the gradients are not averaged
+        self._reduction: _Reduction | None = None  # in flight, or finished and not yet stepped
         super().__init__(self.inner.param_groups, self.inner.defaults)  # calls add_param_group
         self.inner.param_groups = self.param_groups  # shared, so that a scheduler reaches the inner one
         self.inner.state = self.state
@@ -187,84 +187,91 @@ class AllReduceOptimizer(Optimizer):
     # One step, in running order.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._averaging:
-            self._wait(self._averaging)  # buckets are still in flight only if a backward raised an error
-        self._averaging = None
+        if self._reduction:
+            self._wait(self._reduction)  # buckets are still in flight only if a backward raised an error
+        self._reduction = None
         super().zero_grad(set_to_none)
 
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
         if not self._sync:
-            self._averaging = None
+            self._reduction = None
             return
-        if self._averaging is None or self._averaging.finished:
-            self._averaging = self._begin_averaging()
-            _after_backward(self._finish_averaging)
-            _after_backward(self._refuse_second_average)
-        current = self._averaging
-        if param in current.views:
-            raise RuntimeError("a gradient grew after it was sent: checkpoint with use_reentrant=False")
-        current.ready.add(param)
+        if self._reduction is None or self._reduction.finished:
+            self._reduction = self._begin_reduction()
+            _after_backward(self._finish_reduction)
+            _after_backward(self._queue_wrapper_check)
+        reduction = self._reduction
+        if param in reduction.views:
+            raise RuntimeError("a gradient accumulated after it was sent: use use_reentrant=False")
+        reduction.ready.add(param)
         # All ranks must start their collectives in the same order, so a full bucket may wait its turn.
-        while current.unsent and all(member in current.ready for member in current.unsent[-1]):
-            self._send_bucket(current)
+        while reduction.unsent and all(member in reduction.ready for member in reduction.unsent[-1]):
+            self._send_bucket(reduction)
 
-    def _begin_averaging(self) -> _Averaging:
+    def _begin_reduction(self) -> _Reduction:
         trainable = [param.requires_grad for param in self._params]
         if trainable != self._trainable:
             self._trainable = trainable
             self._buckets = _make_buckets(self._params)
-        return _Averaging(self._buckets)
+        return _Reduction(self._buckets)
 
     @torch.no_grad()
-    def _send_bucket(self, current: _Averaging) -> None:
+    def _send_bucket(self, reduction: _Reduction) -> None:
         """Pack the next bucket's gradients, make them views of the pack, and start to average it."""
-        bucket = current.unsent.pop()
-        current.unused.update(param for param in bucket if param.grad is None)
+        bucket = reduction.unsent.pop()
+        reduction.unused.update(param for param in bucket if param.grad is None)
         pieces = [_flat_gradient(param) for param in bucket]
         flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        current.means.append(flat.div_(self.world_size))
+        reduction.flat_grads.append(flat.div_(self.world_size))
         for param, piece in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
-            param.grad = current.views[param] = _view_like(piece, param)
-        self._all_reduce(current, flat, dist.ReduceOp.SUM)
+            param.grad = reduction.views[param] = _view_like(piece, param)
+        self._all_reduce(reduction, flat, dist.ReduceOp.SUM)
 
-    def _all_reduce(self, current: _Averaging, tensor: Tensor, op: dist.ReduceOp.RedOpType) -> None:
-        current.works.append(dist.all_reduce(tensor, op, group=self.group, async_op=True))
+    def _all_reduce(self, reduction: _Reduction, tensor: Tensor, op: dist.ReduceOp.RedOpType) -> None:
+        reduction.works.append(dist.all_reduce(tensor, op, group=self.group, async_op=True))
         self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
 
     @torch.no_grad()
-    def _finish_averaging(self) -> None:
+    def _finish_reduction(self) -> None:
         """Send the buckets that backward left incomplete, and wait for all of them."""
-        current = self._averaging
-        assert current is not None
-        while current.unsent:
-            self._send_bucket(current)
-        params = list(current.views)
-        if params:  # one more message finds the replicas' spread, and the parameters that any rank used
-            fingerprint = _fingerprint(params)
-            used = torch.tensor([param not in current.unused for param in params])
-            step_info = torch.cat([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
-            self._all_reduce(current, step_info, dist.ReduceOp.MAX)
-        self._wait(current)
+        reduction = self._reduction
+        assert reduction is not None
+        while reduction.unsent:
+            self._send_bucket(reduction)
+        params = list(reduction.views)
+        # The ranks' MAX of [f, -f, used] is [highest f, minus the lowest f, used on any rank].
         if params:
-            current.spread = step_info[:2].sum()  # the highest fingerprint less the lowest
-        if current.unused:
+            fingerprint = _fingerprint(params)
+            used = torch.tensor([param not in reduction.unused for param in params])
+            step_info = torch.cat([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
+            self._all_reduce(reduction, step_info, dist.ReduceOp.MAX)
+        self._wait(reduction)
+        if params:
+            reduction.spread = step_info[:2].sum()  # the highest fingerprint less the lowest
+        if reduction.unused:
             for param, used_anywhere in zip(params, step_info[2:].tolist(), strict=True):
                 if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
                     param.grad = None
-                    del current.views[param]
+                    del reduction.views[param]
+
+    def _wait(self, reduction: _Reduction) -> None:
+        reduction.finished = True
+        with self.timer("wait"):
+            while reduction.works:
+                reduction.works.pop().wait()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        if self._averaging is None or not self._averaging.finished:  # no backward has averaged them
-            self._averaging = self._begin_averaging()
-            self._finish_averaging()
-        current, self._averaging = self._averaging, None
+        if self._reduction is None or not self._reduction.finished:  # no backward has averaged them
+            self._reduction = self._begin_reduction()
+            self._finish_reduction()
+        reduction, self._reduction = self._reduction, None
         grads = [param.grad for param in self._params if param.grad is not None]
-        if all(param.grad is current.views.get(param) for param in self._params):
-            grads = current.means or grads  # the same memory, in fewer and larger tensors
+        if all(param.grad is reduction.views.get(param) for param in self._params):
+            grads = reduction.flat_grads or grads  # the same memory, in fewer and larger tensors
         if self.loss_scale != 1:
             for grad in grads:
                 grad.div_(self.loss_scale)
@@ -273,12 +280,12 @@ class AllReduceOptimizer(Optimizer):
         norm = nn.utils.get_total_norm(grads)
         with self.timer("wait"):  # the step's one wait for the device
             norm_value, spread = torch.stack(
-                [norm, current.spread.to(norm.device, non_blocking=not norm.is_cpu)]
+                [norm, reduction.spread.to(norm.device, non_blocking=not norm.is_cpu)]
             ).tolist()
         if spread > DRIFT:
             raise RuntimeError(
-                "the ranks' weights have drifted apart: give every rank the same rate (schedule it by "
-                "an all-reduced loss), as many backwards, and the same edits of weights and gradients; "
+                "the ranks' weights have drifted apart: give every rank the same learning rate, as many "
+                "backwards, and the same edits of weights and gradients; "
                 "clip with max_grad_norm= if some rank may have no backward"
             )
         self.step_skipped = not math.isfinite(norm_value)
@@ -300,27 +307,21 @@ class AllReduceOptimizer(Optimizer):
 
     # Guards.
 
-    def _refuse_second_average(self) -> None:
+    def _queue_wrapper_check(self) -> None:
         """A DistributedDataParallel wrapper would write its own averages, later in the same backward."""
-        current = self._averaging
-        assert current is not None
-        versions = [mean._version for mean in current.means]
+        reduction = self._reduction
+        assert reduction is not None
+        versions = [flat._version for flat in reduction.flat_grads]
 
         def check() -> None:
-            replaced = any(param.grad is not view for param, view in current.views.items())
-            if replaced or versions != [mean._version for mean in current.means]:
+            replaced = any(param.grad is not view for param, view in reduction.views.items())
+            if replaced or versions != [flat._version for flat in reduction.flat_grads]:
                 raise RuntimeError(
                     "the model is wrapped in DistributedDataParallel, or has a second optimizer that "
                     "averages its gradients: use the model unwrapped, and close() the other optimizer"
                 )
 
         _after_backward(check)  # this puts it behind all the other callbacks
-
-    def _wait(self, current: _Averaging) -> None:
-        current.finished = True
-        with self.timer("wait"):
-            while current.works:
-                current.works.pop().wait()
 
     # Setting up, saving and loading.
 
@@ -359,24 +360,24 @@ class AllReduceOptimizer(Optimizer):
             self._hooks.pop().remove()
 
 
-class _Averaging:
-    """The state of one averaging of all buckets."""
+class _Reduction:
+    """The state of one backward's all-reduces."""
 
     def __init__(self, buckets: list[list[Tensor]]) -> None:
         self.unsent = list(buckets)  # they leave from the end of this list
         self.ready: set[Tensor] = set()  # parameters whose gradient is complete
         self.unused: set[Tensor] = set()  # parameters that this rank sent as zeros, for lack of a gradient
-        self.views: dict[Tensor, Tensor] = {}  # each sent parameter's part of `means`
-        self.means: list[Tensor] = []  # the flat gradients of each sent bucket
+        self.views: dict[Tensor, Tensor] = {}  # each sent parameter's part of `flat_grads`
+        self.flat_grads: list[Tensor] = []  # the flat gradients of each sent bucket
         self.spread = torch.zeros(())  # between the replicas' fingerprints
         self.works: list[dist.Work] = []
         self.finished = False
 
 
-class _StockOptimizer(AllReduceOptimizer):
+class _StepForTorchDDP(AllReduceOptimizer):
     """For --stock. DistributedDataParallel averages the gradients, so this only clips, skips and steps."""
 
-    def _finish_averaging(self) -> None:
+    def _finish_reduction(self) -> None:
         size = sum(param.nbytes for param in self._params if param.requires_grad)
         self.bytes_sent += 2 * size * (self.world_size - 1) / self.world_size
 
@@ -386,19 +387,20 @@ class _StockOptimizer(AllReduceOptimizer):
 
 def _make_buckets(params: list[Tensor]) -> list[list[Tensor]]:
     """Group the trainable parameters, first layers first: backward fills them from the end."""
-    # Biases and norms go into the first bucket, which leaves last. Otherwise a parameter group of their
-    # own would hold up all the others. No backward is left to hide the first buckets, so they are small.
+    # Buckets are reduced in reverse order, so bucket 0 leaves when backward ends and overlaps nothing.
+    # Hence the first buckets are small. Biases and norms go first too, or a parameter group of their own
+    # would keep every other bucket waiting.
     trainable = [param for param in params if param.requires_grad]
     buckets: list[list[Tensor]] = []
-    room, kind = 0, None
+    bytes_left, kind = 0, None
     for param in sorted(trainable, key=lambda param: param.dim() > 1):
-        if param.nbytes > room or kind != (param.dtype, param.device):
-            most = BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
-            room = min(most, FIRST_BUCKET_BYTES * 4 ** len(buckets))
+        if param.nbytes > bytes_left or kind != (param.dtype, param.device):
+            cap = BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
+            bytes_left = min(cap, FIRST_BUCKET_BYTES * 4 ** len(buckets))
             kind = param.dtype, param.device
             buckets.append([])
         buckets[-1].append(param)
-        room -= param.nbytes
+        bytes_left -= param.nbytes
     return buckets
 
 
@@ -438,15 +440,15 @@ def _broadcast_from_rank_0(
 
 
 def _fingerprint(params: list[Tensor]) -> Tensor:
-    """A number that changes with the weights. To be cheap, it reads only one column of each matrix."""
+    """A number that changes with the weights. To be cheap, it reads the middle column of each matrix."""
     device = params[0].device
     columns = [param if param.dim() < 2 else param[:, param.shape[1] // 2 :][:, :1] for param in params]
     sample = torch.cat([column.flatten().to(device) for column in columns]).real.float()
-    signs = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
-    return ((sample * signs).sum() / (sample.norm() + 1e-30)).view(1)
+    projection = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
+    return ((sample * projection).sum() / (sample.norm() + 1e-30)).view(1)
 
 
-# ------------------------------- Names that earlier releases had --------------------------------
+# ------------- For programs written against earlier releases; a copy can drop this --------------
 
 NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
 

@@ -9,7 +9,8 @@ Momentum is applied before the choice, so a late update still carries its own mo
 
 Biases and normalisation weights are few, and are averaged densely. The class adds weight decay,
 which each rank applies itself, with a momentum of its own. With S bytes of weights on W ranks, it
-keeps the weights, the gradients and 3S of state, and sends about 2S(W-1) * ratio bytes a step.
+keeps the weights, the gradients and 3S of state (the velocity, the residual and that momentum), and
+sends about 2S(W-1) * ratio bytes a step.
 Paper: Lin et al., arXiv 1712.01887. The class also takes Adam and AdamW, which the paper does not.
 
     torchrun --nproc_per_node=2 train_dgc.py
@@ -72,7 +73,7 @@ def plain_loop(
         gradients = torch.autograd.grad(loss_fn(model(inputs), targets), params)
         for param, gradient, velocity, residual in zip(params, gradients, velocities, residuals, strict=True):
             velocity.mul_(momentum).add_(gradient.flatten())  # u = momentum * u + g
-            if param.dim() < 2 or compress_ratio == 1:  # what travels whole needs no residual or masking
+            if param.dim() < 2 or compress_ratio == 1:  # an uncompressed tensor needs no residual or masking
                 update = velocity / world_size
                 dist.all_reduce(update)  # G = the ranks' mean u, which is momentum SGD
             else:
@@ -93,7 +94,7 @@ def plain_loop(
             param.detach().sub_(update.view_as(param), alpha=lr)  # w = w - lr * G
 
 
-# ----------------------------------------- The program ------------------------------------------
+# ------------------------------ The program, which needs common.py ------------------------------
 
 
 DENSE_BELOW = 5000  # the script's default; the class's is 0, as in the paper
@@ -114,7 +115,7 @@ def make_parser() -> Parser:
     own.add_argument(
         "--dense-below",
         type=common.number(int, least=0),
-        help=f"smaller tensors travel whole (default: {DENSE_BELOW} elements, or the resumed run's)",
+        help=f"smaller tensors are not compressed (default: {DENSE_BELOW} elements, or the resumed run's)",
     )
     own.add_argument("--selection", choices=["exact", "sampled"], default="exact", help="of the largest")
     own.add_argument("--sample-ratio", type=fraction, default=0.01, help="for --selection sampled")
@@ -138,6 +139,7 @@ def main(argv: list[str] | None = None) -> None:
         if dense_below is None:
             # A resumed run keeps its value. DGC saves none if that was 0.
             dense_below = job.saved_layout.get("dense_below", 0 if job.resumed == "dgc" else DENSE_BELOW)
+        # The paper clips g / W at C / √W. Our gradients are not divided by W, so the bound is C √W.
         optimizer = DGCOptimizer(
             job.param_groups(model),
             job.optimizer_class,
@@ -205,14 +207,15 @@ class DGCOptimizer(Optimizer):
       `warmup_steps`, local clipping, Nesterov's momentum and weight decay. Keywords that are not
       named here are those of `optimizer_class`.
     - Beyond the paper: Adam (`_accumulate_adam`), and tensors with fewer elements than
-      `dense_below` travel whole, as one or two entries a step would starve them.
+      `dense_below` are not compressed, as one or two entries a step would starve them.
 
-    Every rank builds it, runs backward and steps. `params` start from rank 0's values. Pass the model
-    as `params` or as `model`, and its other weights and its buffers do too.
+    Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
+    the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
     `param.grad` stays this rank's own gradient, and must not be edited. `step` divides it by the
-    attribute `loss_scale`, and then clips it to `local_grad_norm`. `grad_norm` is its norm before
-    clipping. If any rank's gradient is not finite, `step` changes nothing and sets `step_skipped`.
+    attribute `loss_scale`, and then clips it to `local_grad_norm`. With clipping on, `grad_norm` is the
+    norm before clipping. If any rank's gradient is not finite, `step` updates nothing and sets
+    `step_skipped`.
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
@@ -264,21 +267,23 @@ class DGCOptimizer(Optimizer):
 
         self._adam = optimizer_class is not torch.optim.SGD
         self._params = [param for param in self._all_params() if param.requires_grad]
-        self._refuse_unsuitable()
+        self._check_arguments()
         model = nn.Module() if model is None else model
         _broadcast_from_rank_0([*self._all_params(), *model.parameters()], [*model.buffers()], group)
         stacks = self._make_stacks()
         size = stacks[-1].stop if stacks else 0
         entries = max(MESSAGE_ENTRIES, size // 3 + 1)
-        self._messages = [list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // entries)]
-        # The buffers end with a spare entry. Sampled selection pads its indices with that one's.
+        self._stacks_by_message = [
+            list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // entries)
+        ]
+        # The buffers end with a dummy entry. If sampled selection finds too few, it adds that one's index.
         self._weights = self._params[0].new_zeros(size + 1)
         self._velocity = self._weights.new_zeros(0 if self._adam else size + 1)
         self._residual = torch.zeros_like(self._weights)
         self._flat_views: dict[Tensor, Tensor] = {}  # each compressed parameter's place in `_weights`
         self._zeros: dict[Tensor, Tensor] = {}  # and a zero gradient for it, all views of one tensor
         self._lay_out(stacks)
-        self._decaying = False  # whether weight decay has ever been on; its momentum outlasts it
+        self._has_decayed = False  # whether weight decay has ever been on; its momentum outlasts it
         self._grad_versions: dict[
             Tensor, tuple[int, int] | None
         ] = {}  # of the gradients, as backward left them
@@ -300,7 +305,7 @@ class DGCOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._refuse_misuse()
+        self._check_before_step()
         self._grad_versions = {}
         for param, view in self._flat_views.items():
             _rebind_to_flat(param, view)
@@ -316,7 +321,7 @@ class DGCOptimizer(Optimizer):
         accumulate = self._accumulate_adam if self._adam else self._accumulate
         # Each send returns its work, and the function that applies what arrives to the weights.
         in_flight = [self._send_uncompressed(used, scale)]
-        for stacks in self._messages:
+        for stacks in self._stacks_by_message:
             chosen = []
             for stack in stacks:
                 accumulate(stack, used, scale)
@@ -338,19 +343,22 @@ class DGCOptimizer(Optimizer):
         norm = nn.utils.get_total_norm(grads).view(1).to(self._weights, non_blocking=True)
         fingerprint = _fingerprint(self._params)
         used = torch.tensor([param.grad is not None for param in self._params])
+        # MAX turns a flag into "on any rank", and (f, -f) into the highest f and minus the lowest.
         step_info = torch.cat(
             [~norm.isfinite(), fingerprint, -fingerprint, used.to(norm.device, non_blocking=True)]
         )
         with self.timer("wait"):  # the step's one wait for the device
             self._all_reduce(step_info, dist.ReduceOp.MAX).wait()
-            own_norm, overflow, highest, minus_lowest, *users = torch.cat([norm, step_info]).tolist()
-        if highest + minus_lowest > DRIFT:
+            own_norm, overflow, highest_fingerprint, minus_lowest, *used_anywhere = torch.cat(
+                [norm, step_info]
+            ).tolist()
+        if highest_fingerprint + minus_lowest > DRIFT:
             raise RuntimeError(DRIFTED)
-        params = {param for param, anywhere in zip(self._params, users, strict=True) if anywhere}
+        params = {param for param, anywhere in zip(self._params, used_anywhere, strict=True) if anywhere}
         return own_norm / self.loss_scale, bool(overflow), params
 
     def _send_uncompressed(self, used: set[Tensor], scale: float) -> tuple[dist.Work, Callable] | None:
-        """Start to average the gradients that travel whole."""
+        """Start to average the uncompressed gradients."""
         params = [p for p in self._params if p in used and p not in self._flat_views and p.numel()]
         if not params:  # an empty message can hang gloo
             return None
@@ -405,9 +413,9 @@ class DGCOptimizer(Optimizer):
     def _send_sparse(self, stacks: list[Stack], chosen: list[Tensor]) -> tuple[dist.Work, Callable]:
         """Take v[I] out, and start to send it."""
         indices = torch.cat(chosen)
-        exact = self._residual[indices]
-        values = exact.clamp(-LARGEST_HALF, LARGEST_HALF).half() if self.half_values else exact
-        self._residual[indices] = exact - values  # v[I] = 0, or the rounding error
+        unrounded = self._residual[indices]
+        values = unrounded.clamp(-LARGEST_HALF, LARGEST_HALF).half() if self.half_values else unrounded
+        self._residual[indices] = unrounded - values  # v[I] = 0, or the rounding error
         if self.momentum_masking and not self._adam:
             self._velocity.index_fill_(0, indices, 0)  # u[I] = 0
 
@@ -420,7 +428,7 @@ class DGCOptimizer(Optimizer):
         payloads = [torch.empty_like(payload) for _ in range(self.world_size)]
         work = dist.all_gather(payloads, payload, group=self.group, async_op=True)
         self.bytes_sent += payload.nbytes * (self.world_size - 1)
-        scales = torch.cat([exact.new_ones(len(c)) * rate for c, rate in zip(chosen, rates, strict=True)])
+        scales = torch.cat([unrounded.new_ones(len(c)) * rate for c, rate in zip(chosen, rates, strict=True)])
 
         def apply() -> None:
             for received in payloads:  # rank by rank, so that a GPU rounds alike on all replicas
@@ -434,11 +442,11 @@ class DGCOptimizer(Optimizer):
         """Weight decay of the compressed tensors is the same on all ranks, so it is never sent."""
         zero_grads = {param: zeros for param, zeros in self._zeros.items() if param in used}
         for settings in self.param_groups:
-            self._decaying |= bool(settings["weight_decay"])
-            if settings.get("decoupled_weight_decay") and self._decaying:  # AdamW
+            self._has_decayed |= bool(settings["weight_decay"])
+            if settings.get("decoupled_weight_decay") and self._has_decayed:  # AdamW
                 for param in zero_grads.keys() & settings["params"]:
                     param.mul_(1 - settings["lr"] * settings["weight_decay"])
-        if self._decaying and not self._adam:  # under SGD it has a momentum of its own
+        if self._has_decayed and not self._adam:  # SGD on zero gradients leaves the decay, with its momentum
             self._stock_step(zero_grads)
 
     def _stock_step(self, grads: dict[Tensor, Tensor]) -> None:
@@ -462,14 +470,19 @@ class DGCOptimizer(Optimizer):
         gradient, which is mostly noise. There is no first moment: v already sums g over the steps
         between two sends, and a second delay on top of that one trains worse.
         """
-        settings, root = self.param_groups[stack.group], math.sqrt(self.world_size)
-        as_update = {"lr": -root, "betas": (0.0, settings["betas"][1]), "weight_decay": 0.0}
+        settings, sqrt_world_size = self.param_groups[stack.group], math.sqrt(self.world_size)
+        # That is torch's Adam step on v, with β1 = 0 and g / √W as the gradient. The rate undoes that √W.
+        residual_settings = {
+            "lr": -sqrt_world_size,
+            "betas": (0.0, settings["betas"][1]),
+            "weight_decay": 0.0,
+        }
         for param in (param for param in stack.params if param in used):
-            grad = self._gradient(param) * (scale / root)
+            grad = self._gradient(param) * (scale / sqrt_world_size)
             if settings["weight_decay"] and not settings["decoupled_weight_decay"]:
-                grad.add_(param, alpha=settings["weight_decay"] / root)
-            state = self.state[param] | {"exp_avg": grad}
-            _adam([state["residual"]], [grad], [state], settings | as_update)
+                grad.add_(param, alpha=settings["weight_decay"] / sqrt_world_size)
+            state = self.state[param] | {"exp_avg": grad}  # with β1 = 0, the first moment is the gradient
+            _adam([state["residual"]], [grad], [state], settings | residual_settings)
 
     # Fast paths.
 
@@ -495,7 +508,7 @@ class DGCOptimizer(Optimizer):
 
     # Guards.
 
-    def _refuse_unsuitable(self) -> None:
+    def _check_arguments(self) -> None:
         if not (0 < self.compress_ratio <= 1 and 0 < self.sample_ratio <= 1):
             raise ValueError("compress_ratio and sample_ratio must be above 0 and at most 1")
         if self.selection not in ("exact", "sampled"):
@@ -510,7 +523,7 @@ class DGCOptimizer(Optimizer):
             if any(settings.get(key) for settings in self.param_groups):
                 raise ValueError(f"DGC's equations have no {key}: leave it out")
 
-    def _refuse_misuse(self) -> None:
+    def _check_before_step(self) -> None:
         if hasattr(self, "found_inf"):  # GradScaler sets it
             raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
         if any(param.grad is not None and param.grad.is_sparse for param in self._params):
@@ -557,14 +570,14 @@ class DGCOptimizer(Optimizer):
                     self.state[param]["velocity"] = _view_like(self._velocity[start:], param)
                 self.state[param]["residual"] = _view_like(self._residual[start:], param)
         for param in self._params:
-            keys = ["momentum_buffer"]
+            keys = ["momentum_buffer"]  # for a compressed tensor, it is the momentum of weight decay alone
             if self._adam:
                 self.state[param]["step"] = torch.zeros((), device=param.device, dtype=torch.float32)
                 keys = ["exp_avg_sq"] if param in self._flat_views else ["exp_avg", "exp_avg_sq"]
             self.state[param].update({key: torch.zeros_like(param) for key in keys})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_messages"):
+        if hasattr(self, "_stacks_by_message"):
             raise RuntimeError("the layout is fixed: build a new DGCOptimizer with all groups")
         super().add_param_group(param_group)
 
@@ -615,9 +628,9 @@ class DGCOptimizer(Optimizer):
         own = self.state  # it holds views of the flat buffers, which torch's loading would replace
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state = own
-        self._refuse_unsuitable()
+        self._check_arguments()
         self.steps = steps
-        self._decaying = True
+        self._has_decayed = True  # the loaded momentum of weight decay may not be zero
         for number, param in params.items():
             for key, value in own.get(param, {}).items():
                 self._scatter(states.get(number, {}).get(key, torch.zeros(())), value)
@@ -760,8 +773,8 @@ def _flatten_like(tensor: Tensor, param: Tensor) -> Tensor:
 # ------------------------------------------ Guards -------------------------------------------
 
 DRIFTED = (
-    "the ranks' weights have drifted apart: give every rank the same rate (schedule it by an "
-    "all-reduced loss), and the same edits of weights"
+    "the ranks' weights have drifted apart: give every rank the same learning rate (schedule "
+    "it by an all-reduced loss), and the same edits of weights"
 )
 
 
@@ -810,7 +823,7 @@ def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:
         time.sleep(0.002)
 
 
-# ------------------------------- Names that earlier releases had --------------------------------
+# ------------- For programs written against earlier releases; a copy can drop this --------------
 
 NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
 

@@ -85,7 +85,7 @@ def plain_loop(
             param.detach().copy_(values.view_as(param))
 
 
-# ----------------------------------------- The program ------------------------------------------
+# ------------------------------ The program, which needs common.py ------------------------------
 
 
 def make_parser() -> Parser:
@@ -180,12 +180,13 @@ class ShardedOptimizer(Optimizer):
     - `master_weights` steps float32 copies of half-precision shards, so small steps add up.
     - Any element-wise rule. `optimizer_class` steps, and gets the keywords not named here.
 
-    Every rank builds it, runs backward and steps. `params` start from rank 0's values. Pass the model
-    as `params` or as `model`, and its other weights and its buffers do too.
+    Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
+    the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
-    `param.grad` stays this rank's own gradient, and must not be edited. `step` divides the mean gradient
-    by the attribute `loss_scale`, and then clips it to `max_grad_norm`. `grad_norm` is the norm before
-    clipping. If a gradient is not finite, `step` changes nothing and sets `step_skipped`.
+    `param.grad` is never averaged, and must not be edited. `step` divides the mean
+    gradient by the attribute `loss_scale`, and then clips it to `max_grad_norm`. With clipping on,
+    `grad_norm` is the norm before clipping. If a gradient is not finite, `step` updates nothing and
+    sets `step_skipped`.
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
@@ -219,12 +220,12 @@ class ShardedOptimizer(Optimizer):
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
         self._params = [param for param in self._all_params() if param.requires_grad]
-        self._refuse_unsuitable(optimizer_class, options)
+        self._check_arguments(optimizer_class, options)
         model = nn.Module() if model is None else model
         _broadcast_from_rank_0([*self._all_params(), *model.parameters()], list(model.buffers()), group)
         self._flat_views: dict[Tensor, Tensor] = {}  # each parameter's place in the flat buffer
         # The runs of each parameter's elements that this rank owns, and the views that it steps for them.
-        self._views: dict[Tensor, list[tuple[slice, Tensor]]] = defaultdict(list)
+        self._shard_views: dict[Tensor, list[tuple[slice, Tensor]]] = defaultdict(list)
         self._buckets = self._make_buckets()
         self._last_bucket = {part.param: i for i, bucket in enumerate(self._buckets) for part in bucket.parts}
         self.inner = self._make_inner(optimizer_class, options)
@@ -238,13 +239,13 @@ class ShardedOptimizer(Optimizer):
         self._smallest = min(self._params, key=Tensor.numel)
         self._sync = True
         self._in_backward = False
-        self._unsent = 0  # buckets that this backward has still to send; the last goes first
+        self._unsent = 0  # buckets 0 to this one, exclusive, are still to be sent
         self._ready: set[Tensor] = set()  # parameters whose gradient backward has completed
         self._sent: dict[
             Tensor, tuple[int, int] | None
         ] = {}  # sent parameters, with `_version_of` their gradient
         self._reducing: deque[_Reduction] = deque()
-        self._means: dict[int, Tensor] = {}  # this rank's shard of the mean gradient, by bucket
+        self._grad_shards: dict[int, Tensor] = {}  # this rank's shard of the mean gradient, by bucket
         self._norms: dict[int, Tensor] = {}
         self._arriving: list[dist.Work] = []  # the all-gathers that are in flight
         self._stepped: set[Tensor] = set()  # parameters whose masters may differ from their weights
@@ -266,8 +267,8 @@ class ShardedOptimizer(Optimizer):
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
         if not self._in_backward and not self.free_gradients:
-            self._discard_reductions()  # what an earlier backward sent is still in param.grad, and goes again
-        self._refuse_gradient(param)
+            self._discard_reductions()  # param.grad has accumulated, so it is all sent again
+        self._check_not_yet_sent(param)
         if not self._sync:
             return
         if not self._in_backward:
@@ -317,7 +318,7 @@ class ShardedOptimizer(Optimizer):
             pieces.append(_flatten_like(param.grad, param)[source])
             end = target.stop
             if source.start == 0:  # buckets leave from the end, so all of this parameter has now left
-                self._note_sent(param)
+                self._record_or_free_gradient(param)
         if end < bucket.weights.numel():
             pieces.append(bucket.weights.new_zeros(bucket.weights.numel() - end))
         flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
@@ -334,9 +335,9 @@ class ShardedOptimizer(Optimizer):
             for other in others:
                 total += other
             total /= self.world_size
-            if index in self._means:  # a reentrant checkpoint ran its own backward, which sent and freed some
-                total += self._means[index]
-            self._means[index] = total
+            if index in self._grad_shards:  # reentrant checkpoints can send a bucket in several parts
+                total += self._grad_shards[index]
+            self._grad_shards[index] = total
             self._norms[index] = torch.linalg.vector_norm(total, dtype=wide)  # while it is in cache
 
     # Then the ranks agree on the norm, each steps its own shards, and the new weights go to all.
@@ -346,11 +347,11 @@ class ShardedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self.wait()
-        if not self._reducing and not self._means:  # no backward has sent the gradients
+        if not self._reducing and not self._grad_shards:  # no backward has sent the gradients
             self._begin_backward()
             self._finish_backward()
         self._average_shards()
-        self._refuse_misuse()
+        self._check_before_step()
         norm, used = self._all_reduce_step_info()
         self.step_skipped = not math.isfinite(norm)
         self.grad_norm = None if self.max_grad_norm is None else norm
@@ -367,23 +368,25 @@ class ShardedOptimizer(Optimizer):
         return loss
 
     def _all_reduce_step_info(self) -> tuple[float, set[Tensor]]:
-        """The whole gradient's norm, and the parameters that any rank used, in one message."""
-        square = (torch.stack(list(self._norms.values())).double() / self.loss_scale).square().sum()
+        """One all-reduce finds the global norm, a check of the settings, and the parameters in use."""
+        own_square = (torch.stack(list(self._norms.values())).double() / self.loss_scale).square().sum()
         checksum = self._settings_checksum()
         counts = torch.tensor([checksum, checksum**2] + [param in self._sent for param in self._params])
-        step_info = torch.cat([square.view(1), counts.to(square, non_blocking=True)])
+        step_info = torch.cat([own_square.view(1), counts.to(own_square, non_blocking=True)])
         self._wait_for([dist.all_reduce(step_info, group=self.group, async_op=True)])
         with self.timer("wait"):  # the step's one wait for the device
-            squares, checksums, checksum_squares, *users = step_info.tolist()
+            total_square, checksums, checksum_squares, *use_counts = step_info.tolist()
         if checksums**2 != self.world_size * checksum_squares:  # only equal checksums have no variance
             raise RuntimeError(DRIFTED)
-        return math.sqrt(squares), {param for param, count in zip(self._params, users, strict=True) if count}
+        return math.sqrt(total_square), {
+            param for param, count in zip(self._params, use_counts, strict=True) if count
+        }
 
     def _update(self, used: set[Tensor], scale: float) -> None:
         self._follow_weight_edits()
         self._stepped |= used
         for index, bucket in enumerate(self._buckets):
-            mean = self._means[index]
+            mean = self._grad_shards[index]
             if scale != 1:
                 mean *= scale
             for part, view in bucket.owned:
@@ -408,7 +411,7 @@ class ShardedOptimizer(Optimizer):
         torch.autograd.graph.increment_version(self._params)
 
     def wait(self, param: Tensor | None = None) -> None:
-        """Return once all the weights have arrived, and so those of `param` too."""
+        """Wait for the all-gathers of the last step. They bring every weight, `param` included."""
         works, self._arriving = self._arriving, []
         self._wait_for(works)
 
@@ -417,7 +420,7 @@ class ShardedOptimizer(Optimizer):
         while self._reducing:
             self._wait_for(self._reducing.popleft().works)
         self._ready, self._sent = set(), {}
-        self._means, self._norms = {}, {}
+        self._grad_shards, self._norms = {}, {}
         self._in_backward = False
 
     @contextmanager
@@ -459,28 +462,28 @@ class ShardedOptimizer(Optimizer):
             for work in works:
                 work.wait()
 
-    def _refuse_unsuitable(self, optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> None:
+    def _check_arguments(self, optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> None:
         devices = sorted({str(param.device) for param in self._params})
         if len(devices) != 1:
             raise ValueError(f"give ShardedOptimizer trainable parameters on one device, not {devices}")
         for settings in self.param_groups:
             _require_element_wise(optimizer_class, options, settings, self._params[0].device)
 
-    def _refuse_gradient(self, param: Tensor) -> None:
-        leaving = self._in_backward and self._last_bucket.get(param, -1) >= self._unsent
-        if param in self._ready and (leaving or param in self._sent):
+    def _check_not_yet_sent(self, param: Tensor) -> None:
+        bucket_has_left = self._in_backward and self._last_bucket.get(param, -1) >= self._unsent
+        if param in self._ready and (bucket_has_left or param in self._sent):
             raise RuntimeError(
-                "a gradient grew after it was sent: accumulate under no_sync(), drop gradients with "
+                "a gradient changed after it was sent: accumulate under no_sync(), drop gradients with "
                 "optimizer.zero_grad(), and checkpoint with use_reentrant=False"
             )
 
-    def _note_sent(self, param: Tensor) -> None:
+    def _record_or_free_gradient(self, param: Tensor) -> None:
         if self.free_gradients:  # small ones become zeros, so that we notice if stock clipping edits them
             small = param.dim() < 2 or param is self._smallest
             param.grad = torch.zeros_like(param) if small else None
         self._sent[param] = _version_of(param.grad)
 
-    def _refuse_misuse(self) -> None:
+    def _check_before_step(self) -> None:
         if hasattr(self, "found_inf"):  # GradScaler sets it
             raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
         if any(_version_of(param.grad) != self._sent.get(param) for param in self._params if param.numel()):
@@ -520,8 +523,9 @@ class ShardedOptimizer(Optimizer):
     @torch.no_grad()
     def _make_buckets(self) -> list[Bucket]:
         """Move the weights into a buffer for each dtype, and cut those into buckets."""
-        # Biases and norms go into the first bucket, which leaves last. Otherwise a parameter group of their
-        # own would hold up all the others. No backward is left to hide the first buckets, so they are small.
+        # Buckets are reduced in reverse order, so bucket 0 leaves when backward ends and overlaps nothing.
+        # Hence the first buckets are small. Biases and norms go first too, or a parameter group of their own
+        # would keep every other bucket waiting.
         ordered = sorted(self._params, key=lambda param: param.dim() > 1)
         most = BUCKET_BYTES["cpu" if ordered[0].is_cpu else "cuda"]
         buckets: list[Bucket] = []
@@ -554,13 +558,14 @@ class ShardedOptimizer(Optimizer):
         own_start = start + self.rank * len(stepped)
         owned = [(part, stepped[part.target]) for part in _parts(offsets, own_start, len(stepped))]
         for part, view in owned:
-            self._views[part.param].append((part.source, view))
+            self._shard_views[part.param].append((part.source, view))
         return Bucket(rows, _parts(offsets, start, rows.numel()), owned, master)
 
     def _make_inner(self, optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> Optimizer:
         """It steps a view for each part, so a parameter keeps its group, step count and None gradient."""
         shards = [
-            _settings(settings) | {"params": [view for p in settings["params"] for _, view in self._views[p]]}
+            _settings(settings)
+            | {"params": [view for p in settings["params"] for _, view in self._shard_views[p]]}
             for settings in self.param_groups
         ]
         inner = optimizer_class(shards, **options)
@@ -599,7 +604,7 @@ class ShardedOptimizer(Optimizer):
     def _gather_state(self, param: Tensor) -> dict[str, Any]:
         """Join the state of a parameter's shards on rank 0."""
         own = []
-        for source, view in self._views[param]:
+        for source, view in self._shard_views[param]:
             master = {"master": view} if view.dtype != param.dtype and param in self._stepped else {}
             state = self.inner.state.get(view, {}) | master
             own += [(source, key, _to_cpu(value)) for key, value in state.items()]
@@ -628,7 +633,7 @@ class ShardedOptimizer(Optimizer):
             whole = _broadcast_object({key: _to_cpu(value) for key, value in saved.items()}, self.group)
             if "master" in whole:
                 self._stepped.add(param)
-            for source, view in self._views[param]:
+            for source, view in self._shard_views[param]:
                 states.append(_slice_state(whole, param, source))
                 master = states[-1].pop("master", None)
                 if master is not None and view.dtype != param.dtype:
@@ -687,8 +692,8 @@ class _WaitForWeights:
 # -------------------------------------- The flat buffer --------------------------------------
 
 # torch 2.14 renamed these two.
-_reduce_scatter: Callable[..., Any] = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-_all_gather: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 def _round_up(size: float, unit: int) -> int:
@@ -750,8 +755,8 @@ def _slice_state(state: dict[str, Any], param: Tensor, source: slice) -> dict[st
 # ------------------------------------------ Guards -------------------------------------------
 
 DRIFTED = (
-    "the ranks' settings have drifted apart: give every rank the same rate (schedule it by an "
-    "all-reduced loss), loss_scale and max_grad_norm"
+    "the ranks' settings have drifted apart: give every rank the same learning rate (schedule "
+    "it by an all-reduced loss), loss_scale and max_grad_norm"
 )
 
 
@@ -819,7 +824,7 @@ def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:
         time.sleep(0.002)
 
 
-# ------------------------------- Names that earlier releases had --------------------------------
+# ------------- For programs written against earlier releases; a copy can drop this --------------
 
 NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
 

@@ -2,9 +2,10 @@
 
 A stage needs the one before it for a forward (F), and the one after it for a backward (B). With the
 batch in pieces, the stages can work on different pieces at once. A schedule is the order of that
-work. Zero-bubble splits B: the input gradient goes upstream at once, and the weight gradients (G)
-fill what would be idle time (..). Stage 0 has nothing upstream, so its B stays whole. Here is a row
-for each of two stages, with four micro-batches. Time runs right, and a whole B takes two slots (B --):
+work. Zero-bubble splits B: the input gradient goes upstream at once, and the weight gradients (G, the
+paper's W) fill what would be idle time (..). Stage 0 has nothing upstream, so its B stays whole. Here
+is a row for each of two stages, with four micro-batches. Time runs right, and a whole B takes two
+slots (B --):
 
     gpipe         F0 F1 F2 F3 .. .. .. B0 -- B1 -- B2 -- B3 --
                   .. F0 F1 F2 F3 B0 -- B1 -- B2 -- B3 -- .. ..
@@ -14,8 +15,8 @@ for each of two stages, with four micro-batches. Time runs right, and a whole B 
                   .. F0 B0 F1 B1 G0 F2 B2 G1 F3 B3 G2 G3
 
 A rank keeps only its stage's weights, gradients and optimizer state, and the activations of all
-micro-batches (gpipe) or of at most as many as there are stages. It sends the activations at its
-cuts and their gradients, never weights.
+micro-batches (gpipe) or of as many as there are stages (the two others above). It sends the
+activations at its cuts and their gradients, never weights.
 Papers: Huang et al., arXiv 1811.06965; Qi et al., 2401.10241.
 
     torchrun --nproc_per_node=2 train_pipeline.py
@@ -111,7 +112,7 @@ def plain_loop(
         optimizer.step()  # the sum over micro-batches is the batch's gradient, so this is plain SGD
 
 
-# ----------------------------------------- The program ------------------------------------------
+# ------------------------------ The program, which needs common.py ------------------------------
 
 
 def make_parser() -> Parser:
@@ -199,8 +200,8 @@ class Pipeline:
        consecutive ranks form when `stages` is below the world size. Each replica takes its own batch.
 
     Stock clipping and GradScaler would see only one stage. Use `max_grad_norm` and the attribute
-    `loss_scale` instead. `grad_norm` is the norm before clipping. If a gradient is not finite,
-    `step_skipped` is set and all gradients are None, so the optimizer's step does nothing.
+    `loss_scale` instead. With clipping on, `grad_norm` is the norm before clipping. If a gradient is
+    not finite, `step_skipped` is set and all gradients are None, so the optimizer's step does nothing.
     """
 
     def __init__(
@@ -278,7 +279,7 @@ class Pipeline:
             # Each micro-batch's loss had a weight. Divide by their sum, which is known only now.
             loss, total = self._network.sum(torch.stack([run.loss, run.total_weight]))
             total = torch.where(total > 0, total, 1)
-            for copies in self._shared_weights:  # the mean of the copies' gradients will then be their sum
+            for copies in self._shared_weights:  # `holders` cancels the later division by it
                 _scale_gradients(copies.params, copies.holders / (total * self.loss_scale))
             for param, grad in earlier.items():
                 param.grad = grad if param.grad is None else grad.add_(param.grad)
@@ -400,7 +401,7 @@ def zero_bubble(stage: int, stages: int, count: int) -> list[Action]:
 
 
 def zero_bubble_h2(stage: int, stages: int, count: int) -> list[Action]:
-    """Memory for speed: each stage acts as every second one of a pipeline twice as deep."""
+    """ZB-H2: twice the warm-up, for less idle time. A stage holds up to 2 * stages - 1 micro-batches."""
     return zero_bubble(2 * stage, 2 * stages - 1, count)
 
 
@@ -441,7 +442,7 @@ class _Run:
         self.sizes = _split_sizes(batch.rows, pipe.micro_batches)
         self.inputs = pipe._split_inputs(inputs, self.sizes) if pipe.first else []
         self.targets = pipe._split_targets(targets, self.sizes) if pipe.last else []
-        ahead = "free" if pipe._network.on_host else "none"
+        ahead = "free" if pipe._network.sends_from_cpu else "none"
         self.actions = plan(schedule, pipe.stages, len(self.sizes), ahead)[pipe.stage]
         self.links = {kind: _Link(pipe, kind) for kind in DIRECTION}
         self.held: dict[int, tuple[Values, Callable[[], Values]]] = {}  # inputs; how to get the outputs
@@ -464,24 +465,26 @@ class _Run:
                     self.links[kind].send(i, outgoing)
                     outgoing = None
                 case ["receive", kind]:
-                    self.links[kind].expect(i)
+                    self.links[kind].post_receive(i)
         for link in self.links.values():
             link.flush()
 
     def forward(self, i: int) -> Values:
         """Run micro-batch i through the stage, and return what the next stage needs."""
         pipe = self.pipe
-        inputs = _move(self.inputs[i], pipe.device) if pipe.first else self.links["F"].take(i)
+        inputs = _move(self.inputs[i], pipe.device) if pipe.first else self.links["F"].wait_receive(i)
 
         def call() -> Values:
             with pipe.timer("F"):
                 return pipe.module(_map(Tensor.clone, inputs))  # a first layer may work in place
 
-        spared = pipe.recompute == "except-last" and i == len(self.sizes) - 1
-        again = _replay(pipe, call) if self.training and pipe.recompute != "never" and not spared else None
+        keeps_graph = pipe.recompute == "except-last" and i == len(self.sizes) - 1
+        recompute = (
+            _replay(pipe, call) if self.training and pipe.recompute != "never" and not keeps_graph else None
+        )
         outputs = call()
         if self.training:
-            self.held[i] = inputs, again or (lambda: outputs)
+            self.held[i] = inputs, recompute or (lambda: outputs)
         elif pipe.last:
             self.loss_fn(outputs, _move(self.targets[i], pipe.device))
         return None if pipe.last else _map(_detach, outputs)
@@ -491,7 +494,7 @@ class _Run:
         pipe = self.pipe
         inputs, get_outputs = self.held.pop(i)
         outputs = get_outputs()  # a recomputation runs before we wait for the gradient
-        grads = None if pipe.last else self.links["B"].take(i)
+        grads = None if pipe.last else self.links["B"].wait_receive(i)
         with pipe.timer("B"):
             if grads is None:
                 outputs = self.weighted_loss(outputs, i)
@@ -550,14 +553,16 @@ class _Link:
         header = torch.frombuffer(_pickle(_map(_layout, values)), dtype=torch.uint8)
         tensors = [t.detach().permute(_layout(t).order).contiguous() for t in _tensors(values)]
         self.pipe.bytes_sent += sum(tensor.nbytes for tensor in tensors)
-        works = self.post(dist.isend, [header], self.network.host, self.destination, i)
-        works += self.post(dist.isend, _move(tensors, self.network.wire), self.group, self.destination, i)
+        works = self.post(dist.isend, [header], self.network.cpu_group, self.destination, i)
+        works += self.post(
+            dist.isend, _move(tensors, self.network.comm_device), self.group, self.destination, i
+        )
         self.sending.append(works)
         self.flush(keep=SENDS_IN_FLIGHT)
 
-    def expect(self, i: int) -> None:
+    def post_receive(self, i: int) -> None:
         """Start to receive. Under gloo a thread waits for the header. A GPU's host can wait itself."""
-        if self.network.on_host:
+        if self.network.sends_from_cpu:
             self.arriving[i] = _in_background(lambda: self.receive(i)).result
         else:
             with self.pipe.timer("wait"):
@@ -566,20 +571,20 @@ class _Link:
 
     def receive(self, i: int) -> tuple[Values, list[dist.Work]]:
         header = torch.empty(HEADER_BYTES, dtype=torch.uint8)  # gloo lets a message be shorter
-        for work in self.post(dist.irecv, [header], self.network.host, self.source, i):
+        for work in self.post(dist.irecv, [header], self.network.cpu_group, self.source, i):
             work.wait()
         buffers = []
 
         def allocate(layout: Layout) -> Tensor:
-            wire = self.network.wire
-            tensor = torch.empty_permuted(layout.shape, layout.order, dtype=layout.dtype, device=wire)
+            comm_device = self.network.comm_device
+            tensor = torch.empty_permuted(layout.shape, layout.order, dtype=layout.dtype, device=comm_device)
             buffers.append(tensor.permute(layout.order))
             return tensor.detach().requires_grad_(layout.requires_grad)
 
         values = _map(allocate, pickle.loads(header.numpy().data), Layout)
         return values, self.post(dist.irecv, buffers, self.group, self.source, i)
 
-    def take(self, i: int) -> Values:
+    def wait_receive(self, i: int) -> Values:
         with self.pipe.timer("wait"):
             values, works = self.arriving.pop(i)()
             for work in works:
@@ -597,9 +602,21 @@ class _Link:
     def post(
         self, call: Callable[..., Any], tensors: list[Tensor], group: _Group, peer: int, i: int
     ) -> list[dist.Work]:
-        tag = i if self.network.on_host else 0  # NCCL has no tags: its messages match by order
+        tag = i if self.network.sends_from_cpu else 0  # NCCL has no tags: its messages match by order
         batch = [dist.P2POp(call, t, group=group, tag=tag, group_peer=peer) for t in tensors if t.numel()]
         return dist.batch_isend_irecv(batch) if batch else []
+
+
+def _pickle(header: Values) -> bytearray:
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: object) -> None:
+            if isinstance(value, Tensor):  # its gradient would be lost
+                raise ValueError("tensors must cross a cut in tuples, lists, mappings or dataclasses")
+
+    Pickler(file := io.BytesIO()).dump(header)
+    if file.tell() > HEADER_BYTES:
+        raise ValueError(f"more than {HEADER_BYTES} bytes of plain values cross a cut: make them tensors")
+    return bytearray(file.getbuffer())
 
 
 @functools.lru_cache
@@ -628,8 +645,8 @@ def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[A
         for stage in running:
             kind, i = action = queues[stage].popleft()
             sends = kind != "G" and 0 <= stage + DIRECTION[kind] < stages
-            latest = 2 * stage if sends else 2 * stages  # just before its own send, or last of all
-            timed[stage].append((tick, -1 if ahead == "none" else latest, action))
+            order = 2 * stage if sends else 2 * stages  # a message sorts at 2 * its sender + 1
+            timed[stage].append((tick, -1 if ahead == "none" else order, action))
             if sends:
                 peer = stage + DIRECTION[kind]
                 timed[stage].append((tick, 2 * stage + 1, (f"send {kind}", i)))
@@ -657,39 +674,44 @@ class _Network:
         elif device is None:
             device = next((param.device for param in layers.parameters() if not param.is_meta), "cpu")
         self.device = torch.device(device)
-        self.on_host = self.device.type == "cpu" or backends.get(self.device.type, "gloo") == "gloo"
-        self.wire = torch.device("cpu") if self.on_host else self.device  # gloo sends from the host
+        self.sends_from_cpu = self.device.type == "cpu" or backends.get(self.device.type, "gloo") == "gloo"
+        self.comm_device = (
+            torch.device("cpu") if self.sends_from_cpu else self.device
+        )  # gloo sends from the host
 
         everyone = range(pipe.stages * pipe.replicas)
-        self.host = pipe.group if backends.get("cpu") == "gloo" else self.new_group(everyone, "gloo")
-        self.whole = self.host if self.on_host else pipe.group
-        self.chain = self.host  # this replica's stages
+        self.cpu_group = pipe.group if backends.get("cpu") == "gloo" else self.new_group(everyone, "gloo")
+        self.world_group = self.cpu_group if self.sends_from_cpu else pipe.group
+        self.stages_group = self.cpu_group  # this replica's stages
         if pipe.replicas > 1:
             chains = [everyone[start : start + pipe.stages] for start in everyone[:: pipe.stages]]
-            self.chain = [self.new_group(chain, "gloo") for chain in chains][pipe.replica]
+            self.stages_group = [self.new_group(chain, "gloo") for chain in chains][pipe.replica]
         # An NCCL group has one queue, in which a gradient would wait behind the activations.
-        self.directions = {"F": self.whole, "B": self.whole if self.on_host else self.new_group(everyone)}
+        self.directions = {
+            "F": self.world_group,
+            "B": self.world_group if self.sends_from_cpu else self.new_group(everyone),
+        }
         for group in self.directions.values():  # under NCCL, a group's first call must be everyone's
-            dist.all_reduce(torch.zeros(1, device=self.wire), group=group)
+            dist.all_reduce(torch.zeros(1, device=self.comm_device), group=group)
 
     def new_group(self, members: Iterable[int], backend: str | None = None) -> _Group:
         ranks = dist.get_process_group_ranks(self.pipe.group or dist.group.WORLD)
         return dist.new_group(  # type: ignore[return-value]
             [ranks[member] for member in members],
             self.timeout,
-            "gloo" if self.on_host else backend,
+            "gloo" if self.sends_from_cpu else backend,
             use_local_synchronization=self.pipe.group is not None,
         )
 
     def sum(self, tensor: Tensor, group: _Group = None) -> Tensor:
-        tensor = tensor.to(self.wire)
+        tensor = tensor.to(self.comm_device)
         with self.pipe.timer("wait"):
-            dist.all_reduce(tensor, group=group or self.whole)
+            dist.all_reduce(tensor, group=group or self.world_group)
         return tensor.to(self.device)
 
     def from_rank_0(self, value: Any) -> Any:
         box = [value]
-        dist.broadcast_object_list(box, group=self.host, group_src=0)
+        dist.broadcast_object_list(box, group=self.cpu_group, group_src=0)
         return box[0]
 
 
@@ -710,14 +732,16 @@ def _find_shared_weights(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_S
     network, found = pipe._network, []
     for stages in sorted({*users.values(), *((stage,) for stage in range(pipe.stages))}):
         ranks = [replica * pipe.stages + stage for replica in range(pipe.replicas) for stage in stages]
-        group = network.new_group(ranks) if 1 < len(ranks) < pipe.stages * pipe.replicas else network.whole
+        group = (
+            network.new_group(ranks) if 1 < len(ranks) < pipe.stages * pipe.replicas else network.world_group
+        )
         if pipe.stage not in stages:
             continue
         params = [param for param in users if users[param] == stages]
         found.append(_SharedWeights(params, len(ranks), group))
         buffers = pipe.module.buffers() if len(stages) == 1 else []
         for tensor in [*params, *buffers] if len(ranks) > 1 else []:
-            value = tensor.detach().to(network.wire, copy=True).contiguous()
+            value = tensor.detach().to(network.comm_device, copy=True).contiguous()
             dist.broadcast(value, group=group, group_src=0)
             _overwrite(tensor.detach(), value.to(pipe.device))
     return found
@@ -745,7 +769,7 @@ def _average_shared(pipe: Pipeline, copies: _SharedWeights) -> Tensor | int:
     return ((own - mean_sample).abs() > DRIFT_TOLERANCE * (own.abs() + own.abs().mean())).sum()
 
 
-# ------------------------------------------- Fast paths -------------------------------------------
+# --------------------------------- Zero-bubble's split backward ---------------------------------
 
 Node = torch.autograd.graph.Node
 # For each backward that we can split: which of its edges leads to the weight, and what it calls its input.
@@ -782,7 +806,7 @@ def _backward_for_inputs(roots: list[Tensor], grads: list[Tensor]) -> list[_Weig
     if not products or any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes):
         torch.autograd.backward(roots, grads)
         return []
-    now = {node.variable for node in nodes if hasattr(node, "variable")}
+    immediate = {node.variable for node in nodes if hasattr(node, "variable")}
     terms: list[_WeightGradient] = []
 
     def note(node: Any, weight: nn.Parameter, transposed: bool, grads: tuple[Tensor | None, ...]) -> None:
@@ -797,9 +821,9 @@ def _backward_for_inputs(roots: list[Tensor], grads: list[Tensor]) -> list[_Weig
 
     with ExitStack() as hooks:
         for node, (weight, transposed) in products.items():
-            if weight not in now:
+            if weight not in immediate:
                 hooks.enter_context(node.register_prehook(functools.partial(note, node, weight, transposed)))
-        torch.autograd.backward(roots, grads, inputs=list(now))
+        torch.autograd.backward(roots, grads, inputs=list(immediate))
     return terms
 
 
@@ -835,6 +859,9 @@ def _convolution_gradient(*arguments: Any) -> Tensor:
     return torch.ops.aten.convolution_backward(grad, inputs, weight.to(grad), None, *settings, wanted)[1]
 
 
+# ------------------------------------- Balancing the stages -------------------------------------
+
+
 class Cost(NamedTuple):
     seconds: float  # forward and backward, for one micro-batch
     weight_bytes: int
@@ -850,7 +877,7 @@ def _find_balance(
     costs = []
     if pipe.rank == 0:
         with _fork_rng(pipe.device):
-            # A layer's trials lie a sweep apart, so that a slow spell cannot spoil them all.
+            # The best of three passes over the model, against noise in the timing.
             sweeps = [measure(layers, sample, pipe.device) for _ in range(1 if by_size else 3)]
         costs = [min(trials) for trials in zip(*sweeps, strict=True)]
     costs = pipe._network.from_rank_0(costs)
@@ -911,10 +938,13 @@ def partition(costs: list[list[float]]) -> list[int]:
     return best[size][1]
 
 
-def _materialize(layers: nn.Module, device: torch.device, start: int = 0) -> None:
+# --------------------------------- Saving memory, and BatchNorm ---------------------------------
+
+
+def _materialize(layers: Any, device: torch.device, start: int = 0) -> None:
     """Move `layers`, after building what is on the meta device. Their numbers run from `start`."""
     seed = None
-    for number, layer in enumerate(layers.children(), start):
+    for number, layer in enumerate(layers, start):
         tensors = dict(itertools.chain(layer.named_parameters(), layer.named_buffers()))
         if any(tensor.is_meta for tensor in tensors.values()):
             seed = seed or int(torch.randint(1, 1 << 30, ()))
@@ -947,13 +977,13 @@ def _build(layer: nn.Module, tensors: dict[str, Tensor]) -> None:
 
 
 def _replay(pipe: Pipeline, call: Callable[[], Values]) -> Callable[[], Values]:
-    """A function that repeats the coming `call` with the random state and the buffers of now."""
+    """A function that repeats the coming `call` with the random state and the buffers as they are now."""
     backend = torch.get_device_module(pipe.device)
     host_state = torch.get_rng_state()
     device_state = None if pipe.device.type == "cpu" else backend.get_rng_state(pipe.device)
     buffers = _copy_buffers(pipe.module)
 
-    def again() -> Values:
+    def recompute() -> Values:
         with _fork_rng(pipe.device), ExitStack() as undo:
             torch.set_rng_state(host_state)
             if device_state is not None:
@@ -963,7 +993,7 @@ def _replay(pipe: Pipeline, call: Callable[[], Values]) -> Callable[[], Values]:
                 setattr(owner, name, value)
             return call()
 
-    return again
+    return recompute
 
 
 @contextmanager
@@ -1068,8 +1098,8 @@ class _BatchInfo(NamedTuple):
     """What every stage must know of a batch, although only the first or the last can see it."""
 
     rows: int  # on this replica
-    unit: float  # the count whose weight is 1; it keeps the gradients near their final size
-    padded: int  # which tensor of the targets holds IGNORED, on any replica; or -1
+    unit: float  # the targets' size; counts are divided by it, to keep the gradients near their final size
+    padded_index: int  # which tensor of the targets holds IGNORED, on any replica; or -1
     continues: bool  # whether it adds to the gradients of the call before
 
 
@@ -1079,21 +1109,23 @@ def _exchange_batch_info(
     """All-gather what each rank knows, on the CPU. Replicas train together, but may evaluate apart."""
     inputs, targets = inputs if pipe.first else None, targets if pipe.last else None
     own = (
-        (loss_fn is None, pipe._sync, pipe.schedule, pipe.micro_batches, *pipe.balance),
+        (loss_fn is None, pipe._sync, pipe.schedule, pipe.micro_batches, pipe.loss_scale, *pipe.balance),
         _count_rows(inputs),
         _count_rows(targets),
         sum(tensor.numel() for tensor in _tensors(targets)[:1]),
         pipe._loss_count.find_padding(loss_fn, targets) if loss_fn else -1,
-        pipe._accumulation.has_ended(),
+        pipe._accumulation.is_over(),
     )
-    group = pipe._network.host if loss_fn else pipe._network.chain
+    group = pipe._network.cpu_group if loss_fn else pipe._network.stages_group
     everyone: list[Any] = [None] * dist.get_world_size(group)
     with pipe.timer("wait"):
         dist.all_gather_object(everyone, own, group)
     settings, input_rows, target_rows, elements, padded, ended = zip(*everyone, strict=True)
 
     if len(set(settings)) > 1:
-        raise ValueError("the ranks differ in the call, no_sync(), schedule, micro_batches or balance")
+        raise ValueError(
+            "the ranks differ in the call, no_sync(), schedule, micro_batches, loss_scale or balance"
+        )
     all_rows = input_rows[:: pipe.stages]  # of each replica
     for rows, labelled in zip(all_rows, target_rows[pipe.stages - 1 :: pipe.stages], strict=True):
         if not rows or (rows != labelled and (loss_fn or labelled)):
@@ -1110,7 +1142,7 @@ class _Splitter:
     """Cuts a batch into micro-batches. A tensor that has no row for each sample goes whole with each."""
 
     def __init__(self) -> None:
-        self.tables: dict[
+        self.unbatched_shapes: dict[
             int, torch.Size
         ] = {}  # by position; remembered in case a later batch has their length
 
@@ -1118,10 +1150,13 @@ class _Splitter:
         columns = []
         for place, tensor in enumerate(_tensors(batch)):
             if tensor.shape[:1] != (sum(sizes),):
-                self.tables[place] = tensor.shape
-            whole = self.tables.get(place) == tensor.shape
+                self.unbatched_shapes[place] = tensor.shape
+            whole = self.unbatched_shapes.get(place) == tensor.shape
             columns.append([tensor] * len(sizes) if whole else tensor.split(sizes))
         return [_fill(batch, [column[i] for column in columns]) for i in range(len(sizes))]
+
+
+# ----------------------------- Accumulation, and weighting the loss -----------------------------
 
 
 class _Accumulation:
@@ -1145,7 +1180,7 @@ class _Accumulation:
     def note_gradients(self) -> None:
         self.versions = self.gradient_versions()
 
-    def has_ended(self) -> bool:
+    def is_over(self) -> bool:
         """Whether the loop has stepped, changed the gradients or seen a skip since the last `train_step`."""
         return self.skip_noticed or self.versions != self.gradient_versions()
 
@@ -1203,7 +1238,7 @@ class _LossCount:
 
     def start(self, identity: object) -> None:
         self.identity = identity
-        self.examined = self.settled = False
+        self.graph_checked = self.count_known = False
         self.shift: int | None = None  # see `_probe_loss`
         self.place = 0  # of the labels among the targets' tensors
 
@@ -1212,7 +1247,7 @@ class _LossCount:
         identity = getattr(loss_fn, "__code__", loss_fn)  # a lambda may be made anew for each step
         if identity is not self.identity:
             self.start(identity)
-        for place, tensor in enumerate([] if self.settled else _tensors(targets)):
+        for place, tensor in enumerate([] if self.count_known else _tensors(targets)):
             if tensor.is_signed() and not tensor.is_floating_point() and (tensor == IGNORED).any():
                 return place
         return -1
@@ -1221,17 +1256,19 @@ class _LossCount:
         """The count is None for a mean over rows."""
         result = run.loss_fn(outputs, targets)
         if isinstance(result, tuple):
-            self.settled = True
+            self.count_known = True
             return result[0], torch.as_tensor(result[1], dtype=torch.float64).detach()
-        padded = run.batch.padded >= 0
-        if not self.settled and (padded or (not self.examined and _may_not_be_row_mean(result, outputs))):
-            self.settled, self.place, fits = padded, max(0, run.batch.padded), False
+        padded = run.batch.padded_index >= 0
+        if not self.count_known and (
+            padded or (not self.graph_checked and _may_not_be_row_mean(result, outputs))
+        ):
+            self.count_known, self.place, fits = padded, max(0, run.batch.padded_index), False
             with suppress(Exception):  # the loss may refuse made-up values
                 self.shift, fits = _probe_loss(run.loss_fn, outputs, targets, padded, self.place)
             if self.may_warn and not fits:
                 self.may_warn = False
                 warnings.warn(UNKNOWN_MEAN, stacklevel=1)
-        self.examined = True
+        self.graph_checked = True
         if self.shift is None:
             return result, None
         return result, _count_labels(_tensors(targets)[self.place], self.shift).double()
@@ -1252,8 +1289,9 @@ def _probe_loss(
 ) -> tuple[int | None, bool]:
     """Make up two unlike half batches, and find the count that joins their mean losses into the whole's.
 
-    Returns the best count, and whether it fits. None counts rows, 0 counts the labels other than padding,
-    and 1 leaves out each row's first label too, as a causal language model does. `walk` replaces `_map`.
+    Returns `(shift, fits)`. A shift of None counts rows. 0 counts the labels other than padding, and 1
+    leaves out each row's first label too, as a causal language model does. The job in support/ passes
+    its own `walk` for `_map`.
     """
     walk = walk or _map
     labels = _tensors(targets)[place]
@@ -1273,7 +1311,8 @@ def _probe_loss(
         first, second = labels.clamp_(min=0).view(2, -1)
         second.zero_()  # so that class weights and another `ignore_index` show
         if padded:  # so few labels are left that a shift by one shows, however long a row is
-            first[max(3, half) :] = second[:1] = second[2:] = IGNORED
+            first[max(3, half) :] = IGNORED
+            second.fill_(IGNORED)[1] = 0
     with _fork_rng(labels.device), _no_autocast(labels.device):
         whole = walk(noise, outputs), targets
         halves = [take(whole, 2 * half, rows) for rows in (slice(half), slice(half, None))]
@@ -1293,8 +1332,8 @@ def _may_not_be_row_mean(loss: Tensor, outputs: Values) -> bool:
     for node in nodes - ends:
         if node.name().startswith("Sum") or getattr(node, "_saved_reduction", None) == REDUCTION_SUM:
             return True
-        picks = node.name().startswith("NllLoss")  # whose index may come back unsigned
-        if picks and (node._saved_weight is not None or (node._saved_ignore_index - IGNORED) % 2**64):
+        is_nll = node.name().startswith("NllLoss")  # whose index may come back unsigned
+        if is_nll and (node._saved_weight is not None or (node._saved_ignore_index - IGNORED) % 2**64):
             return True
     return False
 
@@ -1310,18 +1349,6 @@ def _weight_loss(mean: Tensor, weight: Tensor | float, outputs: Values) -> Tenso
     return torch.where(empty, 0, mean * weight)
 
 
-def _pickle(header: Values) -> bytearray:
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: object) -> None:
-            if isinstance(value, Tensor):  # its gradient would be lost
-                raise ValueError("tensors must cross a cut in tuples, lists, mappings or dataclasses")
-
-    Pickler(file := io.BytesIO()).dump(header)
-    if file.tell() > HEADER_BYTES:
-        raise ValueError(f"more than {HEADER_BYTES} bytes of plain values cross a cut: make them tensors")
-    return bytearray(file.getbuffer())
-
-
 # --------------------------------------- Saving and loading ---------------------------------------
 
 
@@ -1331,7 +1358,7 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
 
 
 def _gather_state(pipe: Pipeline) -> dict[str, Any]:
-    own, whole, host = pipe.module.state_dict(), {}, pipe._network.host
+    own, whole, host = pipe.module.state_dict(), {}, pipe._network.cpu_group
     for stage, keys in enumerate(pipe._shapes):
         for key in keys:  # a tensor at a time, so that no device holds the whole
             box: list[Any] = [None]
@@ -1499,7 +1526,7 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-# ------------------------------- Names that earlier releases had --------------------------------
+# ------------- For programs written against earlier releases; a copy can drop this --------------
 
 HEAVY = 4
 STALLED = "Another rank did not answer. It may have failed, or run out of batches."

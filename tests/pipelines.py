@@ -79,7 +79,7 @@ def equivalence(
         **options,
     )
     pipe.loss_scale = scale
-    pipe._network.on_host &= not nccl_order
+    pipe._network.sends_from_cpu &= not nccl_order
     optimizers = [
         torch.optim.SGD(m.parameters(), 0.1, momentum=0.9, weight_decay=0.1) for m in (pipe, reference)
     ]

@@ -33,7 +33,7 @@ def test_equals_the_equations(ranks, size, options):
 
 def in_three_messages(**options):
     with mock.patch("train_dgc.MESSAGE_ENTRIES", 1):
-        assert len(pair(DGCOptimizer)[1]._messages) > 1
+        assert len(pair(DGCOptimizer)[1]._stacks_by_message) > 1
         transcription(**options)
 
 

@@ -48,7 +48,7 @@ def own_rate(cls, dtype):
     batches = [(inputs.to(dtype), targets) for inputs, targets in whole_batches()]
     dense_weights(model, batches[:2], optimizer)
     optimizer.param_groups[0]["lr"] = 0.05 if dist.get_rank() == 2 else 0.1
-    with pytest.raises(RuntimeError, match="drifted apart.*same rate"):
+    with pytest.raises(RuntimeError, match="drifted apart.*same learning rate"):
         dense_weights(model, batches[2:4], optimizer)
 
 
