@@ -8,6 +8,11 @@ import standin
 import torch
 from ranks import Ranks
 
+# With more ranks than cores, gloo's threads preempt the thread whose lock they need, and then spin.
+# This policy has no preemption on waking, and the ranks inherit it.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
