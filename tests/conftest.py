@@ -24,10 +24,7 @@ def cache(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks():
-    """ranks(3)(function, *args) runs the function on three ranks, and returns their results.
-
-    They end with each file, as the groups that tests leave behind have threads that poll.
-    """
+    """ranks(3)(function, *args) runs the function on three ranks, and returns their results."""
     groups = {}
 
     def get(size, backend="gloo"):

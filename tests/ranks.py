@@ -39,6 +39,7 @@ def serve(connection, rank, size, backend, folder):
     torch.backends.cudnn.allow_tf32 = False
     store = dist.FileStore(f"{folder}/store", size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
+    gc.freeze()  # so that a collection need not look through all of torch
     while True:
         function, args, kwargs = pickle.loads(connection.recv_bytes())
         try:
@@ -46,6 +47,9 @@ def serve(connection, rank, size, backend, folder):
         except BaseException:
             reply = False, traceback.format_exc()
         mock.patch.stopall()
+        for group in list(dist.distributed_c10d._world.pg_map) if backend == "gloo" else []:
+            if group is not dist.group.WORLD:  # each has a thread that polls
+                dist.destroy_process_group(group)
         connection.send_bytes(pickle.dumps(reply))
 
 

@@ -47,7 +47,10 @@ class Collate:
         if isinstance(batch, tuple | list) and len(batch) == 2:
             return batch
         found = f"has {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else "is neither"
-        raise UserError(f"a batch must be (inputs, targets) or a dict with a tensor of labels: this {found}")
+        wanted = "(inputs, targets) or a dict with a tensor of labels"
+        raise UserError(
+            f"a batch must be {wanted}, and this {found}: let --collate FILE.py:function make one"
+        )
 
     def target_of(self, sample: Any) -> Any:
         """For counting the classes, as a sample's labels may exist only in a batch."""

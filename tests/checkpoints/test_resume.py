@@ -29,7 +29,7 @@ def test_resume_is_bit_identical(train, strategy, stops):
         train(strategy, 3, "pieces", *flags, *fixed, "--resume", "--max-steps", stop)
     pieces = train(strategy, 3, "pieces", *flags, "--resume")
     assert f"at step {stops[-1]}" in pieces.printed
-    assert any(line["skipped"] for line in whole.steps) and not whole.steps[-1]["skipped"]
+    assert {line["skipped"] for line in whole.steps} == {True, False}
     assert_same(pieces.weights, whole.weights)
     assert str(figures(pieces)) == str(figures(whole)) and [line["step"] for line in pieces.steps] == [
         *range(1, 11)

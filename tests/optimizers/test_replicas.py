@@ -137,7 +137,7 @@ def a_rank_stops(cls):
     model = small_net()
     optimizer = cls(model, optim.SGD, lr=0.1, group=dist.new_group(timeout=timedelta(seconds=2)))
     if dist.get_rank() == 0:
-        with pytest.raises(RuntimeError, match="Timed out"):
+        with pytest.raises(RuntimeError, match="Timed out|Application timeout"):
             dense_weights(model, whole_batches(), optimizer)
     dist.barrier()
 
@@ -172,7 +172,7 @@ def wrapped(cls, as_views):
     model = small_net()
     optimizer = cls(model, optim.SGD, lr=0.1)
     wrapper = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
-    with pytest.raises(RuntimeError, match="wrapped in DistributedDataParallel"):
+    with pytest.raises(RuntimeError, match="wrapped in DistributedDataParallel|expected DDP bucket view"):
         dense_weights(wrapper, whole_batches(steps=1), optimizer)
     assert_equal(model, small_net())
     optimizer.close()

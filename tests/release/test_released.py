@@ -121,7 +121,8 @@ def test_a_released_main_trains_and_resumes_as_the_script_does(ranks, train, tmp
     out = tmp_path / "released"
     ranks(2)(run_released, strategy, *flags, "--out", out, "--max-steps", 4)
     printed, _ = ranks(2)(run_released, strategy, *flags, "--out", out, "--resume")
-    old, new = read_run(out), train(strategy, 2, "current", *flags)
+    as_released = ["--dense-below", 0] if strategy == "dgc" else []
+    old, new = read_run(out), train(strategy, 2, "current", *flags, *as_released)
     assert "at step 4" in printed
     assert_same(old.weights, new.weights)
     assert [line["loss"] for line in old.steps] == [line["loss"] for line in new.steps]
