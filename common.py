@@ -28,6 +28,7 @@ import re
 import statistics
 import sys
 import time
+import traceback
 import uuid
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -68,8 +69,16 @@ class UserError(ValueError):
 
 
 def is_explained(error: BaseException) -> bool:
-    """Whether the message is enough, so that a traceback would only hide it."""
-    return isinstance(error, UserError | OSError)
+    """Whether the message is enough. A bug in the user's own code needs its traceback too.
+
+    The strategies import only torch, so they refuse a model or a setting with a plain ValueError.
+    """
+    caller = ""  # the innermost, other than torch and Python's own library
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if (package := frame.f_globals["__name__"].split(".")[0]) not in {*sys.stdlib_module_names, "torch"}:
+            caller = package
+    ours = re.fullmatch("common|support|fourways|filelock|train_.*|__main__", caller)
+    return isinstance(error, (OSError, ValueError) if ours else UserError)
 
 
 def _needs_support(flag: str) -> UserError:
@@ -668,8 +677,9 @@ class _Task:
         if not count.is_cpu or not count:  # padding alone has the mean 0 / 0, and must add nothing
             counts = (count != 0).to(mean.device)
             mean = mean.where(counts, 0)
-            for tensor in (tensor for tensor in tensors(outputs) if tensor.requires_grad):
-                tensor.register_hook(lambda grad: grad if grad is None else grad.where(counts, 0))
+            for tensor in tensors(outputs):
+                if tensor.requires_grad:
+                    tensor.register_hook(lambda grad: grad if grad is None else grad.where(counts, 0))
         if sums is not None:
             terms = [mean.detach().double() * count, count, *self.scores(outputs, targets)]
             for total, term in zip(sums, terms, strict=True):
@@ -831,7 +841,7 @@ class _Meter:
         if self.world.rank:
             return
         self.timings.extend(figures[:, :4].flat)
-        seconds = figures[:, 0].max()
+        seconds = figures[:, 0].max()  # of the slowest rank
         self.elapsed += seconds
         scores = self.mean_scores(figures[:, 4:].sum(0).tolist())
         self.log(line | {"loss": scores["loss"], "top1": scores["top1"], "seconds": seconds})
@@ -979,16 +989,12 @@ def open_job(strategy: str, parser: Parser, argv: list[str] | None) -> Iterator[
             device, watch = job.join()
             with watch or nullcontext():
                 job.set_up(device)
-                try:
-                    yield job
-                except ValueError as error:
-                    # The strategies import only torch, so they refuse a model or a setting with this.
-                    if job.awaiting_start:
-                        raise UserError(str(error)) from error
-                    raise
+                yield job
     except Exception as error:
-        if borrowed or not is_explained(error):  # whoever made the group reports errors in their own way
+        if not is_explained(error):
             raise
+        if borrowed:  # whoever made the group reports errors in their own way
+            raise UserError(error) if type(error) is ValueError else error from None
         raise SystemExit(f"error: {error}" if _first_to_fail() else 1) from None
 
 
@@ -1024,7 +1030,6 @@ class Job:
         self.resumed = ""  # the strategy that wrote the checkpoint, if this job resumes one
         self.saved_layout: dict[str, Any] = {}  # what that strategy passed to `start` as `layout`
         self.half_weights = False  # whether `cast` has made the weights bfloat16
-        self.awaiting_start = False  # from building the model until `start`
         self.counts: list[Tensor] | None = None  # of the step's micro-batches so far, within `split`
 
     # Setting up.
@@ -1058,19 +1063,14 @@ class Job:
         name = f"runs/{self.strategy}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         return Path(self.args.out or self.world.share(name)).expanduser()
 
-    def build(self, lazy: bool) -> nn.Module:
-        model = self.task.build(lazy)
-        self.awaiting_start = True
-        return model
-
     def build_model(self, cast: bool = False) -> nn.Module:
         """The whole model, on this rank's device."""
-        model = self.build(lazy=False)
+        model = self.task.build(lazy=False)
         return (self.cast(model) if cast else model).to(self.device)
 
     def build_layers(self, stages: int) -> nn.Sequential:
         """The model as a sequence of layers, on the CPU or still unbuilt."""
-        model: Any = self.build(lazy=True)
+        model: Any = self.task.build(lazy=True)
         if type(model).forward is nn.Sequential.forward and len(model) >= stages:
             return model
         return self.cut(model, stages)
@@ -1100,7 +1100,6 @@ class Job:
         Validation calls `evaluate`, or else `predict` on each batch, or else `model` on each micro-batch.
         """
         args, world = self.args, self.world
-        self.awaiting_start = False
         self.place = Place(*divmod(world.rank, stages), world.world_size // stages, stages)
         engine = engine or cast(Engine, optimizer)
         engine.timer = self.meter.clock
@@ -1167,7 +1166,7 @@ class Job:
 
     def split(self, batch: Batch) -> Iterator[Batch]:
         self.counts = []
-        yield from split_rows(batch, self.slice_size, self.args.micro_batches)
+        yield from self.loader.split(batch, self.args.micro_batches)
         self.counts = None
 
     def counted_loss(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
@@ -1184,9 +1183,11 @@ class Job:
         with self.autocast():
             mean, count = self.counted_loss(self.loader.call(model, micro_batch.inputs), micro_batch.targets)
         loss = mean * self.slice_weight
-        # Only the user's own data or loss can make the counts differ from the usual ones.
-        if self.counts is not None and (self.loader.own_data or self.task.loss_fn is not cross_entropy):
-            usual = length(micro_batch.targets) * self.loader.labels_a_sample
+        # Only the user's own code can make the counts differ from the usual ones.
+        if self.counts is not None and (
+            self.loader.own_data or self.args.collate or self.task.loss_fn is not cross_entropy
+        ):
+            usual = micro_batch.share * self.slice_size * self.loader.labels_a_sample
             self.counts.append(count.to(self.device, torch.float64, non_blocking=True))
             weight = self.counts[-1] / usual * (self.correct_for(self.counts) if micro_batch.last else 1)
             loss = loss * weight.to(torch.promote_types(loss.dtype, torch.float32))
@@ -1224,8 +1225,10 @@ class Job:
         progress.advance(engine.step_skipped, scaling=self.args.precision == "fp16")
         learnt_nothing = progress.skipped == self.loader.last_step and progress.loss_scale == 1
         if learnt_nothing or progress.skipped >= MOST_SKIPPED_STEPS:
-            problem = f"the loss or its gradient was not finite for {progress.skipped} steps in a row"
-            raise UserError(f"{problem}: lower --lr, or check the data")
+            raise UserError(
+                f"the loss or its gradient was not finite for {progress.skipped} steps in a row: "
+                "lower --lr, or check the data"
+            )
         self.between_steps()
 
     def between_steps(self) -> None:
@@ -1328,7 +1331,7 @@ _JOB_ATTRIBUTES = {
         "loader": "train validation classes samples held_out steps_per_epoch last_step own_data text collate "
         "keywords chosen first sample",
         "task": "loss_fn optimizer_class optimizer_options parameters trainable frozen weight_bytes shapes "
-        "ties param_groups autocast",
+        "ties build param_groups autocast",
         "meter": "clock history elapsed timings timeline sums scores scored_at best shown pending board "
         "signal stopping peak_memory record flush log epoch_mean",
         "progress": "step skipped skipped_steps loss_scale steps_at_scale",

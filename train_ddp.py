@@ -124,6 +124,11 @@ BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # "cuda" stands for any accel
 FIRST_BUCKET_BYTES = 1 << 19
 DRIFT = 1e-5  # the most that rounding can make the replicas' fingerprints differ by
 
+# These methods of the wrapper are the inner optimizer's own, if it has them.
+_DELEGATED = (
+    "train eval state_dict register_state_dict_pre_hook register_state_dict_post_hook "
+    "register_load_state_dict_pre_hook register_load_state_dict_post_hook"
+)
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
@@ -135,6 +140,10 @@ class AllReduceOptimizer(Optimizer):
     - Buckets. Many gradients share one message, so the link's latency is paid a few times a step.
     - Overlap. A hook sends each bucket once backward has filled it, and backward goes on.
     - Any update rule. `optimizer_class` steps, and gets the keywords that are not named here.
+
+    The result is one process's if the loss is a sum over samples or tokens divided by their count, and
+    the layers treat samples apart. BatchNorm, a contrastive loss or a router's balancing loss sees only
+    one rank's slice.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
@@ -177,8 +186,10 @@ class AllReduceOptimizer(Optimizer):
         self._sync = True
         self._reduction: _Reduction | None = None  # in flight, or finished and not yet stepped
         super().__init__(self.inner.param_groups, self.inner.defaults)  # calls add_param_group
-        self.inner.param_groups = self.param_groups  # shared, so that a scheduler reaches the inner one
-        self.inner.state = self.state
+        self.param_groups, self.state = self.inner.param_groups, self.inner.state
+        for name in _DELEGATED.split():
+            if hasattr(self.inner, name):
+                setattr(self, name, getattr(self.inner, name))
         if model is not None:
             known = set(self._params)
             others: list[Tensor] = [param for param in model.parameters() if param not in known]
@@ -344,9 +355,9 @@ class AllReduceOptimizer(Optimizer):
                 self._params.append(param)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """This and `state_dict()` do not communicate. The dict is the stock optimizer's."""
-        super().load_state_dict(state_dict)
-        self.inner.__setstate__({"state": self.state, "param_groups": self.param_groups})
+        """This and `state_dict()` do not communicate. The dict is the inner optimizer's."""
+        self.inner.load_state_dict(state_dict)
+        self.param_groups, self.state = self.inner.param_groups, self.inner.state
 
     def sync_buffers(self, model: nn.Module) -> None:
         """Average the model's BatchNorm statistics. Every rank calls this."""
@@ -410,8 +421,6 @@ def _flat_gradient(param: Tensor) -> Tensor:
         return param.new_zeros(param.numel())
     if param.grad.is_sparse:
         raise ValueError("sparse gradients are not supported: build the layer with sparse=False")
-    if param.is_contiguous():
-        return param.grad.ravel()
     return param.grad.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
 
 

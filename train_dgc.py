@@ -209,6 +209,10 @@ class DGCOptimizer(Optimizer):
     - Beyond the paper: Adam (`_accumulate_adam`), and tensors with fewer elements than
       `dense_below` are not compressed, as one or two entries a step would starve them.
 
+    At `compress_ratio=1` the result is one process's, if the loss is a sum over samples or tokens divided
+    by their count and the layers treat samples apart. BatchNorm, a contrastive loss or a router's balancing
+    loss sees only one rank's slice.
+
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 

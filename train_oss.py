@@ -28,19 +28,22 @@ In your own loop, after `dist.init_process_group()`, one line changes:
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 import math
 import time
+import warnings
 import weakref
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.optim.optimizer import Optimizer, ParamsT
 
 if TYPE_CHECKING:
@@ -139,6 +142,9 @@ FIRST_BUCKET_BYTES = 1 << 18
 BUCKETS_IN_FLIGHT = 6  # bounds the memory of the copies that are being sent
 ALIGNMENT = 16  # bytes; each tensor starts on a multiple, as GPU kernels like
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
+# These step each element on its own, so they can step any slice of a tensor.
+_ELEMENT_WISE = "SGD Adam AdamW RMSprop Adagrad Adadelta Adamax NAdam RAdam ASGD Rprop"
+_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 SCALAR_STATE = ("step", "mu_product", "eta", "mu")  # state that has one value a tensor, and is not sharded
 
 
@@ -151,12 +157,13 @@ class Part(NamedTuple):
 
 
 class Bucket(NamedTuple):
-    """A span of the flat buffer, which travels as one message."""
+    """A span of the flat buffer, which is reduced and gathered as one."""
 
-    weights: Tensor  # a matrix, whose row r is rank r's shard
+    weights: Tensor
     parts: list[Part]  # of the whole bucket
     owned: list[tuple[Part, Tensor]]  # the parts of this rank's shard, each with the view that is stepped
     master: Tensor | None = None  # a float32 copy of this rank's shard, which is stepped in its place
+    shards: Sequence[Tensor] = ()  # `weights`, split by owner
 
 
 class _Reduction(NamedTuple):
@@ -168,7 +175,7 @@ class _Reduction(NamedTuple):
 
 
 class ShardedOptimizer(Optimizer):
-    """An element-wise stock optimizer, of whose state each rank holds an equal share.
+    """An optimizer whose state is sharded over the ranks.
 
     It is `plain_loop` with these changes:
 
@@ -178,7 +185,13 @@ class ShardedOptimizer(Optimizer):
     - `overlap_forward(model)` hides the all-gather behind the loading of the next batch.
     - `free_gradients` drops each gradient once it is sent, so a rank keeps 1/W of them.
     - `master_weights` steps float32 copies of half-precision shards, so small steps add up.
-    - Any element-wise rule. `optimizer_class` steps, and gets the keywords not named here.
+    - Any update rule that treats tensors apart. `optimizer_class` steps, and gets the keywords not
+      named here. torch's element-wise classes step equal flat slices. Any other class, such as Muon,
+      steps whole tensors, and each tensor has one owner.
+
+    The result is one process's if the loss is a sum over samples or tokens divided by their count, and
+    the layers treat samples apart. BatchNorm, a contrastive loss or a router's balancing loss sees only
+    one rank's slice.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
@@ -205,6 +218,7 @@ class ShardedOptimizer(Optimizer):
     ) -> None:
         if isinstance(params, nn.Module):
             model, params = params, params.parameters()
+        params = list(params)  # type: ignore[assignment]
         super().__init__(params, {})
         self.group = group
         self.rank = dist.get_rank(group)
@@ -220,17 +234,23 @@ class ShardedOptimizer(Optimizer):
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
         self._params = [param for param in self._all_params() if param.requires_grad]
-        self._check_arguments(optimizer_class, options)
+        if len(devices := {param.device for param in self._params}) != 1:
+            raise ValueError(f"give ShardedOptimizer trainable parameters on one device, not {devices}")
+        rule = getattr(optimizer_class, "func", optimizer_class)  # it may be a functools.partial
+        self._whole_tensors = all(rule is not getattr(optim, name) for name in _ELEMENT_WISE.split())
         model = nn.Module() if model is None else model
         _broadcast_from_rank_0([*self._all_params(), *model.parameters()], list(model.buffers()), group)
         self._flat_views: dict[Tensor, Tensor] = {}  # each parameter's place in the flat buffer
         # The runs of each parameter's elements that this rank owns, and the views that it steps for them.
-        self._shard_views: dict[Tensor, list[tuple[slice, Tensor]]] = defaultdict(list)
+        # A run of None is the whole tensor, in its own shape.
+        self._shard_views: dict[Tensor, list[tuple[slice | None, Tensor]]] = defaultdict(list)
         self._buckets = self._make_buckets()
         self._last_bucket = {part.param: i for i, bucket in enumerate(self._buckets) for part in bucket.parts}
-        self.inner = self._make_inner(optimizer_class, options)
-        self.defaults = self.inner.defaults
-        self.state = self.inner.state
+        self.inner = self._make_inner(optimizer_class, params, options)
+        self._adopt_inner()
+        for name in "train", "eval":  # a schedule-free optimizer has these
+            if hasattr(self.inner, name):
+                setattr(self, name, functools.partial(self._switch_mode, name))
         self.masters = [bucket.master for bucket in self._buckets if bucket.master is not None]
 
         # gloo's own reduce-scatter and all-gather are three times slower than plain sends.
@@ -238,15 +258,9 @@ class ShardedOptimizer(Optimizer):
         self._peers = [(self.rank + shift) % self.world_size for shift in range(1, self.world_size)]
         self._smallest = min(self._params, key=Tensor.numel)
         self._sync = True
-        self._in_backward = False
         self._unsent = 0  # buckets 0 to this one, exclusive, are still to be sent
-        self._ready: set[Tensor] = set()  # parameters whose gradient backward has completed
-        self._sent: dict[
-            Tensor, tuple[int, int] | None
-        ] = {}  # sent parameters, with `_version_of` their gradient
         self._reducing: deque[_Reduction] = deque()
-        self._grad_shards: dict[int, Tensor] = {}  # this rank's shard of the mean gradient, by bucket
-        self._norms: dict[int, Tensor] = {}
+        self._discard_reductions()
         self._arriving: list[dist.Work] = []  # the all-gathers that are in flight
         self._stepped: set[Tensor] = set()  # parameters whose masters may differ from their weights
         self._overlap = _WaitForWeights(self)
@@ -272,18 +286,12 @@ class ShardedOptimizer(Optimizer):
         if not self._sync:
             return
         if not self._in_backward:
-            self._begin_backward()
-            torch.autograd.Variable._execution_engine.queue_callback(
-                self._finish_backward
-            )  # for backward's end
+            self._in_backward, self._unsent = True, len(self._buckets)
+            _after_backward(self._finish_backward)
         self._ready.add(param)
         # All ranks must send in the same order, so a full bucket may wait its turn.
         while self._unsent and all(p.param in self._ready for p in self._buckets[self._unsent - 1].parts):
             self._send_bucket()
-
-    def _begin_backward(self) -> None:
-        self._in_backward = True
-        self._unsent = len(self._buckets)
 
     def _finish_backward(self) -> None:
         """Send the buckets that backward left incomplete."""
@@ -296,16 +304,22 @@ class ShardedOptimizer(Optimizer):
         """Start the next bucket's reduce-scatter."""
         self._average_shards(keep=BUCKETS_IN_FLIGHT - 1)
         self._unsent -= 1
-        rows = self._pack(self._buckets[self._unsent])
+        bucket = self._buckets[self._unsent]
+        flat = self._pack(bucket)
+        shards = flat.split([len(shard) for shard in bucket.shards])
+        own = shards[self.rank]
         if self._use_sends and self._peers:
-            terms = [torch.empty_like(rows[0]) for _ in self._peers]
-            works = self._exchange(receive=terms, send=[rows[peer] for peer in self._peers])
-            terms.append(rows[self.rank])
+            terms = [torch.empty_like(own) for _ in self._peers]
+            works = self._exchange(receive=terms, send=[shards[peer] for peer in self._peers])
+            terms.append(own)
+        elif self._whole_tensors:  # unequal shards need a collective each, and it works in place
+            copies = [shard.clone() for shard in shards]
+            terms, works = [copies[self.rank]], self._for_each_owner(dist.reduce, "group_dst", copies)
         else:
-            terms = [torch.empty_like(rows[0])]
-            works = [_reduce_scatter(terms[0], rows.view(-1), group=self.group, async_op=True)]
+            terms = [torch.empty_like(own)]
+            works = [_reduce_scatter(terms[0], flat, group=self.group, async_op=True)]
         self._reducing.append(_Reduction(self._unsent, works, terms))
-        self.bytes_sent += rows[0].nbytes * len(self._peers)
+        self.bytes_sent += flat.nbytes - own.nbytes
 
     def _pack(self, bucket: Bucket) -> Tensor:
         """The bucket's gradients, laid out like its weights, with zeros where there is none."""
@@ -319,10 +333,9 @@ class ShardedOptimizer(Optimizer):
             end = target.stop
             if source.start == 0:  # buckets leave from the end, so all of this parameter has now left
                 self._record_or_free_gradient(param)
-        if end < bucket.weights.numel():
-            pieces.append(bucket.weights.new_zeros(bucket.weights.numel() - end))
-        flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        return flat.view_as(bucket.weights)
+        if padding := len(bucket.weights) - end:
+            pieces.append(bucket.weights.new_zeros(padding))
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def _average_shards(self, keep: int = 0) -> None:
         """Complete the oldest reductions, until only `keep` are in flight."""
@@ -348,7 +361,7 @@ class ShardedOptimizer(Optimizer):
             loss = closure() if closure else None
         self.wait()
         if not self._reducing and not self._grad_shards:  # no backward has sent the gradients
-            self._begin_backward()
+            self._unsent = len(self._buckets)
             self._finish_backward()
         self._average_shards()
         self._check_before_step()
@@ -373,14 +386,12 @@ class ShardedOptimizer(Optimizer):
         checksum = self._settings_checksum()
         counts = torch.tensor([checksum, checksum**2] + [param in self._sent for param in self._params])
         step_info = torch.cat([own_square.view(1), counts.to(own_square, non_blocking=True)])
-        self._wait_for([dist.all_reduce(step_info, group=self.group, async_op=True)])
         with self.timer("wait"):  # the step's one wait for the device
+            dist.all_reduce(step_info, group=self.group)
             total_square, checksums, checksum_squares, *use_counts = step_info.tolist()
         if checksums**2 != self.world_size * checksum_squares:  # only equal checksums have no variance
             raise RuntimeError(DRIFTED)
-        return math.sqrt(total_square), {
-            param for param, count in zip(self._params, use_counts, strict=True) if count
-        }
+        return math.sqrt(total_square), set(itertools.compress(self._params, use_counts))
 
     def _update(self, used: set[Tensor], scale: float) -> None:
         self._follow_weight_edits()
@@ -390,24 +401,47 @@ class ShardedOptimizer(Optimizer):
             if scale != 1:
                 mean *= scale
             for part, view in bucket.owned:
-                view.grad = mean[part.target] if part.param in used else None
+                if part.param in used:
+                    view.grad = mean[part.target].as_strided(view.shape, view.stride())
         self._copy_settings_to_inner()
-        self.inner.step()
-        self.inner.zero_grad()
+        with self._shards_as_params():
+            self.inner.step()
+        for bucket in self._buckets:
+            for _, view in bucket.owned:
+                view.grad = None
+
+    @contextmanager
+    def _shards_as_params(self) -> Iterator[None]:
+        """An inner optimizer of whole tensors holds the real parameters. Within this, only those that
+        this rank owns have a gradient, which is the mean. Their data is the master, if they have one.
+        """
+        before = [(param, param.data, param.grad) for param in self._params if self._whole_tensors]
+        for param, _, _ in before:
+            param.grad = None
+            for _, view in self._shard_views[param]:
+                param.data, param.grad = view, view.grad
+        try:
+            yield
+        finally:
+            for param, data, grad in before:
+                for _, view in self._shard_views[param]:
+                    _rebind_to_flat(param, view)  # a rule may assign to `param.data`
+                param.data, param.grad = data, grad
 
     def _all_gather_weights(self) -> None:
-        """Start each bucket's all-gather, first layers first."""
+        """Start each bucket's all-gather."""
         for bucket in self._buckets:
-            rows, shard = bucket.weights, bucket.weights[self.rank]
+            own = bucket.shards[self.rank]
             if bucket.master is not None:
-                shard.copy_(bucket.master)
+                own.copy_(bucket.master)
             if self._use_sends:
-                receive = [rows[peer] for peer in self._peers]
-                works = self._exchange(receive, send=[shard] * len(self._peers))
+                receive = [bucket.shards[peer] for peer in self._peers]
+                self._arriving += self._exchange(receive, send=[own] * len(self._peers))
+            elif self._whole_tensors:
+                self._arriving += self._for_each_owner(dist.broadcast, "group_src", bucket.shards)
             else:
-                works = [_all_gather(rows.view(-1), shard, group=self.group, async_op=True)]
-            self._arriving += works
-            self.bytes_sent += shard.nbytes * len(self._peers)
+                self._arriving.append(_all_gather(bucket.weights, own, group=self.group, async_op=True))
+            self.bytes_sent += own.nbytes * len(self._peers)
         torch.autograd.graph.increment_version(self._params)
 
     def wait(self, param: Tensor | None = None) -> None:
@@ -419,8 +453,10 @@ class ShardedOptimizer(Optimizer):
         """Wait for the gradients in flight, and drop their means."""
         while self._reducing:
             self._wait_for(self._reducing.popleft().works)
-        self._ready, self._sent = set(), {}
-        self._grad_shards, self._norms = {}, {}
+        self._ready: set[Tensor] = set()  # parameters whose gradient backward has completed
+        self._sent: dict[Tensor, object] = {}  # sent parameters, with `_version_of` their gradient
+        self._grad_shards: dict[int, Tensor] = {}  # this rank's shard of the mean gradient, by bucket
+        self._norms: dict[int, Tensor] = {}
         self._in_backward = False
 
     @contextmanager
@@ -434,14 +470,22 @@ class ShardedOptimizer(Optimizer):
 
     # Fast paths.
 
-    def _exchange(self, receive: list[Tensor], send: list[Tensor]) -> list[dist.Work]:
-        """Start to swap one tensor with each peer."""
-        works = []
-        for tensor, peer in zip(receive, self._peers, strict=True):
-            works.append(dist.irecv(tensor, group=self.group, group_src=peer))
-        for tensor, peer in zip(send, self._peers, strict=True):
-            works.append(dist.isend(tensor, group=self.group, group_dst=peer))
-        return [work for work in works if work is not None]
+    def _exchange(self, receive: list[Tensor], send: list[Tensor]) -> list[Any]:
+        """Start to swap one tensor with each peer. An empty message could hang gloo."""
+        from_peers, to_peers = (zip(tensors, self._peers, strict=True) for tensors in (receive, send))
+        works = [
+            dist.irecv(tensor, group=self.group, group_src=peer) for tensor, peer in from_peers if len(tensor)
+        ]
+        return works + [
+            dist.isend(tensor, group=self.group, group_dst=peer) for tensor, peer in to_peers if len(tensor)
+        ]
+
+    def _for_each_owner(self, collective: Any, root: str, shards: Sequence[Tensor]) -> list[dist.Work]:
+        return [
+            collective(shard, group=self.group, async_op=True, **{root: owner})
+            for owner, shard in enumerate(shards)
+            if len(shard)
+        ]
 
     def overlap_forward(self, model: nn.Module) -> None:
         """Let `step()` return while the weights are in flight. The next `model(...)` waits for them.
@@ -461,13 +505,6 @@ class ShardedOptimizer(Optimizer):
         with self.timer("wait"):
             for work in works:
                 work.wait()
-
-    def _check_arguments(self, optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> None:
-        devices = sorted({str(param.device) for param in self._params})
-        if len(devices) != 1:
-            raise ValueError(f"give ShardedOptimizer trainable parameters on one device, not {devices}")
-        for settings in self.param_groups:
-            _require_element_wise(optimizer_class, options, settings, self._params[0].device)
 
     def _check_not_yet_sent(self, param: Tensor) -> None:
         bucket_has_left = self._in_backward and self._last_bucket.get(param, -1) >= self._unsent
@@ -511,7 +548,7 @@ class ShardedOptimizer(Optimizer):
             _rebind_to_flat(param, view)
         for bucket in self._buckets:
             if (master := bucket.master) is not None:
-                shard = bucket.weights[self.rank]
+                shard = bucket.shards[self.rank]
                 # Where the master no longer rounds to the weight, someone has set the weight.
                 torch.where(master.to(shard.dtype) == shard, master, shard, out=master)
 
@@ -531,51 +568,76 @@ class ShardedOptimizer(Optimizer):
         buckets: list[Bucket] = []
         for dtype in dict.fromkeys(param.dtype for param in ordered):
             align = max(1, ALIGNMENT // dtype.itemsize)
-            unit = align * self.world_size
-            offsets, size = {}, 0
-            for param in (param for param in ordered if param.dtype == dtype):
-                offsets[param] = size
-                size += _round_up(param.numel(), align)
-            flat = ordered[0].new_empty(_round_up(size, unit), dtype=dtype)
-            flat[size:] = 0
+            sizes = {param: _round_up(param.numel(), align) for param in ordered if param.dtype == dtype}
+            # Half-precision gradients may be summed in float32, so they count as that.
+            limits = (
+                min(most, FIRST_BUCKET_BYTES << n) / max(4, dtype.itemsize)
+                for n in itertools.count(len(buckets))
+            )
+            if self._whole_tensors:
+                sizes, layout = _shard_whole_tensors(sizes, limits, self.world_size)
+            else:
+                layout = _shard_equally(sum(sizes.values()), limits, self.world_size, align)
+            flat = ordered[0].new_empty(sum(map(sum, layout)), dtype=dtype)
+            offsets = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
             for param, offset in offsets.items():  # one at a time, so that the model is never held twice
-                flat[offset + param.numel() : offset + _round_up(param.numel(), align)] = 0
                 self._flat_views[param] = _view_in_flat(flat, offset, param)
                 _rebind_to_flat(param, self._flat_views[param])
-            start = 0
-            while start < len(flat):
-                # Half-precision gradients may be summed in float32, so they count as that.
-                length = min(most, FIRST_BUCKET_BYTES * 2 ** len(buckets)) / max(4, dtype.itemsize)
-                rows = flat[start : start + _round_up(length, unit)].view(self.world_size, -1)
-                buckets.append(self._make_bucket(rows, start, offsets))
-                start += rows.numel()
+            for weights, lengths in zip(flat.split(list(map(sum, layout))), layout, strict=True):
+                buckets.append(self._make_bucket(weights, weights.split(lengths), offsets))
         return buckets
 
-    def _make_bucket(self, rows: Tensor, start: int, offsets: dict[Tensor, int]) -> Bucket:
-        stepped, master = rows[self.rank], None
-        if self.master_weights and rows.dtype in (torch.bfloat16, torch.float16):
+    def _make_bucket(self, weights: Tensor, shards: Sequence[Tensor], offsets: dict[Tensor, int]) -> Bucket:
+        stepped, master = shards[self.rank], None
+        if self.master_weights and weights.dtype in (torch.bfloat16, torch.float16):
             stepped = master = stepped.float()
-        own_start = start + self.rank * len(stepped)
-        owned = [(part, stepped[part.target]) for part in _parts(offsets, own_start, len(stepped))]
-        for part, view in owned:
-            self._shard_views[part.param].append((part.source, view))
-        return Bucket(rows, _parts(offsets, start, rows.numel()), owned, master)
+        owned = []
+        for part in _parts(offsets, shards[self.rank]):
+            source, view = part.source, stepped[part.target]
+            if self._whole_tensors:
+                source, view = None, view.as_strided(part.param.shape, part.param.stride())  # type: ignore[assignment]
+            self._shard_views[part.param].append((source, view))
+            owned.append((part, view))
+        return Bucket(weights, _parts(offsets, weights), owned, master, shards)
 
-    def _make_inner(self, optimizer_class: Callable[..., Optimizer], options: dict[str, Any]) -> Optimizer:
-        """It steps a view for each part, so a parameter keeps its group, step count and None gradient."""
-        shards = [
+    def _make_inner(
+        self, optimizer_class: Callable[..., Optimizer], params: Any, options: dict[str, Any]
+    ) -> Optimizer:
+        if self._whole_tensors:
+            inner = optimizer_class(params, **options)
+            _require_separate_tensors(
+                inner, lambda small: optimizer_class(copy.deepcopy(params, small), **options)
+            )
+            return inner
+        # It steps a view for each part, so a parameter keeps its group, its step count and a None gradient.
+        groups = [
             _settings(settings)
             | {"params": [view for p in settings["params"] for _, view in self._shard_views[p]]}
             for settings in self.param_groups
         ]
-        inner = optimizer_class(shards, **options)
-        for settings, shard in zip(self.param_groups, inner.param_groups, strict=True):
-            settings.update(_settings(shard))
-        return inner
+        return optimizer_class(groups, **options)
+
+    def _adopt_inner(self) -> None:
+        """Take the inner optimizer's state and settings as ours."""
+        self.defaults, self.state = self.inner.defaults, self.inner.state
+        if self._whole_tensors:
+            self.param_groups = self.inner.param_groups
+        for settings, inner_group in zip(self.param_groups, self.inner.param_groups, strict=True):
+            settings.update(_settings(inner_group))
+
+    @torch.no_grad()
+    def _switch_mode(self, name: str) -> None:
+        """Every rank calls this. The inner optimizer's `train` or `eval` may change the weights."""
+        self.wait()
+        self._follow_weight_edits()
+        with self._shards_as_params():
+            getattr(self.inner, name)()
+        self._all_gather_weights()
+        self.wait()
 
     def _copy_settings_to_inner(self) -> None:
-        for settings, shard in zip(self.param_groups, self.inner.param_groups, strict=True):
-            shard.update(_settings(settings))
+        for settings, inner_group in zip(self.param_groups, self.inner.param_groups, strict=True):
+            inner_group.update(_settings(settings))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "inner"):
@@ -592,27 +654,30 @@ class ShardedOptimizer(Optimizer):
         self.wait()
         _barrier_with_timeout(self.group, "state_dict")
         self._follow_weight_edits()
-        whole = {param: state for param in self._params if (state := self._gather_state(param))}
+        own = self.inner.state_dict()
+        stepped = [tensor for settings in self.inner.param_groups for tensor in settings["params"]]
+        states = {stepped[number]: state for number, state in own["state"].items()}
+        whole = {param: state for param in self._params if (state := self._gather_state(param, states))}
         if self.rank:
             return {}
         self.state = whole  # type: ignore[assignment]
         try:
-            return super().state_dict()
+            return own | super().state_dict()
         finally:
             self.state = self.inner.state
 
-    def _gather_state(self, param: Tensor) -> dict[str, Any]:
+    def _gather_state(self, param: Tensor, states: dict[Tensor, dict[str, Any]]) -> dict[str, Any]:
         """Join the state of a parameter's shards on rank 0."""
         own = []
         for source, view in self._shard_views[param]:
             master = {"master": view} if view.dtype != param.dtype and param in self._stepped else {}
-            state = self.inner.state.get(view, {}) | master
-            own += [(source, key, _to_cpu(value)) for key, value in state.items()]
+            state = _to_cpu(states.get(view if source else param, {}) | master)
+            own += [(source, *entry) for entry in state.items()]
         everyone: list[Any] = [[]] * self.world_size
         dist.gather_object(own, None if self.rank else everyone, group=self.group, group_dst=0)
         whole: dict[str, Any] = {}
         for source, key, value in itertools.chain(*everyone):
-            if torch.is_tensor(value) and value.dim():
+            if source and torch.is_tensor(value) and value.dim():
                 whole.setdefault(key, torch.empty_like(param, device="cpu", dtype=value.dtype))
                 _flatten_like(whole[key], param)[source] = value
             else:
@@ -623,24 +688,33 @@ class ShardedOptimizer(Optimizer):
         """Every rank calls this, and all load rank 0's dict. It may come from any world size."""
         self.wait()
         _barrier_with_timeout(self.group, "load_state_dict")
-        groups = _broadcast_object(None if self.rank else state_dict["param_groups"], self.group)
-        super().load_state_dict({"state": {}, "param_groups": groups})
+        head = _broadcast_object(None if self.rank else state_dict | {"state": {}}, self.group)
+        super().load_state_dict(head)
         self._copy_settings_to_inner()
-        numbers = [number for settings in groups for number in settings["params"]]
-        states = []  # of the views, in the inner optimizer's order
+        numbers = [number for settings in head["param_groups"] for number in settings["params"]]
+        states: dict[int, dict[str, Any]] = {}  # by the inner optimizer's numbers
         for number, param in zip(numbers, self._all_params(), strict=True):
-            saved = {} if self.rank else state_dict["state"].get(number, {})
-            whole = _broadcast_object({key: _to_cpu(value) for key, value in saved.items()}, self.group)
-            if "master" in whole:
-                self._stepped.add(param)
-            for source, view in self._shard_views[param]:
-                states.append(_slice_state(whole, param, source))
-                master = states[-1].pop("master", None)
-                if master is not None and view.dtype != param.dtype:
-                    view.copy_(master)
-        own = {number: state for number, state in enumerate(states) if state}
-        self.inner.load_state_dict(self.inner.state_dict() | {"state": own})
-        self.state = self.inner.state
+            saved = _broadcast_object(
+                None if self.rank else _to_cpu(state_dict["state"].get(number, {})), self.group
+            )
+            if "master" in saved:
+                self._set_master(param, saved.pop("master"))
+            for source, _ in self._shard_views[param]:
+                states[len(states) if source else number] = (
+                    _slice_state(saved, param, source) if source else saved
+                )
+        template = head if self._whole_tensors else self.inner.state_dict()
+        with self._shards_as_params():  # or torch would cast the state to half precision
+            self.inner.load_state_dict(
+                template | {"state": {n: state for n, state in states.items() if state}}
+            )
+        self._adopt_inner()
+
+    def _set_master(self, param: Tensor, value: Tensor) -> None:
+        self._stepped.add(param)
+        for source, view in self._shard_views[param]:
+            if view.dtype != param.dtype:
+                view.copy_(_flatten_like(value, param)[source] if source else value)
 
     def sync_buffers(self, model: nn.Module) -> None:
         """Average the model's BatchNorm statistics. Every rank calls this."""
@@ -700,12 +774,41 @@ def _round_up(size: float, unit: int) -> int:
     return math.ceil(size / unit) * unit
 
 
-def _parts(offsets: dict[Tensor, int], start: int, length: int) -> list[Part]:
+def _shard_equally(size: int, limits: Iterator[float], world_size: int, align: int) -> list[list[int]]:
+    """For each bucket, the length of each rank's shard."""
+    layout = []
+    while size > 0:
+        layout.append([_round_up(min(next(limits), size) / world_size, align)] * world_size)
+        size -= sum(layout[-1])
+    return layout
+
+
+def _shard_whole_tensors(
+    sizes: dict[Tensor, int], limits: Iterator[float], world_size: int
+) -> tuple[dict[Tensor, int], list[list[int]]]:
+    """The same with one owner for each tensor. It returns `sizes` too, in the order that this needs."""
+    owners, loads = {}, [0] * world_size
+    for param in sorted(sizes, key=sizes.__getitem__, reverse=True):  # the largest goes to the least loaded
+        owners[param] = loads.index(min(loads))
+        loads[owners[param]] += sizes[param]
+    layout: list[list[int]] = []
+    places, left = {}, 0.0
+    for param, size in sizes.items():
+        if left <= 0:
+            layout.append([0] * world_size)
+            left = next(limits)
+        layout[-1][owners[param]] += size
+        places[param] = len(layout), owners[param]
+        left -= size
+    return {param: sizes[param] for param in sorted(sizes, key=places.__getitem__)}, layout
+
+
+def _parts(offsets: dict[Tensor, int], span: Tensor) -> list[Part]:
     """What a span of the flat buffer holds."""
-    parts = []
+    parts, start = [], int(span.storage_offset())
     for param, offset in offsets.items():
         low = max(start, offset)
-        high = min(start + length, offset + param.numel())
+        high = min(start + len(span), offset + param.numel())
         if low < high:
             parts.append(Part(param, slice(low - offset, high - offset), slice(low - start, high - start)))
     return parts
@@ -740,6 +843,8 @@ def _settings(param_group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _to_cpu(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _to_cpu(item) for key, item in value.items()}
     return value.to("cpu", copy=True) if torch.is_tensor(value) else value
 
 
@@ -749,7 +854,7 @@ def _slice_state(state: dict[str, Any], param: Tensor, source: slice) -> dict[st
     for key, value in state.items():
         if torch.is_tensor(value) and key not in SCALAR_STATE and value.shape == param.shape:
             piece[key] = _flatten_like(value, param)[source]
-    return {key: _to_cpu(value) for key, value in piece.items()}
+    return _to_cpu(piece)
 
 
 # ------------------------------------------ Guards -------------------------------------------
@@ -765,30 +870,35 @@ def _version_of(grad: Tensor | None) -> tuple[int, int] | None:
     return None if grad is None else (id(grad), grad._version)
 
 
-def _require_element_wise(
-    optimizer_class: Callable[..., Optimizer],
-    options: dict[str, Any],
-    settings: dict[str, Any],
-    device: torch.device,
-) -> None:
-    """Refuse an optimizer that steps a matrix differently from its flat pieces."""
-    optimizer_class([torch.zeros(1, 1, device=device)], **options)  # bad options raise as usual
-    start = torch.linspace(-1, 2, 24, device=device)
-    whole = [start.view(4, 6).clone()]
-    pieces = [piece.clone() for piece in start.split([8, 16])]
+def _require_separate_tensors(inner: Optimizer, make: Callable[[dict[int, Any]], Optimizer]) -> None:
+    """Refuse a rule in which a tensor's step depends on other tensors' gradients, as LAMB's does.
+
+    `make` builds the optimizer on small stand-ins for the parameters. It steps them twice from the
+    same random state, once with every second gradient scaled up. The other tensors must not notice.
+    """
+    params = [param for settings in inner.param_groups for param in settings["params"]]
+    device, results = params[0].device, set()
     try:
-        for tensors in whole, pieces:
-            optimizer = optimizer_class([_settings(settings) | {"params": tensors, "lr": 0.1}], **options)
-            for step in range(3):  # gradients that followed the weights would blow up rounding errors
-                grads = ((5 + step) * start).cos().split([tensor.numel() for tensor in tensors])
-                for tensor, grad in zip(tensors, grads, strict=True):
-                    tensor.grad = grad.view_as(tensor).clone()
-                optimizer.step()
-        if not torch.allclose(whole[0].view(-1), torch.cat(pieces), atol=1e-4):
-            raise ValueError("the result depends on the tensors' shapes")
-    except (ValueError, TypeError, RuntimeError) as error:
-        name = getattr(optimizer_class, "__name__", optimizer_class)
-        raise ValueError(f"{name} cannot step flat slices ({error}): use AllReduceOptimizer") from error
+        for scale in 1, 100:
+            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+                small = {id(p): torch.randn([min(4, n) for n in p.shape], device=device) for p in params}
+                tensors = [tensor.requires_grad_() for tensor in small.values()]
+                (trial := make(small)).zero_grad()
+                getattr(trial, "train", bool)()
+                for _ in range(3):
+                    for number, tensor in enumerate(tensors):
+                        tensor.grad = torch.randn_like(tensor) * scale ** (number % 2)
+                    trial.step()
+            results.add(
+                str(([tensor.tolist() for tensor in tensors[::2]], [*map(_settings, trial.param_groups)]))
+            )
+    except Exception as error:
+        if not isinstance(inner, optim.LBFGS):  # which fails for lack of a closure
+            return warnings.warn(
+                f"could not check that the optimizer treats tensors apart: {error}", stacklevel=4
+            )
+    if len(results) != 1:
+        raise ValueError(f"{type(inner).__name__} needs all tensors at once, so it cannot be sharded")
 
 
 @torch.no_grad()

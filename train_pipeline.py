@@ -199,6 +199,10 @@ class Pipeline:
     5. A weight may have copies (`_SharedWeights`): on stages that share it, and on the replicas that
        consecutive ranks form when `stages` is below the world size. Each replica takes its own batch.
 
+    The result is one process's if the loss is a sum over samples or tokens divided by their count, and
+    the layers treat samples apart. BatchNorm, a contrastive loss or a router's balancing loss sees only
+    one micro-batch.
+
     Stock clipping and GradScaler would see only one stage. Use `max_grad_norm` and the attribute
     `loss_scale` instead. With clipping on, `grad_norm` is the norm before clipping. If a gradient is
     not finite, `step_skipped` is set and all gradients are None, so the optimizer's step does nothing.
@@ -249,15 +253,15 @@ class Pipeline:
         self.balance = _check_balance(self, balance, len(layers))
         pieces = _cut_stages(layers, self.balance, sample)
         self._shapes = [_shapes(piece.state_dict()) for piece in pieces]
-        self._parameter_counts = [sum(p.numel() for p in piece.parameters()) for piece in pieces]
+        self._parameter_counts = [sum(map(Tensor.numel, piece.parameters())) for piece in pieces]
         self.module: nn.Module = pieces[self.stage]
         _materialize(self.module, self.device, start=sum(self.balance[: self.stage]))
+        self._accumulation = _Accumulation(self.module)
         self._shared_weights = _find_shared_weights(self, pieces)
         self._placeholder = nn.Parameter(torch.zeros(1, device=self.device))
 
         self._sync = True
         self._replaying = False
-        self._accumulation = _Accumulation(self.module)
         self._loss_count = _LossCount(may_warn=self.replica == 0)
 
     def train_step(self, inputs: Values, targets: Values, loss_fn: Loss) -> Tensor:
@@ -266,9 +270,9 @@ class Pipeline:
         Only the first stage reads `inputs`, and only the last `targets`. `loss_fn` returns a mean
         over samples or over the targets other than -100, or else `(mean, count)`.
         """
-        batch = _exchange_batch_info(self, inputs, targets, loss_fn)
-        earlier = self._accumulation.set_gradients_aside(batch.continues)
-        run = _Run(self, SCHEDULES[self.schedule], batch, inputs, targets, loss_fn)
+        accumulation = self._accumulation
+        run = _Run(self, SCHEDULES[self.schedule], inputs, targets, loss_fn)
+        accumulation.begin_call(run.batch.continues)
         with ExitStack() as deferred:
             for module in self.module.modules() if self.deferred_batch_norm else []:
                 if isinstance(module, _BATCH_NORMS) and module.training and module.track_running_stats:
@@ -281,21 +285,24 @@ class Pipeline:
             total = torch.where(total > 0, total, 1)
             for copies in self._shared_weights:  # `holders` cancels the later division by it
                 _scale_gradients(copies.params, copies.holders / (total * self.loss_scale))
-            for param, grad in earlier.items():
+            while accumulation.earlier:
+                param, grad = accumulation.earlier.popitem()
                 param.grad = grad if param.grad is None else grad.add_(param.grad)
             if self._sync:
                 self._finish_gradients()
-        self._accumulation.note_gradients()
+        accumulation.versions = accumulation.gradient_versions()
         return (loss / total).float()
 
     def _finish_gradients(self) -> None:
         """Average the copies, then clip by one norm over all stages, or skip the step."""
+        accumulation = self._accumulation
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
         drift = torch.zeros_like(squares)
         for copies in self._shared_weights:
             if copies.holders > 1:
                 drift += _average_shared(self, copies)
-            if grads := [param.grad for param in copies.params if param.grad is not None]:
+            grads = [param.grad for param in copies.params if param.grad is not None]
+            if grads and copies.params is not accumulation.loss_params:
                 squares += nn.utils.get_total_norm(grads).double().square() / copies.holders
         sums = self._network.sum(torch.stack([squares, drift]))
         with self.timer("wait"):  # the step's one wait for the device
@@ -306,10 +313,11 @@ class Pipeline:
         norm = math.sqrt(square)
         if self.max_grad_norm is not None:
             self.grad_norm = norm
-        if self._accumulation.overflowed or not math.isfinite(norm):
-            self._accumulation.skip()
+        if accumulation.overflowed or not math.isfinite(norm):
+            accumulation.skip()
         elif self.max_grad_norm is not None and norm > self.max_grad_norm:
-            self._accumulation.clip(self.max_grad_norm / (norm + 1e-6))
+            accumulation.clipped_by = self.max_grad_norm / (norm + 1e-6)
+            _scale_gradients(accumulation.params, accumulation.clipped_by)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -326,8 +334,8 @@ class Pipeline:
 
         A loop that reads it may leave out `optimizer.step()`, and its next batch must start clean.
         """
-        self._accumulation.skip_noticed = self._accumulation.overflowed
-        return self._accumulation.skipped
+        self._accumulation.skip_noticed = skipped = self._accumulation.overflowed
+        return skipped
 
     @torch.no_grad()
     def evaluate(self, inputs: Values, targets: Values, function: Callable[[Values, Values], Any]) -> None:
@@ -336,9 +344,7 @@ class Pipeline:
             for module in self.module.modules():
                 undo.callback(setattr, module, "training", module.training)
             self.module.eval()
-            _Run(
-                self, forward_only, _exchange_batch_info(self, inputs, targets), inputs, targets, function
-            ).execute()
+            _Run(self, forward_only, inputs, targets, function).execute()
 
     def predict(self, inputs: Values) -> Values:
         """The model's outputs in eval mode on the last stage, and None on the others."""
@@ -361,13 +367,45 @@ class Pipeline:
                 lines[-1] += f", {seconds * 1e3:.1f} ms a micro-batch"
         return lines
 
+    # Saving and loading.
+
     def gather_state_dict(self) -> dict[str, Tensor]:
         """The whole model's state on rank 0's CPU, and {} on the other ranks."""
-        return _gather_state(self)
+        own, whole, host = self.module.state_dict(), {}, self._network.cpu_group
+        for stage, shapes in enumerate(self._shapes):
+            for key, shape in shapes.items():  # a tensor at a time, so that no device holds the whole
+                value = own[key] if stage == self.stage else torch.zeros(())
+                box = [_map(lambda tensor: tensor.to("cpu", copy=True).contiguous(), value)]
+                if self.replicas > 1 and key.endswith(("running_mean", "running_var")):
+                    dist.all_reduce(total := box[0].double().expand(shape) / self.replicas, group=host)
+                    box = [total.to(value.dtype)]
+                if stage and self.rank == stage:
+                    dist.send_object_list(box, group=host, group_dst=0)
+                elif stage and self.rank == 0:
+                    dist.recv_object_list(box, group=host, group_src=stage)
+                if self.rank == 0:
+                    whole[key] = box[0]
+        return whole
 
     def load_state_dict(self, weights: dict[str, Tensor]) -> None:
         """Load the whole model's state, as rank 0 passes it."""
-        _load_state(self, weights)
+        from_rank_0 = self._network.from_rank_0
+        shapes = {key: shape for stage in self._shapes for key, shape in stage.items()}
+        given = from_rank_0(None if self.rank else _shapes(weights))
+        for key, _ in sorted(shapes.items() ^ given.items(), key=str):
+            raise ValueError(
+                f"{key} has shape {given.get(key)}, not {shapes.get(key)}: load this model's own state"
+            )
+
+        own = self.module.state_dict()
+        owners = dict(self.module.named_modules(remove_duplicate=False))
+        for key, shape in shapes.items():
+            value = from_rank_0(None if self.rank else _map(lambda t: t.to("cpu", copy=True), weights[key]))
+            if key in own and shape is None:
+                owners[key.rpartition(".")[0]].set_extra_state(value)
+            elif key in own:
+                own[key].copy_(value)
+        self._accumulation.versions = None
 
 
 # ---------------------------------- Schedules and their executor ----------------------------------
@@ -429,24 +467,19 @@ class _Run:
     """One pass of a batch through this stage: the executor of every schedule."""
 
     def __init__(
-        self,
-        pipe: Pipeline,
-        schedule: Schedule,
-        batch: _BatchInfo,
-        inputs: Values,
-        targets: Values,
-        loss_fn: Loss,
+        self, pipe: Pipeline, schedule: Schedule, inputs: Values, targets: Values, loss_fn: Loss
     ) -> None:
-        self.pipe, self.batch, self.loss_fn = pipe, batch, loss_fn
+        self.pipe, self.loss_fn = pipe, loss_fn
         self.training = schedule is not forward_only
-        self.sizes = _split_sizes(batch.rows, pipe.micro_batches)
+        self.batch = _exchange_batch_info(pipe, inputs, targets, loss_fn if self.training else None)
+        self.sizes = _split_sizes(self.batch.rows, pipe.micro_batches)
         self.inputs = pipe._split_inputs(inputs, self.sizes) if pipe.first else []
         self.targets = pipe._split_targets(targets, self.sizes) if pipe.last else []
         ahead = "free" if pipe._network.sends_from_cpu else "none"
         self.actions = plan(schedule, pipe.stages, len(self.sizes), ahead)[pipe.stage]
         self.links = {kind: _Link(pipe, kind) for kind in DIRECTION}
         self.held: dict[int, tuple[Values, Callable[[], Values]]] = {}  # inputs; how to get the outputs
-        self.postponed: dict[int, list[_WeightGradient]] = {i: [] for kind, i in self.actions if kind == "G"}
+        self.postponed: dict[int, list[Callable[[], None]]] = {}  # from each B to its G
         self.loss = torch.zeros((), dtype=torch.float64, device=pipe.device)
         self.total_weight = torch.zeros_like(self.loss)
 
@@ -460,7 +493,8 @@ class _Run:
                     outgoing = self.backward(i)
                 case ["G"]:
                     with self.pipe.timer("G"), _no_autocast(self.pipe.device):
-                        _backward_for_weights(self.postponed.pop(i))
+                        while self.postponed[i]:  # each call's tensors are freed once it is done
+                            self.postponed[i].pop(0)()
                 case ["send", kind]:
                     self.links[kind].send(i, outgoing)
                     outgoing = None
@@ -494,16 +528,16 @@ class _Run:
         pipe = self.pipe
         inputs, get_outputs = self.held.pop(i)
         outputs = get_outputs()  # a recomputation runs before we wait for the gradient
-        grads = None if pipe.last else self.links["B"].wait_receive(i)
+        grads: Any = None if pipe.last else self.links["B"].wait_receive(i)
         with pipe.timer("B"):
             if grads is None:
                 outputs = self.weighted_loss(outputs, i)
                 grads = [torch.full_like(outputs, pipe.loss_scale)]
             pairs = zip(_tensors(outputs), grads, strict=True)
             live = [(root, grad) for root, grad in pairs if root.requires_grad and grad is not None]
-            roots, grads = [root for root, _ in live], [grad for _, grad in live]
+            roots, grads = zip(*live, strict=True) if live else ((), ())
             with _no_autocast(pipe.device):
-                if i in self.postponed:
+                if ("G", i) in self.actions:
                     self.postponed[i] = _backward_for_inputs(roots, grads)
                 else:
                     torch.autograd.backward(roots, grads)
@@ -571,15 +605,14 @@ class _Link:
 
     def receive(self, i: int) -> tuple[Values, list[dist.Work]]:
         header = torch.empty(HEADER_BYTES, dtype=torch.uint8)  # gloo lets a message be shorter
-        for work in self.post(dist.irecv, [header], self.network.cpu_group, self.source, i):
-            work.wait()
+        self.post(dist.irecv, [header], self.network.cpu_group, self.source, i)[0].wait()
         buffers = []
 
         def allocate(layout: Layout) -> Tensor:
-            comm_device = self.network.comm_device
-            tensor = torch.empty_permuted(layout.shape, layout.order, dtype=layout.dtype, device=comm_device)
-            buffers.append(tensor.permute(layout.order))
-            return tensor.detach().requires_grad_(layout.requires_grad)
+            shape, order, dtype, requires_grad = layout
+            tensor = torch.empty_permuted(shape, order, dtype=dtype, device=self.network.comm_device)
+            buffers.append(tensor.permute(order))
+            return tensor.detach().requires_grad_(requires_grad)
 
         values = _map(allocate, pickle.loads(header.numpy().data), Layout)
         return values, self.post(dist.irecv, buffers, self.group, self.source, i)
@@ -630,27 +663,32 @@ def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[A
     waiting receive holds up nothing.
     """
     queues = [deque(schedule(stage, stages, count)) for stage in range(stages)]
+    whole = ["F"] if schedule is forward_only else ["FB", "FBG"]
+    for queue, i in itertools.product(queues, range(count)):
+        if "".join(kind for kind, number in queue if number == i) not in whole:
+            raise ValueError(f"each stage's schedule needs F{i}, then B{i}, then G{i} or none, once each")
     timed: list[list[tuple[int, int, Action]]] = [[] for _ in queues]  # tick, place within it, action
     arrived: set[tuple[int, Action]] = set()
     early = 2 if ahead == "free" else 0
 
-    def ready(stage: int, action: Action) -> bool:
-        needs_message = action[0] != "G" and 0 <= stage - DIRECTION[action[0]] < stages
-        return not needs_message or (stage, action) in arrived
+    def neighbour(stage: int, action: Action, way: int) -> int | None:
+        """The stage that gets this action's result (`way` 1), or that sends its input (-1)."""
+        other = stage + way * DIRECTION.get(action[0], stages)  # G has no messages
+        return other if 0 <= other < stages else None
 
     tick = 0
     while any(queues):
-        running = [stage for stage, queue in enumerate(queues) if queue and ready(stage, queue[0])]
-        assert running, "the schedule deadlocks"
-        for stage in running:
-            kind, i = action = queues[stage].popleft()
-            sends = kind != "G" and 0 <= stage + DIRECTION[kind] < stages
-            order = 2 * stage if sends else 2 * stages  # a message sorts at 2 * its sender + 1
+        heads = [(stage, queue[0]) for stage, queue in enumerate(queues) if queue]
+        ready = [pair for pair in heads if neighbour(*pair, -1) is None or pair in arrived]
+        assert ready, "the schedule deadlocks"
+        for stage, action in ready:
+            kind, i = queues[stage].popleft()
+            peer = neighbour(stage, action, 1)
+            order = 2 * (stages if peer is None else stage)  # a message sorts at 2 * its sender + 1
             timed[stage].append((tick, -1 if ahead == "none" else order, action))
-            if sends:
-                peer = stage + DIRECTION[kind]
-                timed[stage].append((tick, 2 * stage + 1, (f"send {kind}", i)))
-                timed[peer].append((tick - early, 2 * stage + 1, (f"receive {kind}", i)))
+            if peer is not None:
+                timed[stage].append((tick, order + 1, (f"send {kind}", i)))
+                timed[peer].append((tick - early, order + 1, (f"receive {kind}", i)))
                 arrived.add((peer, action))
         tick += 1
     return [[action for _, _, action in sorted(actions)] for actions in timed]
@@ -675,17 +713,17 @@ class _Network:
             device = next((param.device for param in layers.parameters() if not param.is_meta), "cpu")
         self.device = torch.device(device)
         self.sends_from_cpu = self.device.type == "cpu" or backends.get(self.device.type, "gloo") == "gloo"
-        self.comm_device = (
-            torch.device("cpu") if self.sends_from_cpu else self.device
-        )  # gloo sends from the host
+        self.comm_device = torch.device("cpu") if self.sends_from_cpu else self.device
 
         everyone = range(pipe.stages * pipe.replicas)
         self.cpu_group = pipe.group if backends.get("cpu") == "gloo" else self.new_group(everyone, "gloo")
         self.world_group = self.cpu_group if self.sends_from_cpu else pipe.group
         self.stages_group = self.cpu_group  # this replica's stages
         if pipe.replicas > 1:
-            chains = [everyone[start : start + pipe.stages] for start in everyone[:: pipe.stages]]
-            self.stages_group = [self.new_group(chain, "gloo") for chain in chains][pipe.replica]
+            groups = [
+                self.new_group(everyone[first:][: pipe.stages], "gloo") for first in everyone[:: pipe.stages]
+            ]
+            self.stages_group = groups[pipe.replica]
         # An NCCL group has one queue, in which a gradient would wait behind the activations.
         self.directions = {
             "F": self.world_group,
@@ -694,13 +732,16 @@ class _Network:
         for group in self.directions.values():  # under NCCL, a group's first call must be everyone's
             dist.all_reduce(torch.zeros(1, device=self.comm_device), group=group)
 
-    def new_group(self, members: Iterable[int], backend: str | None = None) -> _Group:
+    def new_group(self, members: Sequence[int], backend: str | None = None) -> _Group:
         ranks = dist.get_process_group_ranks(self.pipe.group or dist.group.WORLD)
+        local = self.pipe.group is not None  # other ranks of the world may not be here to join in
+        # torch names a group by how many this rank has made, so a rank that is left out makes one too.
+        members = [self.pipe.rank] if local and self.pipe.rank not in members else members
         return dist.new_group(  # type: ignore[return-value]
             [ranks[member] for member in members],
             self.timeout,
             "gloo" if self.sends_from_cpu else backend,
-            use_local_synchronization=self.pipe.group is not None,
+            use_local_synchronization=local,
         )
 
     def sum(self, tensor: Tensor, group: _Group = None) -> Tensor:
@@ -739,7 +780,10 @@ def _find_shared_weights(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_S
             continue
         params = [param for param in users if users[param] == stages]
         found.append(_SharedWeights(params, len(ranks), group))
-        buffers = pipe.module.buffers() if len(stages) == 1 else []
+        buffers = []
+        if len(stages) == 1:  # only the replicas of this stage have its buffers, and the loss's weights
+            buffers = list(pipe.module.buffers())
+            found.append(_SharedWeights(pipe._accumulation.loss_params, len(ranks), group))
         for tensor in [*params, *buffers] if len(ranks) > 1 else []:
             value = tensor.detach().to(network.comm_device, copy=True).contiguous()
             dist.broadcast(value, group=group, group_src=0)
@@ -759,10 +803,10 @@ def _average_shared(pipe: Pipeline, copies: _SharedWeights) -> Tensor | int:
     used = torch.tensor([param.grad is not None for param in params]).to(pipe.device, non_blocking=True)
     samples = [param.flatten()[:: 1 + param.numel() // DRIFT_SAMPLES] for param in params]
     own = _at_least_float32(torch.cat(samples))  # which makes the whole message that wide
-    flat = torch.cat([*(grad.flatten() for grad in grads), used, own])
+    flat = torch.cat([*map(Tensor.flatten, grads), used, own])
     flat = pipe._network.sum(flat.div_(copies.holders), copies.group)
     pipe.bytes_sent += 2 * flat.nbytes * (copies.holders - 1) / copies.holders
-    *means, used, mean_sample = flat.split([grad.numel() for grad in grads] + [len(used), len(own)])
+    *means, used, mean_sample = flat.split([*map(Tensor.numel, grads), len(used), len(own)])
     for param, grad, mean, used_anywhere in zip(params, grads, means, used, strict=True):
         if param.grad is not None or used_anywhere:  # or else None, so that weight decay leaves it alone
             param.grad = grad.copy_(mean.view_as(grad))
@@ -778,17 +822,8 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
-class _WeightGradient(NamedTuple):
-    """What one use of a weight adds to its gradient: `formula(inputs, grad)`."""
-
-    weight: nn.Parameter
-    formula: functools.partial[Tensor]
-    inputs: Tensor
-    grad: Tensor
-
-
-def _backward_for_inputs(roots: list[Tensor], grads: list[Tensor]) -> list[_WeightGradient]:
-    """Zero-bubble's B: backward for all but the weights of matrix products and convolutions.
+def _backward_for_inputs(roots: Any, grads: Any) -> list[Callable[[], None]]:
+    """Zero-bubble's B. It leaves out the weights of products and convolutions, and returns G's calls.
 
     Forward ran untouched, so its graph shows exactly how each weight was used. One with any other
     use gets its gradient now. So do all, if the graph has a custom function, which may do anything.
@@ -807,24 +842,17 @@ def _backward_for_inputs(roots: list[Tensor], grads: list[Tensor]) -> list[_Weig
         torch.autograd.backward(roots, grads)
         return []
     immediate = {node.variable for node in nodes if hasattr(node, "variable")}
-    terms: list[_WeightGradient] = []
-
-    def note(node: Any, weight: nn.Parameter, transposed: bool, grads: tuple[Tensor | None, ...]) -> None:
-        if node.name() == "ConvolutionBackward0":
-            settings = [getattr(node, f"_saved_{name}") for name in CONVOLUTION_SETTINGS]
-            formula = functools.partial(_convolution_gradient, *settings)
-        else:
-            formula = functools.partial(_product_gradient, transposed)
-        if grads[0] is not None:
-            inputs = getattr(node, f"_saved_{PRODUCTS[node.name()][1]}")
-            terms.append(_WeightGradient(weight, formula, inputs.detach(), grads[0]))
-
-    with ExitStack() as hooks:
-        for node, (weight, transposed) in products.items():
-            if weight not in immediate:
-                hooks.enter_context(node.register_prehook(functools.partial(note, node, weight, transposed)))
-        torch.autograd.backward(roots, grads, inputs=list(immediate))
-    return terms
+    postponed: list[Callable[[], None]] = []
+    for node, (weight, transposed) in products.items():
+        if weight not in immediate:
+            inputs = getattr(node, f"_saved_{PRODUCTS[node.name()][1]}").detach()
+            settings = [
+                getattr(node, f"_saved_{name}") for name in CONVOLUTION_SETTINGS if "Conv" in node.name()
+            ]
+            add = functools.partial(_add_weight_gradient, weight, transposed, inputs, settings)
+            node.register_prehook(lambda grads, add=add: postponed.append(lambda: add(grads[0])))  # type: ignore[misc]
+    torch.autograd.backward(roots, grads, inputs=list(immediate))
+    return postponed
 
 
 def _weight_of(node: Any) -> tuple[nn.Parameter, bool] | None:
@@ -843,20 +871,20 @@ def _weight_of(node: Any) -> tuple[nn.Parameter, bool] | None:
     return (weight, transposed) if isinstance(weight, nn.Parameter) and weight.is_floating_point() else None
 
 
-def _backward_for_weights(terms: list[_WeightGradient]) -> None:
-    """Zero-bubble's G."""
-    for weight, formula, inputs, grad in terms:
-        weight.backward(formula(weight.detach(), inputs, grad).to(weight))
-
-
-def _product_gradient(transposed: bool, weight: Tensor, inputs: Tensor, grad: Tensor) -> Tensor:
-    return grad.T @ inputs if transposed else inputs.T @ grad
-
-
-def _convolution_gradient(*arguments: Any) -> Tensor:
-    *settings, weight, inputs, grad = arguments
-    wanted = [False, True, False]  # of the input, the weight and the bias
-    return torch.ops.aten.convolution_backward(grad, inputs, weight.to(grad), None, *settings, wanted)[1]
+def _add_weight_gradient(
+    weight: Tensor, transposed: bool, inputs: Tensor, convolution: list[Any], grad: Tensor | None
+) -> None:
+    """Zero-bubble's G, for one use of a weight. `convolution` has the settings, if that was one."""
+    if grad is None:
+        return
+    if convolution:
+        wanted = [False, True, False]  # the gradients of the input, the weight and the bias
+        term = torch.ops.aten.convolution_backward(
+            grad, inputs, weight.data.to(grad), None, *convolution, wanted
+        )[1]
+    else:
+        term = grad.T @ inputs if transposed else inputs.T @ grad
+    weight.backward(term.to(weight))
 
 
 # ------------------------------------- Balancing the stages -------------------------------------
@@ -978,16 +1006,13 @@ def _build(layer: nn.Module, tensors: dict[str, Tensor]) -> None:
 
 def _replay(pipe: Pipeline, call: Callable[[], Values]) -> Callable[[], Values]:
     """A function that repeats the coming `call` with the random state and the buffers as they are now."""
-    backend = torch.get_device_module(pipe.device)
-    host_state = torch.get_rng_state()
-    device_state = None if pipe.device.type == "cpu" else backend.get_rng_state(pipe.device)
+    rewind = ExitStack()
+    rewind.enter_context(_fork_rng(pipe.device))  # leaving that context restores the present state
     buffers = _copy_buffers(pipe.module)
 
     def recompute() -> Values:
         with _fork_rng(pipe.device), ExitStack() as undo:
-            torch.set_rng_state(host_state)
-            if device_state is not None:
-                backend.set_rng_state(device_state, pipe.device)
+            rewind.close()
             for owner, name, value in [*buffers, (pipe, "_replaying", True)]:
                 undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
@@ -1031,6 +1056,10 @@ DRIFTED = (
     "copies of a weight, on replicas or on stages that share it, have drifted apart: give every "
     "rank's optimizer the same settings, and set rates from the loss that train_step returns"
 )
+_OTHER_BATCH = (
+    "the first stage was given other targets than the last, so inputs may meet another batch's labels: "
+    "give all stages the same batches, without a DistributedSampler"
+)
 UNKNOWN_MEAN = (
     "the loss is no mean over samples, nor over the targets other than -100, so the result depends "
     "on the micro-batches: return (mean, count), with the number that it divides by"
@@ -1067,13 +1096,15 @@ def _cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> li
         piece._modules = dict(named[start:stop])
         piece._forward_hooks = copy.copy(layers._forward_hooks)
         piece._forward_pre_hooks = copy.copy(layers._forward_pre_hooks)
-    statistics = [{id(b) for name, b in p.named_buffers() if name.endswith("running_mean")} for p in pieces]
-    if any(one & other for one, other in itertools.combinations(statistics, 2)):
+    means = [
+        buffer for piece in pieces for name, buffer in piece.named_buffers() if name.endswith("running_mean")
+    ]
+    if len(set(means)) < len(means):
         raise ValueError("two stages share a BatchNorm layer: give a balance that keeps its uses together")
 
     own_forward = getattr(layers.forward, "__func__", None) is not nn.Sequential.forward
-    plain = not (own_forward or layers._forward_hooks or layers._forward_pre_hooks)
-    if len(pieces) > 1 and not plain and (layers._parameters or not _same_function(layers, pieces, sample)):
+    does_more = own_forward or layers._forward_hooks or layers._forward_pre_hooks
+    if len(pieces) > 1 and does_more and (layers._parameters or not _same_function(layers, pieces, sample)):
         raise ValueError(
             f"{type(layers).__name__} has a forward or hooks of its own, and `sample` does not show "
             "that they can be cut: make that work a layer, or use support.cut.cut"
@@ -1103,10 +1134,10 @@ class _BatchInfo(NamedTuple):
     continues: bool  # whether it adds to the gradients of the call before
 
 
-def _exchange_batch_info(
-    pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss | None = None
-) -> _BatchInfo:
+def _exchange_batch_info(pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss | None) -> _BatchInfo:
     """All-gather what each rank knows, on the CPU. Replicas train together, but may evaluate apart."""
+    checked = _tensors(targets)[:1] if pipe._loss_count.loss_fn is None else []  # in the first call
+    glimpse = [str(tensor.flatten()[:: 1 + tensor.numel() // 64].tolist()) for tensor in checked]
     inputs, targets = inputs if pipe.first else None, targets if pipe.last else None
     own = (
         (loss_fn is None, pipe._sync, pipe.schedule, pipe.micro_batches, pipe.loss_scale, *pipe.balance),
@@ -1115,17 +1146,20 @@ def _exchange_batch_info(
         sum(tensor.numel() for tensor in _tensors(targets)[:1]),
         pipe._loss_count.find_padding(loss_fn, targets) if loss_fn else -1,
         pipe._accumulation.is_over(),
+        glimpse,
     )
     group = pipe._network.cpu_group if loss_fn else pipe._network.stages_group
     everyone: list[Any] = [None] * dist.get_world_size(group)
     with pipe.timer("wait"):
         dist.all_gather_object(everyone, own, group)
-    settings, input_rows, target_rows, elements, padded, ended = zip(*everyone, strict=True)
+    settings, input_rows, target_rows, elements, padded, ended, glimpses = zip(*everyone, strict=True)
 
     if len(set(settings)) > 1:
         raise ValueError(
             "the ranks differ in the call, no_sync(), schedule, micro_batches, loss_scale or balance"
         )
+    if loss_fn and pipe.first and glimpse and glimpse != glimpses[pipe.rank + pipe.stages - 1]:
+        warnings.warn(_OTHER_BATCH, stacklevel=3)
     all_rows = input_rows[:: pipe.stages]  # of each replica
     for rows, labelled in zip(all_rows, target_rows[pipe.stages - 1 :: pipe.stages], strict=True):
         if not rows or (rows != labelled and (loss_fn or labelled)):
@@ -1142,9 +1176,8 @@ class _Splitter:
     """Cuts a batch into micro-batches. A tensor that has no row for each sample goes whole with each."""
 
     def __init__(self) -> None:
-        self.unbatched_shapes: dict[
-            int, torch.Size
-        ] = {}  # by position; remembered in case a later batch has their length
+        # By position in the batch. They are remembered in case a later batch has their length.
+        self.unbatched_shapes: dict[int, torch.Size] = {}
 
     def __call__(self, batch: Values, sizes: list[int]) -> list[Values]:
         columns = []
@@ -1168,41 +1201,46 @@ class _Accumulation:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self.params = list(module.parameters())
+        self.loss_params: list[nn.Parameter] = []  # the loss's own, such as a learnt temperature
         self.clipped_by = 1.0
-        self.overflowed = self.skipped = self.skip_noticed = False
+        self.overflowed = self.skip_noticed = False
         self.versions: list[int | None] | None = None  # of the gradients, while the step lasts
-        self.buffers: list[tuple[nn.Module, str, Tensor]] = []  # as they were when it began
         _open_accumulations().add(self)
 
     def gradient_versions(self) -> list[int | None]:
-        return [None if param.grad is None else param.grad._version for param in self.module.parameters()]
-
-    def note_gradients(self) -> None:
-        self.versions = self.gradient_versions()
+        return [None if param.grad is None else param.grad._version for param in self.params]
 
     def is_over(self) -> bool:
         """Whether the loop has stepped, changed the gradients or seen a skip since the last `train_step`."""
         return self.skip_noticed or self.versions != self.gradient_versions()
 
-    def set_gradients_aside(self, continues: bool) -> dict[nn.Parameter, Tensor]:
+    def begin_call(self, continues: bool) -> None:
         if not continues:
             self.overflowed = False
             self.buffers = _copy_buffers(self.module)
         elif self.clipped_by != 1:
-            _scale_gradients(self.module.parameters(), 1 / self.clipped_by)
+            _scale_gradients(self.params, 1 / self.clipped_by)
         self.clipped_by = 1.0
-        self.skipped = self.skip_noticed = False
-        earlier = {param: param.grad for param in self.module.parameters() if param.grad is not None}
-        self.module.zero_grad()
-        return earlier
+        self.skip_noticed = False
+        self.earlier: dict[nn.Parameter, Tensor] = {}  # gradients that this call must not scale
+        self.set_aside(self.params + self.loss_params)
 
-    def clip(self, factor: float) -> None:
-        self.clipped_by = factor
-        _scale_gradients(self.module.parameters(), factor)
+    def set_aside(self, params: list[nn.Parameter]) -> None:
+        for param in params:
+            if param.grad is not None:
+                self.earlier[param], param.grad = param.grad, None
+
+    def adopt(self, leaf: Any) -> None:
+        """Take on a tensor that the loss differentiates, if it is a parameter and not the stage's."""
+        if isinstance(leaf, nn.Parameter) and leaf not in {*self.params, *self.loss_params}:
+            self.loss_params.append(leaf)
+            self.set_aside([leaf])
 
     def skip(self) -> None:
-        self.overflowed = self.skipped = True
-        self.module.zero_grad()
+        self.overflowed = True
+        for param in self.params + self.loss_params:
+            param.grad = None
         for owner, name, value in self.buffers:
             _overwrite(getattr(owner, name), value)
 
@@ -1218,7 +1256,7 @@ def _open_accumulations() -> weakref.WeakSet[_Accumulation]:
     def end_steps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         stepped = {param for group in optimizer.param_groups for param in group["params"]}
         for step in steps:
-            if not stepped.isdisjoint(step.module.parameters()):
+            if not stepped.isdisjoint(step.params):
                 step.versions = None
 
     register_optimizer_step_post_hook(end_steps)
@@ -1234,19 +1272,14 @@ class _LossCount:
 
     def __init__(self, may_warn: bool) -> None:
         self.may_warn = may_warn
-        self.start(None)
-
-    def start(self, identity: object) -> None:
-        self.identity = identity
-        self.graph_checked = self.count_known = False
-        self.shift: int | None = None  # see `_probe_loss`
-        self.place = 0  # of the labels among the targets' tensors
+        self.loss_fn: Loss | None = None
 
     def find_padding(self, loss_fn: Loss, targets: Values) -> int:
         """Which of the targets' tensors holds IGNORED. It is -1 if none does, or if we need not look."""
-        identity = getattr(loss_fn, "__code__", loss_fn)  # a lambda may be made anew for each step
-        if identity is not self.identity:
-            self.start(identity)
+        if loss_fn != self.loss_fn:  # what we know holds for one function only
+            self.loss_fn = loss_fn
+            self.graph_checked = self.count_known = False
+            self.shift: int | None = None  # see `_probe_loss`
         for place, tensor in enumerate([] if self.count_known else _tensors(targets)):
             if tensor.is_signed() and not tensor.is_floating_point() and (tensor == IGNORED).any():
                 return place
@@ -1255,23 +1288,23 @@ class _LossCount:
     def mean_and_count(self, run: _Run, outputs: Values, targets: Values) -> tuple[Tensor, Tensor | None]:
         """The count is None for a mean over rows."""
         result = run.loss_fn(outputs, targets)
-        if isinstance(result, tuple):
-            self.count_known = True
-            return result[0], torch.as_tensor(result[1], dtype=torch.float64).detach()
+        mean, count = result if isinstance(result, tuple) else (result, None)
+        nodes = [] if self.graph_checked else _graph_of_loss(mean, outputs)
+        self.graph_checked = True
+        for node in nodes:
+            run.pipe._accumulation.adopt(getattr(node, "variable", None))
+        self.count_known |= count is not None
         padded = run.batch.padded_index >= 0
-        if not self.count_known and (
-            padded or (not self.graph_checked and _may_not_be_row_mean(result, outputs))
-        ):
+        if not self.count_known and (padded or any(map(_may_not_be_row_mean, nodes))):
             self.count_known, self.place, fits = padded, max(0, run.batch.padded_index), False
             with suppress(Exception):  # the loss may refuse made-up values
                 self.shift, fits = _probe_loss(run.loss_fn, outputs, targets, padded, self.place)
             if self.may_warn and not fits:
                 self.may_warn = False
                 warnings.warn(UNKNOWN_MEAN, stacklevel=1)
-        self.graph_checked = True
-        if self.shift is None:
-            return result, None
-        return result, _count_labels(_tensors(targets)[self.place], self.shift).double()
+        if self.shift is not None:
+            count = _count_labels(_tensors(targets)[self.place], self.shift)
+        return mean, count if count is None else torch.as_tensor(count, dtype=torch.float64).detach()
 
 
 def _count_labels(labels: Tensor, shift: int) -> Tensor:
@@ -1325,17 +1358,18 @@ def _probe_loss(
     return best, errors[best] <= 1e-5 * abs(both)
 
 
-def _may_not_be_row_mean(loss: Tensor, outputs: Values) -> bool:
-    """Whether the graph from `outputs` to `loss` has a sum, class weights or an `ignore_index`."""
+def _graph_of_loss(loss: Tensor, outputs: Values) -> list[Any]:
+    """The nodes of autograd's graph between the model's outputs and the loss."""
     ends = {tensor.grad_fn for tensor in _tensors(outputs)}
-    nodes = _walk([loss], lambda node: [] if node in ends else [other for other, _ in node.next_functions])
-    for node in nodes - ends:
-        if node.name().startswith("Sum") or getattr(node, "_saved_reduction", None) == REDUCTION_SUM:
-            return True
-        is_nll = node.name().startswith("NllLoss")  # whose index may come back unsigned
-        if is_nll and (node._saved_weight is not None or (node._saved_ignore_index - IGNORED) % 2**64):
-            return True
-    return False
+    return _walk([loss], lambda node: [other for other, _ in node.next_functions], ends)
+
+
+def _may_not_be_row_mean(node: Any) -> bool:
+    """Whether it is a sum, or has class weights or another `ignore_index`, which torch stores unsigned."""
+    if node.name().startswith("Sum") or getattr(node, "_saved_reduction", None) == REDUCTION_SUM:
+        return True
+    is_nll = node.name().startswith("NllLoss")
+    return is_nll and (node._saved_weight is not None or (node._saved_ignore_index - IGNORED) % 2**64)
 
 
 def _weight_loss(mean: Tensor, weight: Tensor | float, outputs: Values) -> Tensor:
@@ -1347,54 +1381,6 @@ def _weight_loss(mean: Tensor, weight: Tensor | float, outputs: Values) -> Tenso
         if tensor.grad_fn:
             tensor.register_hook(lambda grad: None if grad is None else torch.where(empty, 0, grad))
     return torch.where(empty, 0, mean * weight)
-
-
-# --------------------------------------- Saving and loading ---------------------------------------
-
-
-def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
-    """None stands for what `get_extra_state` returns."""
-    return {key: None if key.endswith("_extra_state") else value.shape for key, value in state.items()}
-
-
-def _gather_state(pipe: Pipeline) -> dict[str, Any]:
-    own, whole, host = pipe.module.state_dict(), {}, pipe._network.cpu_group
-    for stage, keys in enumerate(pipe._shapes):
-        for key in keys:  # a tensor at a time, so that no device holds the whole
-            box: list[Any] = [None]
-            if stage == pipe.stage:
-                box = [_map(lambda tensor: tensor.to("cpu", copy=True).contiguous(), own[key])]
-            if pipe.replicas > 1 and key.endswith(("running_mean", "running_var")):
-                total = box[0] if stage == pipe.stage else torch.zeros(keys[key] or ())
-                dist.all_reduce(total := total.double() / pipe.replicas, group=host)
-                box = [total.to(box[0].dtype) if stage == pipe.stage else None]
-            if stage and pipe.rank == stage:
-                dist.send_object_list(box, group=host, group_dst=0)
-            elif stage and pipe.rank == 0:
-                dist.recv_object_list(box, group=host, group_src=stage)
-            if pipe.rank == 0:
-                whole[key] = box[0]
-    return whole
-
-
-def _load_state(pipe: Pipeline, weights: dict[str, Any]) -> None:
-    from_rank_0 = pipe._network.from_rank_0
-    shapes = {key: shape for stage in pipe._shapes for key, shape in stage.items()}
-    given = from_rank_0(None if pipe.rank else _shapes(weights))
-    for key, _ in sorted(shapes.items() ^ given.items(), key=str):
-        raise ValueError(
-            f"{key} has shape {given.get(key)}, not {shapes.get(key)}: load this model's own state"
-        )
-
-    own = pipe.module.state_dict()
-    owners = dict(pipe.module.named_modules(remove_duplicate=False))
-    for key, shape in shapes.items():
-        value = from_rank_0(None if pipe.rank else _map(lambda t: t.to("cpu", copy=True), weights[key]))
-        if key in own and shape is None:
-            owners[key.rpartition(".")[0]].set_extra_state(value)
-        elif key in own:
-            own[key].copy_(value)
-    pipe._accumulation.versions = None
 
 
 # --------------------------------------------- Helpers ---------------------------------------------
@@ -1414,8 +1400,7 @@ def _map(function: Callable[[Any], Any], value: Values, kind: type = Tensor) -> 
         except TypeError:
             return entries
     if isinstance(value, tuple | list):
-        items = [_map(function, item, kind) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return getattr(value, "_make", type(value))([_map(function, item, kind) for item in value])
     return value
 
 
@@ -1463,7 +1448,7 @@ def _scale_gradients(params: Iterable[nn.Parameter], factor: Tensor | float) -> 
 
 def _layout(tensor: Tensor) -> Layout:
     order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    return Layout(tuple(tensor.shape), order, tensor.dtype, tensor.requires_grad)
+    return Layout(tensor.shape, order, tensor.dtype, tensor.requires_grad)
 
 
 def _count_rows(batch: Values) -> int:
@@ -1478,16 +1463,21 @@ def _spans(sizes: list[int]) -> Iterator[tuple[int, int]]:
     return itertools.pairwise([0, *itertools.accumulate(sizes)])
 
 
-def _walk(roots: list[Tensor], edges: Callable[[Node], list[Node | None]]) -> set[Any]:
-    """The nodes of autograd's graph that `edges` reaches."""
+def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
+    """None stands for what `get_extra_state` returns."""
+    return {key: None if key.endswith("_extra_state") else value.shape for key, value in state.items()}
+
+
+def _walk(roots: list[Tensor], edges: Callable[[Node], list[Node | None]], ends: Any = ()) -> list[Any]:
+    """The nodes of autograd's graph that `edges` reaches, short of `ends`."""
     waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(r).node for r in roots if r.requires_grad]
-    nodes = set()
+    nodes = {}  # as a set that keeps its order
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
+        if node and node not in nodes and node not in ends:
+            nodes[node] = None
             waiting += edges(node)
-    return nodes
+    return list(nodes)
 
 
 def _copy_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:

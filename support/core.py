@@ -17,3 +17,7 @@ else:
 
 def script(strategy: str) -> ModuleType:
     return importlib.import_module(f"{PACKAGE}train_{strategy}")
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

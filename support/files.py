@@ -49,4 +49,5 @@ def lock_folder(out: Path, cleanup: ExitStack) -> None:
     try:
         cleanup.enter_context(filelock.FileLock(out / ".lock").acquire(timeout=2))
     except filelock.Timeout:
-        raise UserError(f"--out {out} is in use by a running job: end that, or give another folder") from None
+        remedy = f"end that, or give another folder. If none is running, delete {out / '.lock'}"
+        raise UserError(f"--out {out} is in use by a running job: {remedy}") from None

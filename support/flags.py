@@ -39,7 +39,7 @@ def model_kind(name: str) -> str:
     """What --model names: "hf", "file", "gpt", or else "image", for the built-in and torchvision models."""
     if name.startswith("hf:"):
         return "hf"
-    return "file" if ".py" in name else "gpt" if name.startswith("gpt") else "image"
+    return "file" if ".py" in name else "gpt" if name.partition(":")[0] == "gpt" else "image"
 
 
 def check(args: argparse.Namespace) -> None:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .core import UserError, _World, each_tensor
+from .core import UserError, _World, each_tensor, is_explained
 
 
 def to_host(tensor: Tensor) -> Tensor:
@@ -73,7 +73,9 @@ class World(_World):
             end_turn()
         try:
             yield
-        except (UserError, OSError) as error:
+        except Exception as error:
+            if not is_explained(error):
+                raise
             end_turn(str(error))
         for _ in range(1 if self.local_rank else 2):
             end_turn()

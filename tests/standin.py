@@ -143,6 +143,10 @@ class Group(dist.ProcessGroup):
         host = on_host(tensors[0]).view(torch.uint8)
         return self.enqueue(tensors, lambda: self.gloo.broadcast([host], options))
 
+    def reduce(self, tensors, options):
+        host = on_host(tensors[0])
+        return self.enqueue(tensors, lambda: self.gloo.reduce([host], options))
+
     def allgather(self, outputs, inputs, options=None):
         rows, own = [on_host(tensor) for tensor in outputs[0]], on_host(inputs[0])
         return self.enqueue(outputs[0] + inputs, lambda: self.gloo.allgather([rows], [own]))

@@ -1,6 +1,7 @@
 """Tiny models of the transformers library, built from their configs, and data for them."""
 
 import peft
+import tokenizers
 import torch
 import transformers
 from torch import nn
@@ -104,3 +105,52 @@ def save_language_model(folder):
 def byte_llama():
     sizes = SIZES | {"hidden_size": 64, "intermediate_size": 160}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, use_cache=False, **sizes))
+
+
+def packed(samples):
+    """One long row for all the samples."""
+    return transformers.DataCollatorWithFlattening()(samples)
+
+
+def doubled(samples):
+    """Two rows for each sample, as a preference loss has."""
+    return pad([*samples, *({"input_ids": sample["input_ids"][::-1]} for sample in samples)])
+
+
+def tagged(samples):
+    batch = pad(samples)
+    return batch | {"labels": (batch["input_ids"] % 3).where(batch["input_ids"] > 0, -100)}
+
+
+def several_labels(samples):
+    batch = pad(samples)
+    return batch | {"labels": torch.stack([batch["input_ids"][:, 0] % n == 0 for n in (2, 3)], 1).float()}
+
+
+def uncached_llama():
+    model = llama()
+    model.config.use_cache = False  # or it would not keep packed samples apart
+    return model
+
+
+def mixtral():
+    options = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    config = transformers.MixtralConfig(
+        vocab_size=256, num_key_value_heads=1, use_cache=False, **SIZES, **options
+    )
+    return transformers.MixtralForCausalLM(config)
+
+
+def save_word_model(folder, words=VOCABULARY, lowercase=False):
+    """A Llama, with a tokenizer of the words w0, w1 and so on that puts w1 first."""
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(words)}, "w0"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    inner.post_processor = tokenizers.processors.TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
+    if lowercase:
+        inner.normalizer = tokenizers.normalizers.Lowercase()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="w1", eos_token="w2"
+    ).save_pretrained(folder)
+    torch.manual_seed(0)
+    llama().save_pretrained(folder)
+    return f"hf:{folder}"

@@ -209,3 +209,11 @@ class Buggy(nn.Linear):
 
 def buggy_forward(num_classes):
     return nn.Sequential(nn.Linear(6, 6), Buggy(6, num_classes))
+
+
+def missing_file():
+    return open("no such file")
+
+
+def zero(outputs, targets):
+    return 0 * outputs.sum()

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import errno
 import itertools
 import json
 import os
 import pickle
 import socket
 import uuid
-import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
@@ -52,19 +50,9 @@ def files_in(path: Path) -> list[Path]:
     return sorted((file for file in files if file.match("step-*.pt")), reverse=True)
 
 
-def is_whole(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return not archive.testzip()  # torch.load does not look at the checksums
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a bad offset
-            raise UserError(f"--resume: cannot read {path} ({error.strerror}): fix that first") from None
-        return False
-
-
 def read(path: Path) -> dict[str, Any] | None:
     """A checkpoint, mapped into memory; None if it is damaged."""
-    if not is_whole(path):
+    if not frozen.is_whole(path):
         return None
     try:
         saved = torch.load(path, "cpu", weights_only=True, mmap=True)
@@ -78,6 +66,4 @@ def read(path: Path) -> dict[str, Any] | None:
         raise UserError(f"--resume: {path} is not a checkpoint; load plain weights with --init-from")
     if saved["format"] > frozen.FORMAT:
         raise UserError(f"--resume: {path} has format {saved['format']}; update fourways to read it")
-    if (apart := frozen.file_of(saved, path)) and apart.exists() and not is_whole(apart):
-        raise UserError(f"--resume: {apart}, with the frozen weights, is damaged: restore a copy")
     return saved | {"model": frozen.weights_of(saved, path)}

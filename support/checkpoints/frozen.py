@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,16 @@ from ..core import UserError
 from ..files import write_atomically
 
 FORMAT = 2  # its `model` lacks what the file named by `frozen` has
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return not archive.testzip()  # torch.load does not look at the checksums
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a bad offset
+            raise UserError(f"cannot read {path} ({error.strerror}): fix that first") from None
+        return False
 
 
 def set_apart(checkpoint: dict[str, Any], names: set[str], folder: Path) -> None:
@@ -30,16 +42,15 @@ def set_apart(checkpoint: dict[str, Any], names: set[str], folder: Path) -> None
     checkpoint.update(format=FORMAT, frozen=path.name)
 
 
-def file_of(checkpoint: dict[str, Any], path: Path) -> Path | None:
-    return path.with_name(Path(checkpoint["frozen"]).name) if checkpoint.get("frozen") else None
-
-
 def weights_of(checkpoint: dict[str, Any], path: Path) -> dict[str, Tensor]:
     """All the weights of the checkpoint that was read from `path`."""
-    if (file := file_of(checkpoint, path)) is None:
+    if not checkpoint.get("frozen"):
         return checkpoint["model"]
+    file = path.with_name(Path(checkpoint["frozen"]).name)
     if not file.exists():
         raise UserError(f"{path} keeps its frozen weights in {file.name}: put that file beside it")
+    if not is_whole(file):
+        raise UserError(f"{file}, with the frozen weights, is damaged: restore a copy")
     return checkpoint["model"] | torch.load(file, "cpu", weights_only=True, mmap=True)
 
 

@@ -27,8 +27,7 @@ from .weights import SavableJob
 FORMAT = 1
 KEEP = 3
 FOR_ALL_RANKS = ["step", "world_size", "strategy", "args", "layout", "samples", "loss_scale"]
-FOR_ALL_RANKS += ["optimizer_extras", "classes", "sampled", "skipped_steps"]
-TIMED_STEPS = 100  # whose times are saved, for a run that is resumed after its last step
+FOR_ALL_RANKS += ["optimizer_extras", "classes", "sampled", "skipped_steps", "corpus"]
 
 
 class Origin(NamedTuple):
@@ -148,7 +147,8 @@ class Checkpoints:
         job, before = self.job, self.head["args"]
         for key in ["model"] if job.args.evaluate else flags.having("fixed"):
             old, new = before.get(key), getattr(job.args, key)
-            if Path(str(old)).name != Path(str(new)).name:
+            moved = key == "model" and {flags.model_kind(old), flags.model_kind(new)} == {"hf"}  # perhaps
+            if Path(str(old)).name != Path(str(new)).name and not moved:
                 raise UserError(
                     f"--resume: {self.path} was trained with {flags.spelling(key)} {old}, "
                     f"not {new}; pass that, or start anew with --init-from"
@@ -159,6 +159,8 @@ class Checkpoints:
                 "start anew with --init-from"
             )
         description.require_same_classes(self.head["classes"], job.loader, f"--resume: {self.path}")
+        if self.head["corpus"] not in (None, description.describe(job.loader).get("corpus")):
+            job.world.say(f"warning: the text or its tokenizer has changed since {self.path} was saved")
         changes = [
             f"{flags.spelling(key)} {getattr(job.args, key)} (was {before[key]})" for key in self.changes()
         ]
@@ -209,7 +211,7 @@ class Checkpoints:
         # Counting tensors can change a kernel's rounding, so the same job is not counted a second time.
         same = (head["strategy"], head["world_size"]) == (job.strategy, job.world_size)
         same &= set(self.changes()) <= set(flags.having("harmless")) and job.world.device == CPU
-        peak = job.world.share(self.measured.get("peak_tensor_bytes", 0) if same else None)
+        peak = job.world.share((self.measured.get("peak_tensor_bytes") or 0) if same else None)
         origin = Origin(self.out, progress, head["layout"], [], None, head["strategy"], peak)
         if job.args.evaluate or job.world.rank:
             return origin
@@ -239,8 +241,6 @@ class Checkpoints:
         whole, whole_state = saved.get("model", {}), saved.get("optimizer", {})
         for name, state in whole_state.items():  # the weight at its best, whichever precision is next
             whole[name] = state.pop("master", whole[name])
-            if job.half_weights:
-                state["master"] = whole[name].float()
         whole.update({name: whole[first] for name, first in job.task.ties.items() if first in whole_state})
         weights.load(job, whole, f"--resume {self.path}", new_head=False)
         if job.args.evaluate:
@@ -248,7 +248,7 @@ class Checkpoints:
         if (head["world_size"], head["layout"]) == (job.world_size, job.trainee.layout):
             box: list[Any] = [None]
             dist.scatter_object_list(box, saved.get("per_rank"), 0, group=job.world.control)
-            weights.put(job.trainee.model, box[0]["buffers"].items())
+            weights.put(job.trainee, box[0]["buffers"].items())
 
         # An optimizer that gathers its state on rank 0 gives the others {}, and loads from there.
         template = job.trainee.optimizer.state_dict()
@@ -360,12 +360,9 @@ class Checkpoints:
             "best": job.meter.best,
             "skipped_steps": job.progress.skipped_steps,
             "classes": description.class_names(job.loader),
+            "corpus": description.describe(job.loader).get("corpus"),
             "sampled": job.loader.chosen is not None,
-            "measured": {
-                "timings": job.meter.timings[-4 * job.world_size * TIMED_STEPS :].tolist(),
-                "peak_memory_bytes": max(job.world.everyone(job.meter.peak_memory)),
-                "peak_tensor_bytes": max(job.world.everyone(job.meter.peak_tensors or job.meter.peak_memory)),
-            },
+            "measured": job.meter.measured(),
             "layout": job.trainee.layout,
             "per_rank": per_rank,
         }

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import UserError
+from ..core import UserError, first_line
 from ..data import description
 from . import frozen
 from .weights import SavableJob, load
@@ -69,7 +69,7 @@ def read_with_classes(name: str) -> tuple[dict[str, Any], list[str] | None]:
         if not usual and not is_state(content) and len(nested) != 1:
             raise ValueError(f"it has several: {', '.join(nested)}" if nested else "it is not a state_dict")
     except Exception as error:
-        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0] or "it is empty"
+        cause = getattr(error, "strerror", None) or (first_line(error) if str(error) else "it is empty")
         remedy = "give a file from torch.save(model.state_dict())"
         raise UserError(f"--init-from {name}: {cause}; {remedy}") from None
     beside = path.with_name("model.json")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import STATISTICS, Job, UserError
+from ..core import STATISTICS, Job, Trainee, UserError
 from ..data.loader import Loader
 from ..models.task import Task
 from ..world import World
@@ -78,18 +78,24 @@ def load(job: SavableJob, weights: dict[str, Any], flag: str, new_head: bool) ->
         head.append(key)
     if head:
         job.world.say(f"{flag}: a new head for {classes} classes replaces {', '.join(head)}")
-    put(job.trainee.model, ((key, value) for key, value in scatter(job, weights) if key not in head))
+    put(job.trainee, ((key, value) for key, value in scatter(job, weights) if key not in head))
 
 
-def put(model: nn.Module, entries: Iterable[tuple[str, Any]]) -> None:
-    """Load those of the entries that `model`, which may be a stage, holds."""
-    own = model.state_dict()
-    modules = dict(model.named_modules(remove_duplicate=False))
+def put(trainee: Trainee, entries: Iterable[tuple[str, Any]]) -> None:
+    """Load those of the entries that this rank holds. A weight's master gets its value before rounding."""
+    own = trainee.model.state_dict(keep_vars=True)
+    modules = dict(trainee.model.named_modules(remove_duplicate=False))
     for key, value in entries:
         if key in own and key.endswith(EXTRA):
             modules[key.rpartition(".")[0]].set_extra_state(value)
         elif isinstance(own.get(key), Tensor):
-            own[key].copy_(value)
+            own[key].detach().copy_(value)
+            set_master(trainee.optimizer, own[key], value)
+
+
+def set_master(optimizer: Any, param: Tensor, value: Tensor) -> None:
+    if param.requires_grad and getattr(optimizer, "masters", None):
+        optimizer._set_master(param, value)
 
 
 def require_plain_extra_state(model: nn.Module) -> None:

@@ -130,6 +130,7 @@ def regressions(rows: list[Row], earlier: list[Row]) -> list[str]:
 def write(rows: list[Row], earlier: list[Row], out: Path, memory: float | None = None) -> bool:
     """Print the report and save it. Returns whether nothing failed or regressed."""
     out.mkdir(parents=True, exist_ok=True)
+    (out / ".job").touch()  # which keeps the folder out of any later --dataset text
     parts, pictures, worse = ["# Comparison", main_table(rows)], [], []
     if any(row.results for row in rows):
         result = first_result(rows)

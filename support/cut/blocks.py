@@ -111,13 +111,21 @@ class Shell(nn.Module):
     def at_block(self, call: Any) -> Tensor:
         raise NotImplementedError
 
-    def keep_only(self, wanted: set[Tensor]) -> None:
-        """The others leave an empty tensor, which can still be asked for its dtype and device."""
+    def keep_only(self, wanted: set[Tensor], model: nn.Module) -> None:
+        """Drop the other tensors. Then take the model's own modules wherever ours are still the same.
+
+        So a switch in one of those, as peft has for its adapters, reaches the pipeline.
+        """
+        changed = {module for module in self.modules() if "forward" in vars(module)}
         for module in self.modules():
             for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
                 if tensor is not None and tensor not in wanted:
-                    delattr(module, name)
+                    changed.add(module)
+                    delattr(module, name)  # an empty tensor can still be asked for its dtype and device
                     module.register_buffer(name, tensor.new_empty(0), persistent=False)
+        for path, module in list(self.named_modules(remove_duplicate=False)):
+            if changed.isdisjoint(module.modules()):
+                self.set_submodule(path, model.get_submodule(path))
 
 
 class Done(Exception):
@@ -130,13 +138,13 @@ class Front(Shell):
         self.calls: list[Any] = []
         self.early: list[Any] = []
         self.handed: list[Tensor] = []  # to each block, as its first tensor
-        for name in outline.early:
-            self.get_submodule(name).register_forward_hook(self.note_early)
 
     @torch.compiler.disable
     def forward(self, inputs: Any) -> Relay:
         try:
-            with suppress(Done):
+            with suppress(Done), ExitStack() as hooks:
+                for name in self.outline.early:
+                    hooks.enter_context(self.get_submodule(name).register_forward_hook(self.note_early))
                 self.call_model(inputs)
                 raise ValueError("the model skipped a block, so it cannot be cut: turn its layer drop off")
             numbers: dict[Tensor, int] = {}
@@ -256,6 +264,7 @@ def layers_of(model: nn.Module, sample: Any, keywords: bool) -> list[nn.Module]:
 
     # Trial runs show which weights each end needs. Both keep what both use, as with tied embeddings.
     used: dict[nn.Module, set[str]] = {front: set(), back: set()}
+    used[front] = {name for name in holdings(front) for path in outline.early if name.startswith(f"{path}.")}
     for training in True, False:
         values = sample
         for layer in front, *middle, back:
@@ -265,7 +274,7 @@ def layers_of(model: nn.Module, sample: Any, keywords: bool) -> list[nn.Module]:
             used.get(layer, set()).update(k for k, v in holdings(trial).items() if id(v) in uses.seen)
     used[back] |= holdings(back).keys() - used[front]
     for shell in front, back:
-        shell.keep_only({tensor for name, tensor in holdings(shell).items() if name in used[shell]})
+        shell.keep_only({tensor for name, tensor in holdings(shell).items() if name in used[shell]}, model)
     return [front, *middle, back]
 
 

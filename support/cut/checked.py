@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import tensors
+from ..core import first_line, tensors
 from . import blocks, traced
 from .layers import Layers, run, twin
 from .traced import Layer
@@ -39,7 +39,7 @@ def cut(
                 require_same(model, layers, sample, keywords)
             return layers
         except Exception as error:
-            failures.append(f"{way} ({str(error).partition(chr(10))[0] or type(error).__name__})")
+            failures.append(f"{way} ({first_line(error)})")
     raise ValueError(
         f"{type(model).__name__} cannot be cut: torch.fx cannot {', nor can we '.join(failures)}. Let "
         "--model FILE.py:function return an nn.Sequential whose layers pass tensors or tuples"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..core import UserError
+from ..core import UserError, first_line
 
 
 @contextmanager
@@ -24,9 +24,8 @@ def library(model: str) -> Iterator[tuple[Any, str]]:
     try:
         yield transformers, os.path.expanduser(model.removeprefix("hf:"))
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
         remedy = "give a model's name on the hub, or a folder from save_pretrained()"
-        raise UserError(f"--model {model}: {cause}; {remedy}") from None
+        raise UserError(f"--model {model}: {first_line(error)}; {remedy}") from None
 
 
 def tokenizer(model: str) -> Any:

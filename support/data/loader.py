@@ -8,7 +8,7 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from ..neighbours import load_function
 from ..world import World
 from . import named
 from .collate import Collate, Keywords, call
-from .rows import row_checker
+from .rows import Rows
 
 
 def load_data(args: argparse.Namespace) -> tuple[Any, Any]:
@@ -51,6 +51,7 @@ class Loader(_Loader):
     call = staticmethod(call)
 
     def __init__(self, args: argparse.Namespace, world: World) -> None:
+        self.world = world
         self.text = args.dataset == "text"
         super().__init__(args, world)
         world.require_same({"the data's size": (self.samples, self.held_out, self.classes)})
@@ -63,7 +64,10 @@ class Loader(_Loader):
         if args.collate and hasattr(self.train, "load_batch"):
             raise UserError(f"--dataset {args.dataset} makes its own batches: leave out --collate")
         self.keywords = isinstance(self.first(1).inputs, Keywords)
-        self.check_rows: Callable[[Batch], None] = row_checker(self) if self.own_data else lambda _: None
+        self.rows, self.unsplittable = None, ""
+        if args.micro_batches > 1 and (self.own_data or args.collate):
+            rows = Rows(self.first(2), self.first(3))
+            self.rows, self.unsplittable = (None, rows.unsplittable) if rows.unsplittable else (rows, "")
 
     def load_sets(self) -> tuple[Any, Any]:
         sets = load_data(self.args)
@@ -87,17 +91,17 @@ class Loader(_Loader):
     def slices(self, data: Any, count: int, numbers: range, shuffle: bool, place: Place) -> Generator[Batch]:
         batches = super().slices(data, count, numbers, shuffle, place)
         for batch in batches if self.device == CPU else one_ahead(batches, self.device):
-            if shuffle and batch.targets is not None:
-                self.check_rows(batch)
+            if self.rows and shuffle and batch.targets is not None:
+                self.rows.check(batch)
             yield batch
 
     def split(self, batch: Batch, count: int) -> Iterator[Batch]:
         try:
-            if count > 1:
-                self.check_rows(batch)
+            if self.rows and count > 1:
+                self.rows.check(batch)
         except UserError:  # a short last batch can be just as long as a table beside it
             count = 1
-        return super().split(batch, count)
+        return super().split(batch, 1 if self.unsplittable else count)
 
 
 def follow_rank(_: int) -> None:

@@ -1,59 +1,51 @@
-"""Refuse an input that only happens to be as long as the batch, before micro-batches would slice it."""
+"""Which tensors of the user's batches have a row for each sample, so that micro-batches can slice them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ..core import Batch, UserError, _Loader, length
+from ..core import Batch, UserError, length
 
 
-def lengths(value: Any, name: str = "inputs") -> Iterator[tuple[str, int, bool]]:
-    """Of each tensor and sequence within: its name, its length, and whether it is a tensor."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
+def lengths(value: Any, name: str) -> Iterator[tuple[str, int]]:
+    """The name and the length of each tensor and each sequence within. A sequence's name ends in []."""
+    if isinstance(value, Mapping | tuple | list):
+        if not isinstance(value, Mapping):
+            yield f"{name}[]", len(value)
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from lengths(item, f"{name}[{key!r}]")
-    elif isinstance(value, tuple | list):
-        yield name, len(value), False
-        for place, item in enumerate(value):
-            yield from lengths(item, f"{name}[{place}]")
     elif isinstance(value, Tensor) and value.dim():
-        yield name, len(value), True
+        yield name, len(value)
 
 
-def row_checker(loader: _Loader) -> Callable[[Batch], None]:
-    """Batches of two and of three samples show what has an entry for each sample."""
-    if loader.args.micro_batches == 1:
-        return lambda _: None
-    two, three = (
-        {
-            name: (size, is_tensor)
-            for part in ("inputs", "targets")
-            for name, size, is_tensor in lengths(getattr(batch, part), part)
-        }
-        for batch in (loader.first(2), loader.first(3))
-    )
-    tables = set()
-    for name in (name for name in two if name in three):
-        (small, is_tensor), (large, _) = two[name], three[name]
-        if (small, large) == (2, 3) and not is_tensor:
-            raise UserError(f"--micro-batches cannot split {name}, a list: make it a tensor, or use 1")
-        if is_tensor and (small, large) != (2, 3):
-            tables.add(name)
-    split = [name for name, (_, is_tensor) in two.items() if is_tensor and name not in tables]
-    for part in "inputs", "targets":
-        if not any(name.startswith(part) for name in split):
-            raise UserError(f"--micro-batches cannot split the {part}, which have no row a sample: use 1")
+def measure(batch: Batch) -> dict[str, int]:
+    return dict([*lengths(batch.inputs, "inputs"), *lengths(batch.targets, "targets")])
 
-    def check(batch: Batch) -> None:
+
+class Rows:
+    """What a batch of two samples and one of three show."""
+
+    def __init__(self, two: Batch, three: Batch) -> None:
+        small, large = measure(two), measure(three)
+        by_sample = [name for name in small if (small[name], large.get(name)) == (2, 3)]
+        self.tables = [name for name in small if name not in by_sample and not name.endswith("[]")]
+        # Such as samples packed into one row, two rows for each sample, or a list of the samples' texts.
+        odd = [name for name in small if name.endswith("[]") and name in by_sample]
+        odd += [
+            part for part in ("inputs", "targets") if not any(name.startswith(part) for name in by_sample)
+        ]
+        self.unsplittable = (
+            odd and f"micro-batches cannot split {odd[0]}, which is no tensor with a row a sample"
+        )
+
+    def check(self, batch: Batch) -> None:
         rows = length(batch.targets)
-        for name, size, _ in *lengths(batch.inputs), *lengths(batch.targets, "targets"):
-            if name in tables and size == rows > 1:
+        for name, size in measure(batch).items():
+            if name in self.tables and size == rows > 1:
                 raise UserError(
                     f"{name} has no batch dimension, but its length equals the batch size, {rows}, so "
                     "micro-batches would slice it: give it a first dimension of 1"
                 )
-
-    return check

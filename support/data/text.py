@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import hashlib
+import json
 import mimetypes
 import os
 import re
-from collections.abc import Iterator
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,40 +31,61 @@ SEQ_LENGTH = 128
 PIECE = 1 << 16  # characters that are tokenized at once
 MOST_HELD_OUT = 1 << 20  # tokens
 MEDIA = ("image", "audio", "video", "font")
+RECORDS = (".jsonl", ".ndjson")
+# A folder that holds one of these is a run, a comparison or a plan.
+RUN_MARKS = (".job", "metrics.jsonl", "absent.json", "plan.json", "one-process", "repeat-1")
 BINARY = {".zip", ".gz", ".tar", ".pdf", ".epub", ".docx", ".db", ".ini", ".pyc", ".bin", ".pt", ".parquet"}
 
 
 class Text:
     """Runs of `length` tokens. The target of each token is the next one."""
 
-    def __init__(self, path: Path, runs: range, length: int, vocabulary: int) -> None:
+    def __init__(self, path: Path, runs: range, length: int, vocabulary: int, start: int | None) -> None:
         self.path = path
+        self.file = path.open("rb")  # held open, so that the run survives a clean-up of the cache
+        weakref.finalize(self, self.file.close)
         self.runs = runs
         self.length = length
         self.classes = range(vocabulary)
+        self.start = start  # the token that the model expects first, if there is one
         self.notices: list[str] = []
         self.description: dict[str, Any] = {}
 
     def __len__(self) -> int:
         return len(self.runs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"file": self.path}  # for a loader worker that is not forked
+
+    def tokens(self) -> np.ndarray:
+        """Mapped anew each time, so that the pages of earlier batches do not stay with us."""
+        return np.memmap(self.file, np.min_scalar_type(self.classes[-1]), "r")
+
     def load_batch(self, indices: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        # Mapped anew each time, so that the pages of earlier batches do not stay with us.
-        tokens = np.memmap(self.path, np.min_scalar_type(self.classes[-1]), "r")
         starts = (indices.numpy() + self.runs.start) * self.length
-        rows = torch.from_numpy(tokens[starts[:, None] + np.arange(self.length + 1)].astype(np.int64))
+        rows = torch.from_numpy(self.tokens()[starts[:, None] + np.arange(self.length + 1)].astype(np.int64))
+        if self.start is not None:
+            rows[:, 0] = self.start
         return rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
 
 
-def find_files(root: Path) -> tuple[list[Path], list[str]]:
-    """The text files, outside folders such as __pycache__, and the other files."""
+def find_files(root: Path, out: str | None) -> tuple[list[Path], list[str]]:
+    """The text files, and those that are left out: other kinds, __pycache__ and its like, and runs."""
     if root.is_file():
         return [root], []
     if not root.is_dir():
         raise UserError(f"--data-dir {root} does not exist: give a text file, or a folder of them")
+
+    @functools.cache
+    def is_left_out(folder: Path) -> bool:
+        is_own = out and folder.resolve() == Path(out).expanduser().resolve()
+        if is_own or any((folder / mark).exists() for mark in RUN_MARKS):
+            return True
+        return folder != root and (folder.name.startswith("__") or is_left_out(folder.parent))
+
     tree = scan(root, is_text)
-    files = [Path(file) for file in tree.files if "/__" not in os.path.dirname(file[len(str(root)) :])]
-    return sorted(filter(Path.is_file, files)), tree.others
+    files = {path for path in map(Path, tree.files) if path.is_file() and not is_left_out(path.parent)}
+    return sorted(files), tree.others + [name for name in tree.files if Path(name) not in files]
 
 
 def is_text(name: str) -> bool:
@@ -86,6 +111,31 @@ def pieces(path: Path) -> Iterator[str]:
     yield rest
 
 
+def records(path: Path) -> Iterator[str]:
+    """The `text` of each line of a .jsonl file."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line) if line.decode("utf-8-sig").strip() else {"text": ""}
+            except (ValueError, RecursionError) as error:
+                raise UserError(
+                    f"{path}, line {number}, is not JSON in UTF-8 ({error}): fix or remove it"
+                ) from None
+            if not isinstance(record, dict) or not isinstance(record.get("text"), str):
+                remedy = "for prompts and answers, or chat messages, see examples/instructions.py"
+                raise UserError(f'{path}, line {number}, has no string called "text": {remedy}')
+            yield record["text"]
+
+
+def documents(files: list[Path]) -> Iterator[Iterable[str]]:
+    """Each is given in pieces."""
+    for path in files:
+        if path.suffix.lower() in RECORDS:
+            yield from ([text] for text in records(path) if text)
+        else:
+            yield pieces(path)
+
+
 def find_tokenizer(model: str) -> Any:
     """A pretrained model's, or what `tokenizer()` in the model's file returns. None means bytes."""
     if model_kind(model) != "file":
@@ -97,22 +147,27 @@ def find_tokenizer(model: str) -> Any:
 def tokenize(files: list[Path], tokenizer: Any, dtype: np.dtype) -> Path:
     """The file of tokens. It is made once a machine, and again when the text or the tokenizer changes."""
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    vocabulary = tokenizer and sorted(tokenizer.get_vocab().items())
-    name = hashlib.sha256(repr((stamps, vocabulary)).encode()).hexdigest()[:24]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fourways"
+    # A fast tokenizer's description has its normaliser and its merges too.
+    rules = tokenizer and (
+        tokenizer.backend_tokenizer.to_str()
+        if hasattr(tokenizer, "backend_tokenizer")
+        else sorted(tokenizer.get_vocab().items())
+    )
     between = getattr(tokenizer, "eos_token", None) or "\n"
+    name = hashlib.sha256(repr((stamps, rules, between)).encode()).hexdigest()[:24]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fourways"
 
     def write(file: IO[bytes]) -> None:
         def append(text: str) -> None:
             if tokenizer is None:
-                file.write(text.encode())
+                file.write(text.encode(errors="replace"))
             else:
                 tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
                 file.write(np.array(tokens, dtype).tobytes())
 
-        for number, path in enumerate(files):
+        for number, document in enumerate(documents(files)):
             append(between if number else "")
-            for text in pieces(path):
+            for text in document:
                 append(text)
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -123,7 +178,11 @@ def tokenize(files: list[Path], tokenizer: Any, dtype: np.dtype) -> Path:
 
 
 def load(args: argparse.Namespace) -> tuple[Text, Text]:
-    files, others = find_files(Path(args.data_dir).expanduser())
+    files, others = find_files(Path(args.data_dir).expanduser(), getattr(args, "out", None))
+    examples = ", ".join(others[:3])
+    left_out = (
+        f"files left out, as not text or of a run: {len(others):,}, such as {examples}" if others else ""
+    )
     tokenizer = find_tokenizer(args.model)
     vocabulary = 256 if tokenizer is None else len(tokenizer)
     dtype = np.min_scalar_type(vocabulary - 1)
@@ -134,13 +193,22 @@ def load(args: argparse.Namespace) -> tuple[Text, Text]:
     if runs < 2:
         raise UserError(
             f"--data-dir {args.data_dir} has {tokens:,} tokens, too few for two runs of "
-            f"--seq-length {length}: give more text, or lower that"
+            f"--seq-length {length}: give more text, or lower that. {left_out}"
         )
     held_out = max(1, min(runs // 10, MOST_HELD_OUT // length))
-    train = Text(path, range(runs - held_out), length, vocabulary)
+    start = getattr(tokenizer, "bos_token_id", None)
+    start = start if start is not None and tokenizer.encode("a")[0] == start else None
+    train, validation = (
+        Text(path, part, length, vocabulary, start)
+        for part in (range(runs - held_out), range(runs - held_out, runs))
+    )
     name = "bytes" if tokenizer is None else tokenizer.name_or_path
-    train.description = {"tokenizer": name, "seq_length": length}
-    train.notices = [f"{tokens:,} tokens ({name}) in runs of {length}; the end is held out"]
-    if others:
-        train.notices.append(f"files left out, as they are not text: {len(others):,}, such as {others[0]}")
-    return train, Text(path, range(runs - held_out, runs), length, vocabulary)
+    checksum = zlib.crc32(
+        train.tokens()[:: 1 + tokens // 65536].tobytes()
+    )  # so that a resume knows the corpus
+    train.description = {"tokenizer": name, "seq_length": length, "corpus": f"{tokens}-{checksum:x}"}
+    train.notices = [
+        f"{tokens:,} tokens ({name}) in runs of {length}; the end is held out",
+        *filter(None, [left_out]),
+    ]
+    return train, validation

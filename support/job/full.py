@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from .. import flags
 from ..checkpoints import Checkpoints
 from ..checkpoints.finding import holds_a_run
 from ..checkpoints.history import merit
-from ..checkpoints.weights import SavableJob
-from ..core import Batch, to_json
+from ..checkpoints.weights import SavableJob, set_master
+from ..core import CPU, Batch, UserError, to_json
 from ..cut import cut
 from ..data.loader import Loader
 from ..files import write_atomically, write_text
@@ -61,15 +61,6 @@ class FullJob(SavableJob):
         if self.watch:
             self.watch.follow(self.meter.clock)
 
-    def build(self, lazy: bool) -> nn.Module:
-        with self.world.first_rank_first() if self.task.kind == "hf" else nullcontext():
-            model = super().build(lazy)
-        if self.loader.keywords:
-            self.task.denominator.examine_model(model, self.loader)
-        if self.loader.text and getattr(model, "name_or_path", "") and self.loader.classes == 256:
-            self.world.say("warning: the text is read as bytes; define tokenizer() in the model's file")
-        return model
-
     def cut(self, model: nn.Module, stages: int) -> nn.Sequential:
         return cut(model, stages, self.loader.first(2).inputs, keywords=self.loader.keywords)
 
@@ -82,6 +73,10 @@ class FullJob(SavableJob):
     def open_run(self) -> None:
         if self.half_weights and not getattr(self.trainee.optimizer, "master_weights", False):
             Masters(self.trainee.optimizer)
+        while self.task.unrounded:
+            set_master(self.trainee.optimizer, *self.task.unrounded.popitem())
+        if self.loader.unsplittable and self.trainee.engine is not self.trainee.optimizer:  # a pipeline
+            raise UserError(f"{self.loader.unsplittable}: use --micro-batches 1, or another strategy")
         self.checkpoints.load()
         self.checkpoints.take_folder()
         if not self.args.evaluate:
@@ -91,13 +86,26 @@ class FullJob(SavableJob):
                 self.meter.open(self.progress.step, self.cleanup)
 
     def print_header(self, own_lines: list[str]) -> None:
-        task, lines = self.task, [*own_lines, *getattr(self.loader.train, "notices", [])]
+        args, task, loader = self.args, self.task, self.loader
+        lines = [*own_lines, *getattr(loader.train, "notices", [])]
         if task.frozen:
-            lines.insert(
-                0, f"{task.trainable:,} trainable parameters, {task.parameters - task.trainable:,} frozen"
+            lines.append(
+                f"{task.trainable:,} trainable parameters, {task.parameters - task.trainable:,} frozen"
             )
-        if self.args.precision == "bf16-weights" and not self.half_weights:
+        if args.precision == "bf16-weights" and not self.half_weights:
             lines.append(f"{self.strategy} keeps fp32 weights, and computes in bf16 under autocast")
+        if args.device == "auto" and self.device == CPU and torch.cuda.device_count():
+            lines.append(launch.why_no_gpu())
+        if loader.unsplittable:
+            lines.append(f"warning: {loader.unsplittable}, so each rank takes its slice whole")
+        if loader.text and task.is_pretrained and loader.classes == 256:
+            lines.append("warning: the text is read as bytes; define tokenizer() in the model's file")
+        if (task.is_pretrained or args.init_from) and not re.search(
+            r"--lr\b(?!-)|--evaluate", str(self.argv)
+        ):
+            lines.append(
+                "warning: the default --lr can ruin pretrained weights; try 1e-4 with --optimizer adamw"
+            )
         super().print_header(lines)
 
     # One step.
@@ -142,13 +150,18 @@ class FullJob(SavableJob):
         weights = self.weights()
         if self.world.rank == 0:
             write_atomically(self.out / name, lambda file: torch.save(weights, file))
-            if name == "model.pt" and self.task.kind == "hf":
-                pretrained.export(self.loader, weights, self.out)
 
     def write_result(self, result: dict[str, Any]) -> None:
         result["weight_bytes"] //= 2 if self.half_weights else 1
         name, content = self.checkpoints.settle(result)
         write_text(self.out / name, to_json(content, indent=1))
+
+    def finish(self, **own_results: Any) -> None:
+        super().finish(**own_results)
+        with self.world.first_rank_first():
+            if self.world.rank == 0 and self.task.kind == "hf" and not self.args.evaluate:
+                weights = torch.load(self.out / "model.pt", weights_only=True, mmap=True)
+                pretrained.export(self.loader, weights, self.out)
 
     # What earlier releases' jobs had.
 

@@ -25,6 +25,14 @@ def accelerator() -> str | None:
     return None if dist.Backend.default_device_backend_map.get(found.type, "gloo") == "gloo" else found.type
 
 
+def why_no_gpu() -> str:
+    if accelerator():
+        return (
+            "on the CPU, as there are more ranks than GPUs; to share those, pass --device cuda --backend gloo"
+        )
+    return f"on the CPU, as torch cannot start CUDA {torch.version.cuda}: the driver may be too old for it"
+
+
 class Cards(NamedTuple):
     """What one rank sees. Ranks may see all of their machine's cards, or one each."""
 

@@ -17,17 +17,23 @@ class Masters:
     """Makes `optimizer`, or the `inner` one that it wraps, step masters from now on."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+        self.optimizer = inner = getattr(optimizer, "inner", optimizer)
         halves = [param for param in self.params() if param.dtype in (torch.bfloat16, torch.float16)]
         self.masters = {param: param.detach().float() for param in halves if param.requires_grad}
         self.stepped: set[Tensor] = set()  # parameters whose masters may differ from their weights
-        vars(optimizer)["masters"] = list(self.masters.values())  # as a ShardedOptimizer has them
-        stepper = getattr(optimizer, "inner", optimizer)
-        stepper.register_step_pre_hook(self.before_step)
-        stepper.register_step_post_hook(self.after_step)
-        optimizer.register_state_dict_post_hook(self.after_saving)
-        optimizer.register_load_state_dict_pre_hook(self.before_loading)
-        optimizer.register_load_state_dict_post_hook(self.restore_params)
+        vars(optimizer).update(
+            masters=list(self.masters.values()), _set_master=self.set_master
+        )  # as ZeRO-1 has
+        inner.register_step_pre_hook(self.before_step)
+        inner.register_step_post_hook(self.after_step)
+        inner.register_state_dict_post_hook(self.after_saving)
+        inner.register_load_state_dict_pre_hook(self.before_loading)
+        inner.register_load_state_dict_post_hook(self.restore_params)
+
+    def set_master(self, param: Tensor, value: Tensor) -> None:
+        if param in self.masters:
+            self.masters[param].copy_(value)
+            self.stepped.add(param)
 
     def params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
@@ -65,9 +71,7 @@ class Masters:
     def before_loading(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         states = {number: dict(state) for number, state in saved["state"].items()}
         for number, param in enumerate(self.params()):
-            master = states.get(number, {}).pop("master", None)
-            if master is not None and param in self.masters:
-                self.masters[param].copy_(master)
-                self.stepped.add(param)
+            if "master" in states.get(number, {}):
+                self.set_master(param, states[number].pop("master"))
         self.replace(self.masters)  # or torch would cast the state to half precision
         return saved | {"state": states}

@@ -27,6 +27,7 @@ from ..world import World
 from .memory import Tensors
 
 WATCHED_STEPS = 2  # whose tensors are counted; the first makes the optimizer's state
+SAVED_STEPS = 100  # whose times go into a checkpoint
 
 
 class Clock(_Clock):
@@ -209,14 +210,17 @@ class Meter(_Meter):
     def is_best(self, scores: dict[str, Any]) -> bool:
         return self.best is None or merit(scores) > self.best
 
-    def summary(self, trainee: Trainee) -> dict[str, Any]:
-        summary = super().summary(trainee)
-        peak = max(self.world.everyone(self.peak_memory)) or summary["peak_memory_bytes"]
+    def peaks(self) -> dict[str, Any]:
+        peak = max(self.world.everyone(self.peak_memory or peak_memory(self.world.device)))
         counted = max(self.world.everyone(self.peak_tensors)) or None
-        summary |= {
-            "peak_memory_bytes": peak,
-            "peak_tensor_bytes": counted if self.world.device == CPU else peak,
-        }
+        return {"peak_memory_bytes": peak, "peak_tensor_bytes": counted if self.world.device == CPU else peak}
+
+    def measured(self) -> dict[str, Any]:
+        """For a checkpoint, in case the run is killed after its last one."""
+        return self.peaks() | {"timings": self.timings[-4 * self.world.world_size * SAVED_STEPS :].tolist()}
+
+    def summary(self, trainee: Trainee) -> dict[str, Any]:
+        summary = super().summary(trainee) | self.peaks()
         if self.tokens and self.timings:
             steps = len(self.timings) / 4 / self.world.world_size
             summary["tokens_per_second"] = self.tokens / steps / summary["step_seconds"]

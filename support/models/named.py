@@ -57,7 +57,7 @@ def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
     known = models.list_models(models)
     if name not in known:
         near = difflib.get_close_matches(name, [*known, *CIFAR_RESNETS, "convnet", "plainnet"]) or ["convnet"]
-        raise UserError(f"--model {name} is unknown: try {', '.join(near)} or FILE.py:function")
+        raise UserError(f"--model {name} is unknown: try {', '.join(near)}, hf:{name} or FILE.py:function")
     special: dict[str, dict[str, Any]] = {"vit": {"image_size": side}, "maxvit": {"input_size": (side, side)}}
     special["googlenet"] = special["inception"] = {"init_weights": True}
     options = special.get(name.split("_")[0], {})
@@ -85,7 +85,7 @@ def build_gpt(loader: Loader, lazy: bool) -> nn.Module:
 def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Module:
     """With `lazy`, a model that can build its layers one by one is left on the meta device."""
     if not isinstance(sample, Tensor) or sample.dim() != 4 or sample.shape[1] != 3:
-        remedy = "for other data give gpt:L,D, hf:NAME or FILE.py:function"
+        remedy = f"for other data give gpt:L,D, hf:{name} or FILE.py:function"
         raise UserError(f"--model {name} takes images of three channels: {remedy}")
     side = sample.shape[-1]
     model: Any

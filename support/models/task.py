@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,11 +26,15 @@ class Task(_Task):
         super().__init__(args, loader)
         self.kind = model_kind(args.model)
         self.denominator = Denominator()
+        self.unrounded: dict[Tensor, Tensor] = {}  # pretrained float32 weights, until their masters take them
 
     def build(self, lazy: bool) -> nn.Module:
-        model = super().build(lazy)
+        with self.loader.world.first_rank_first() if self.kind == "hf" else nullcontext():
+            model = super().build(lazy)
         if not (lazy and self.kind == "hf"):  # which stays mapped from its file until it is cut
             self.cast(model, half=False)
+        self.is_pretrained = bool(getattr(model, "name_or_path", ""))  # as transformers marks its models
+        self.router_weight = getattr(getattr(model, "config", None), "router_aux_loss_coef", 0)
         self.trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
         self.frozen = {k for k, v in model.named_parameters(remove_duplicate=False) if not v.requires_grad}
         self.shapes = model.state_dict(keep_vars=True)  # some models load only with this dict's version marks
@@ -37,12 +42,14 @@ class Task(_Task):
         # From each further name of a tied tensor to its first.
         self.ties = {k: names[v] for k, v in self.shapes.items() if isinstance(v, Tensor) and names[v] != k}
         self.shapes.update({key: getattr(value, "shape", None) for key, value in self.shapes.items()})
+        if self.loader.keywords and not self.denominator.examined:
+            self.denominator.examine_model(model, self.loader)
         return model
 
     def make_model(self, lazy: bool) -> nn.Module:
         name, loader = self.args.model, self.loader
         if self.kind == "hf":
-            return pretrained.build(loader, lazy)
+            return pretrained.build(loader)
         if self.kind == "gpt":
             return named.build_gpt(loader, lazy)
         if self.kind == "image" and name != "convnet":
@@ -63,13 +70,23 @@ class Task(_Task):
             is_norm = isinstance(module, nn.LayerNorm) or all(param.dim() < 2 for param in params)
             for tensor in *params, *module.buffers(recurse=False):
                 if half and not is_norm and tensor.is_floating_point() and isinstance(tensor, nn.Parameter):
+                    if self.is_pretrained and tensor.requires_grad and tensor.dtype == torch.float32:
+                        self.unrounded[tensor] = tensor.data
                     tensor.data = tensor.data.bfloat16()
                 elif tensor.dtype in (torch.bfloat16, torch.float16):
                     tensor.data = tensor.data.float()
 
     def mean_loss(self, outputs: Any, targets: Any) -> Any:
         loss = own_loss(outputs) if self.loader.keywords and self.loss_fn is cross_entropy else None
-        loss = super().mean_loss(outputs, targets) if loss is None else loss
+        if loss is None:
+            loss = super().mean_loss(outputs, targets)
+            # Given no labels, a mixture of experts leaves its balancing loss for us to add.
+            if (
+                self.router_weight
+                and self.loss_fn is cross_entropy
+                and entry(outputs, "aux_loss") is not None
+            ):
+                loss = loss + self.router_weight * entry(outputs, "aux_loss")
         mean, count = loss if is_pair(loss) else (loss, None)
         if not isinstance(mean, Tensor) or mean.dim() or getattr(count, "ndim", 0):
             raise UserError(f"--loss {self.args.loss} must return one number, the mean, or (mean, count)")

@@ -104,9 +104,10 @@ def write(flags: dict[str, list[str]], ranks: int, memory: float | None, out: Pa
             sizes = Sizes(args, loader)
             sizes.model(ranks)
         except (RuntimeError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
             remedy = "measure it with --max-steps 2, and no --plan"
-            wrapped = UserError(f"--model {args.model} cannot run on shapes alone ({cause}): {remedy}")
+            wrapped = UserError(
+                f"--model {args.model} cannot run on shapes alone ({core.first_line(error)}): {remedy}"
+            )
             raise error if isinstance(error, UserError) else wrapped from None
         for name in flags:
             try:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +22,6 @@ from ..cut import cut
 from ..data.collate import call
 from ..data.loader import Loader
 from ..job.memory import Storages
-from ..models import pretrained
 from ..models.task import Task
 
 ROWS = (2, 3)  # a tensor's size at any batch lies on the line through its sizes at these
@@ -130,6 +132,19 @@ class Trace(Storages):
         param.grad = None
 
 
+def without_weights(kind: str) -> AbstractContextManager[Any]:
+    """Within this, transformers' `from_pretrained` builds a model from its config alone."""
+    if kind not in ("hf", "file") or not importlib.util.find_spec("transformers"):
+        return nullcontext()
+    from transformers import PreTrainedModel
+
+    def from_config(cls: Any, name: str, config: Any = None, **options: Any) -> nn.Module:
+        config = config or cls.config_class.from_pretrained(name, **options)
+        return cls._from_config(config, attn_implementation=options.get("attn_implementation"))
+
+    return mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(from_config))
+
+
 class ModelSizes:
     """What the strategies' formulas start from. `args` has the flags of the setting that is asked about."""
 
@@ -165,11 +180,11 @@ class ModelSizes:
                 fakes[id(param)] = weakref.ref(param), nn.Parameter(param.to("meta"), param.requires_grad)
             return fakes[id(param)][1]
 
-        with nn.modules.module.register_module_parameter_registration_hook(hollow):
-            if self.task.kind == "hf":
-                model = pretrained.build(self.loader, lazy=False, weights=False).train()
-            else:
-                model = self.task.build(lazy=self.task.kind == "gpt")
+        with (
+            nn.modules.module.register_module_parameter_registration_hook(hollow),
+            without_weights(self.task.kind),
+        ):
+            model = self.task.build(lazy=self.task.kind == "gpt")
         made: dict[Tensor, nn.Parameter] = {}
         for module in model.modules():
             for name, param in module.named_parameters(recurse=False, remove_duplicate=False):

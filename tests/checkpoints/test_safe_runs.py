@@ -28,7 +28,7 @@ def test_a_live_run_keeps_its_folder_and_a_killed_one_frees_it(train, ranks, tmp
     job = Forked(tmp_path, ROOT / "train_ddp.py", *flags)
     wait_until(lambda: steps_logged(tmp_path / "run") > 6)
     for why in ranks(2)(refusal, "oss", *flags, "--resume"):
-        assert "in use by a running job" in why
+        assert "in use by a running job" in why and f"delete {tmp_path}/run/.lock" in why
     os.kill(job.process.pid, signal.SIGKILL)
     job.wait()
     assert "resuming" in train("ddp", 1, "run", *flags, "--resume", "--max-steps", 7).printed

@@ -1,5 +1,6 @@
 """--init-from takes weights as people save them, and never unpickles."""
 
+import shutil
 from argparse import Namespace
 from pathlib import Path
 
@@ -72,3 +73,30 @@ def test_a_file_that_will_not_do_is_named_with_the_cause(ranks, tmp_path):
     ]:
         for why in ranks(2)(refusal, "ddp", *JOB, "--init-from", tmp_path / name, "--out", tmp_path / "run"):
             assert name in why and reason in why and "\n" not in why
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "oss", "pipeline"])
+def test_masters_start_from_the_files_float32_weights(train, tmp_path, strategy):
+    torch.save(state := odd_jobs.tied(7).state_dict(), tmp_path / "start.pt")
+    run = train(strategy, 2, "run", *JOB, "--init-from", tmp_path / "start.pt", "--precision", "bf16-weights")
+    saved = torch.load(next(run.out.glob("checkpoints/*.pt")), weights_only=True)["optimizer"]
+    assert_same(
+        {name: saved[name]["master"] for name in saved}, {k: v for k, v in state.items() if k != "1.weight"}
+    )
+
+
+def test_the_default_rate_on_starting_weights_gets_a_warning(train, tmp_path):
+    torch.save(odd_jobs.tied(7).state_dict(), tmp_path / "start.pt")
+    start = ["--init-from", tmp_path / "start.pt"]
+    assert "can ruin pretrained weights" in train("ddp", 1, "default", *JOB[:-4], *start).printed
+    assert "warning" not in train("ddp", 1, "given", *JOB, *start).printed
+
+
+def test_a_damaged_file_of_frozen_weights_is_refused(ranks, tmp_path):
+    stored = shutil.copytree(ROOT / "tests" / "format-2" / "frozen" / "checkpoints", tmp_path / "stored")
+    (frozen,), (checkpoint,) = stored.glob("frozen-*.pt"), stored.glob("step-*.pt")
+    weight = torch.load(frozen, weights_only=True)["0.weight"].numpy().tobytes()
+    frozen.write_bytes(frozen.read_bytes().replace(weight[:8], bytes(8)))  # it still loads
+    job = [*TABLE, "--model", f"{ROOT}/tests/odd_jobs.py:mostly_frozen", "--out", tmp_path / "run"]
+    for flag in "--init-from", "--resume":
+        assert "is damaged" in ranks(1)(refusal, "ddp", *job, flag, checkpoint)[0]

@@ -2,19 +2,22 @@
 
 import argparse
 import ast
+import contextlib
 import json
 import math
 import os
 import random
 import re
 import shlex
+import shutil
+from unittest import mock
 
 import pytest
 import torch
 import transformer_jobs
 import transformers
 from jobs import EVERY, ROOT, assert_same
-from ranks import refusal
+from ranks import refusal, run_main
 from torch.nn.functional import cross_entropy
 
 from common import UserError, derive_seed
@@ -109,7 +112,7 @@ def test_a_folder_is_read_in_order_without_what_is_not_text(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     tokens, notices = tokens_of(tmp_path)
-    assert tokens == b"first\nsecond" and "not text: 1" in notices[-1]
+    assert tokens == b"first\nsecond" and "1, such as" in notices[-1]
     (tmp_path / "b.md").write_text("edited!")
     assert tokens_of(tmp_path)[0] == b"first\nedited!"
 
@@ -135,7 +138,7 @@ def test_text_is_tokenized_in_pieces_as_if_whole(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("words", "why"), [
     ([], "give gpt:4,256"), (["--model", "gpt:2"], "gpt:L,D"), (["--model", "resnet18"], "takes images"),
-    (["--model", "hf:/nowhere"], "a folder from save_pretrained"),
+    (["--model", "gpt2"], "hf:gpt2"), (["--model", "hf:/nowhere"], "a folder from save_pretrained"),
 ])  # fmt: skip
 def test_a_model_that_does_not_suit_text_is_refused(ranks, book, tmp_path, words, why):
     assert why in ranks(1)(refusal, "ddp", *book, *words, "--out", tmp_path / "run")[0]
@@ -172,3 +175,102 @@ def test_the_lora_example_lowers_distilgpt2s_perplexity(train, book):
     first, second = (line["validation"]["perplexity"] for line in run.validations)
     assert second < first and "147,456 trainable" in run.printed
     assert all(os.path.getsize(path) < 3e6 for path in run.out.glob("checkpoints/step-*.pt"))
+
+
+@pytest.mark.parametrize(("name", "saved"), [
+    ("a.jsonl", b'{"id": 1, "text": "caf\\u00e9\\nau"}\n{"text": "lait"}'),
+    ("A.JSONL", '\ufeff{"text": "café\\nau"}\r\n \r\n{"text": ""}\r\n{"text": "lait"}\r\n'.encode()),
+])  # fmt: skip
+def test_each_record_of_json_lines_is_a_document(tmp_path, name, saved):
+    (tmp_path / name).write_bytes(saved)
+    assert tokens_of(tmp_path / name)[0] == tokens_of(tmp_path)[0] == "café\nau\nlait".encode()
+
+
+@pytest.mark.parametrize(("line", "why"), [
+    (b'{"text": "cut', "is not JSON"), (b'{"text": "caf\xe9"}', "is not JSON in UTF-8"),
+    (b'{"prompt": "a", "answer": "b"}', "examples/instructions.py"), (b'["text"]', "examples/instructions.py"),
+])  # fmt: skip
+def test_a_bad_record_is_named_by_its_line(tmp_path, line, why):
+    (tmp_path / "a.jsonl").write_bytes(b'{"text": "fine"}\n\n' + line)
+    with pytest.raises(UserError, match=f"a.jsonl, line 3, .*{why}"):
+        tokens_of(tmp_path)
+
+
+def test_runs_are_never_part_of_the_corpus_and_another_corpus_is_noticed(train, book, tmp_path):
+    job = [*book, "--data-dir", tmp_path, "--model", "gpt:1,8", "--max-steps", 1]
+    runs = [train("ddp", 1, f"runs/{name}", *job) for name in "ab"]
+    assert all(f"{len(BOOK)} tokens" in run.printed for run in runs)
+    assert "has changed" not in train("ddp", 1, "runs/a", *job, "--resume").printed
+    (tmp_path / "book.txt").write_text(BOOK[::-1])
+    assert (
+        "warning: the text or its tokenizer has changed"
+        in train("ddp", 1, "runs/a", *job, "--resume").printed
+    )
+
+
+def test_when_nothing_is_left_the_files_are_named(tmp_path):
+    (tmp_path / "book.pdf").write_text("%PDF")
+    with pytest.raises(UserError, match="0 tokens.*book.pdf"):
+        tokens_of(tmp_path)
+
+
+def test_runs_start_with_the_first_token_and_the_cache_follows_the_normaliser(tmp_path):
+    (tmp_path / "a.txt").write_text("W5 W6 W7 W8 W9")
+    for lowercase, expected in (False, [0, 0]), (True, [6, 7]):
+        model = transformer_jobs.save_word_model(tmp_path / "hub", lowercase=lowercase)
+        data, _ = text.load(argparse.Namespace(data_dir=tmp_path / "a.txt", model=model, seq_length=2))
+        if lowercase:
+            data.path.unlink()  # a clean-up of the cache does no harm
+        inputs, targets = data.load_batch(torch.tensor([0]), None)
+        assert (inputs.tolist(), targets.tolist()) == ([[1, expected[0]]], [expected])
+
+
+def test_a_token_beyond_the_embedding_is_refused_only_if_it_occurs(train, ranks, book, tmp_path):
+    job = [*book, "--model", transformer_jobs.save_word_model(tmp_path / "hub", words=32), "--batch-size", 2]
+    (tmp_path / "book.txt").write_text("w29 " * 60)
+    assert train("ddp", 1, "run", *job).result["steps"] == 1
+    (tmp_path / "book.txt").write_text("w29 " * 60 + "w30")
+    assert "knows 30 tokens" in ranks(1)(refusal, "ddp", *job, "--out", tmp_path / "no")[0]
+
+
+def run_while_moving(hub, *flags):
+    from support.job import Job
+
+    validate = Job.validate
+    mock.patch.object(Job, "validate", lambda job: (shutil.move(hub, f"{hub}-moved"), validate(job))).start()
+    with contextlib.suppress(UserError):  # of the export, which comes last
+        run_main("ddp", *flags)
+
+
+def test_a_pretrained_folder_may_move_and_its_float32_weights_reach_the_masters(train, ranks, book, tmp_path):
+    transformer_jobs.save_language_model(hub := tmp_path / "hub")
+    job = [*book, "--precision", "bf16-weights", "--lr", 0]
+    ranks(1)(run_while_moving, hub, *job, "--model", f"hf:{hub}", "--max-steps", 1, "--out", tmp_path / "run")
+    assert (tmp_path / "run" / "result.json").exists()
+    run = train("oss", 2, "run", *job, "--model", f"hf:{hub}-moved", "--resume")
+    saved = torch.load(max(run.out.glob("checkpoints/step-*.pt")), weights_only=True)["optimizer"]
+    original = transformers.AutoModelForCausalLM.from_pretrained(f"{hub}-moved").state_dict()
+    masters = {name: state["master"] for name, state in saved.items() if "master" in state}
+    assert len(masters) > 20
+    assert_same(masters, {name: original[name] for name in masters})
+
+
+def set_environment(**values):
+    os.environ.update(values)
+
+
+@EVERY
+def test_the_instructions_example_learns_from_the_answers_alone(train, ranks, tmp_path, strategy):
+    hub = transformer_jobs.save_word_model(tmp_path / "hub")
+    chat = [{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7"}]
+    records = [{"prompt": "w3", "answer": "w8 w9"}, {"messages": chat * 2}] * 5
+    (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, records)))
+    ranks(2)(set_environment, INSTRUCTIONS=str(tmp_path / "own.jsonl"), TOKENIZER=hub[3:])
+    job = [*example_flags("instructions.py"), "--model", hub, "--batch-size", 9, "--device", "cpu"]
+    run = train(strategy, 2, "run", *job, "--max-steps", 1)
+    # This tokenizer reads "user", "assistant" and ":" as w0. w1 starts a text, and w2 ends an answer.
+    pair, turn = [1, 0, 0, 3, 0, 0, 8, 9, 2], [0, 0, 5, 6, 0, 0, 7, 2]
+    tokens = torch.tensor([pair + [0] * 8] * 4 + [[1, *turn, *turn]] * 5)
+    labels = tokens.where(torch.isin(tokens, torch.tensor([2, 7, 8, 9])), -100)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(hub[3:])(tokens, labels=labels).loss
+    assert run.steps[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)

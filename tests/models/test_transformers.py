@@ -3,9 +3,11 @@
 import functools
 import json
 
+import peft
 import pytest
 import torch
 import transformer_jobs
+import user_job
 from jobs import EVERY, ROOT, assert_same
 from pipelines import EVERY_SCHEDULE
 from ranks import refusal
@@ -119,3 +121,111 @@ def test_a_pretrained_image_model_gets_a_new_head_and_its_preprocessing(train, t
     opened = transformers.AutoModelForImageClassification.from_pretrained(run.out / "pretrained")
     assert_same(opened.state_dict(), run.weights)
     assert opened.config.num_labels == json.loads((run.out / "model.json").read_text())["num_classes"] == 10
+
+
+def one_step(model, batch):
+    model(**batch).loss.backward()
+    torch.optim.SGD(model.parameters(), 0.05).step()
+    return model.state_dict()
+
+
+ONE_STEP = [
+    "--dataset",
+    f"{FILE}:sentences",
+    "--batch-size",
+    24,
+    "--epochs",
+    1,
+    "--weight-decay",
+    0,
+    "--device",
+    "cpu",
+]
+
+
+@EVERY
+@pytest.mark.parametrize("collate", ["packed", "doubled"])
+def test_rows_that_are_not_samples_equal_one_process(train, ranks, tmp_path, strategy, collate):
+    job = [
+        *ONE_STEP,
+        "--model",
+        f"{FILE}:uncached_llama",
+        "--collate",
+        f"{FILE}:{collate}",
+        "--micro-batches",
+        2,
+    ]
+    if strategy == "pipeline":
+        assert "--micro-batches 1" in ranks(3)(refusal, strategy, *job, "--out", tmp_path / "no")[2]
+        job += ["--micro-batches", 1]
+    run = train(strategy, 3, "run", *job, *DENSE.get(strategy, []))
+    torch.manual_seed(derive_seed(0, "model"))
+    model, batch = (
+        transformer_jobs.uncached_llama(),
+        getattr(transformer_jobs, collate)(transformer_jobs.sentences()[0]),
+    )
+    assert_same(run.weights, one_step(model, batch), 2e-6)
+
+
+@pytest.mark.parametrize(
+    ("collate", "why"), [("tagged", "not the text's own tokens"), ("several_labels", "padding token")]
+)
+def test_a_task_that_hf_cannot_guess_points_to_an_own_file(ranks, tmp_path, collate, why):
+    job = [
+        *ONE_STEP,
+        "--model",
+        transformer_jobs.save_word_model(tmp_path / "hub"),
+        "--collate",
+        f"{FILE}:{collate}",
+    ]
+    (message,) = ranks(1)(refusal, "ddp", *job, "--out", tmp_path / "run")
+    assert why in message and "FILE.py:function" in message
+
+
+def test_several_labels_a_sample_train_a_classifier_whose_new_head_follows_the_seed(train, tmp_path):
+    transformer_jobs.bert().save_pretrained(tmp_path / "hub")
+    job = [*ONE_STEP, "--model", f"hf:{tmp_path / 'hub'}", "--collate", f"{FILE}:several_labels", "--lr", 0]
+    one, other = (
+        train("ddp", 1, str(seed), *job, "--seed", seed).weights["classifier.weight"] for seed in (0, 1)
+    )
+    assert len(one) == 2 and not torch.equal(one, other)
+
+
+def test_a_routers_loss_is_kept_on_text(train, tmp_path):
+    (tmp_path / "a.txt").write_bytes(text := bytes(range(40, 57)))
+    job = [
+        "--dataset",
+        "text",
+        "--data-dir",
+        tmp_path / "a.txt",
+        "--seq-length",
+        8,
+        "--batch-size",
+        1,
+        "--epochs",
+        1,
+    ]
+    run = train("ddp", 1, "run", *job, "--model", f"{FILE}:mixtral", "--device", "cpu")
+    torch.manual_seed(derive_seed(0, "model"))
+    tokens = torch.tensor([list(text)])
+    expected = transformer_jobs.mixtral()(tokens[:, :8], labels=tokens[:, :8], shift_labels=tokens[:, 1:9])
+    assert expected.aux_loss > 1 and run.steps[0]["loss"] == pytest.approx(expected.loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["blocks", "traced"])
+def test_a_cut_follows_the_switches_of_the_models_own_modules(kind):
+    torch.manual_seed(0)
+    base, targets, inputs = (
+        transformer_jobs.uncached_llama(),
+        ["q_proj", "lm_head", "embed_tokens"],
+        torch.arange(12).view(2, 6),
+    )
+    if kind == "traced":
+        base, targets, inputs = user_job.mlp(7), ["first", "head"], torch.randn(2, 6)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+    layers = cut(base if kind == "traced" else model, sample=inputs)
+    logits = [getattr(outputs, "logits", outputs) for outputs in (layers(inputs), model(inputs))]
+    with model.disable_adapter():
+        logits += [getattr(outputs, "logits", outputs) for outputs in (layers(inputs), model(inputs))]
+    torch.testing.assert_close(logits[::2], logits[1::2])
+    assert not torch.allclose(logits[0], logits[2])

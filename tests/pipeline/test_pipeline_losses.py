@@ -109,3 +109,36 @@ def test_any_other_loss_gets_one_warning(ranks, loss, padding):
 @pytest.mark.parametrize(("loss", "padding"), [(by_token, False), (counted, True)])
 def test_a_loss_that_gives_no_cause_is_called_once_a_micro_batch(ranks, loss, padding):
     assert ranks(2)(warnings_and_calls, loss, padding)[1] == ([], 8)
+
+
+def from_one_factory():
+    pipe, (inputs, targets) = Pipeline(model(), None, micro_batches=3, balance=[2, 2]), tokens()[1]
+    for loss in by_token, by_position, shifted, by_token:
+        found = pipe.train_step(inputs, targets, lambda *pair, loss=loss: loss(*pair))
+        assert found.item() == pytest.approx(loss(model()(inputs), targets).item()), loss.__name__
+
+
+def test_each_closure_of_one_function_is_weighted_by_its_own_rule(ranks):
+    ranks(2)(from_one_factory)
+
+
+def learnt_temperature(schedule):
+    ours, theirs = (nn.Parameter(torch.linspace(1, 2, 9).double()) for _ in range(2))
+    pipe, reference = (
+        Pipeline(model(), None, micro_batches=2, schedule=schedule, balance=[2, 2], stages=2),
+        model(),
+    )
+    pipe.loss_scale = 128.0
+    for inputs, targets in tokens():  # the gradients accumulate
+        own = (tensor.chunk(pipe.replicas)[pipe.replica] for tensor in (inputs, targets))
+        pipe.train_step(*own, lambda outputs, labels: by_token(outputs * ours, labels))
+        by_token(reference(inputs) * theirs, targets).backward()
+        if pipe.last:
+            torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-12, rtol=0)
+    pipe.train_step(inputs, inputs, lambda outputs, labels: by_token(outputs * ours, labels) * torch.inf)
+    assert pipe.step_skipped and ours.grad is None
+
+
+@pytest.mark.parametrize(("size", "schedule"), [(2, "1f1b"), (4, "zero-bubble")])
+def test_a_loss_with_weights_of_its_own(ranks, size, schedule):
+    ranks(size)(learnt_temperature, schedule)

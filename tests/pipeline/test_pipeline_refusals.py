@@ -1,7 +1,9 @@
 """What the pipeline cannot do, it says."""
 
 import types
+import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -9,7 +11,7 @@ from pipelines import noisy, rows
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from train_pipeline import Pipeline
+from train_pipeline import SCHEDULES, Pipeline, gpipe
 
 
 def refusals():
@@ -57,3 +59,30 @@ def test_when_one_rank_fails_the_other_stops_at_the_timeout(ranks):
     first, last = ranks(2)(failure_on_one_rank)
     assert "tuples, lists, mappings or dataclasses" in first
     assert "Timed out" in last
+
+
+def own_schedules():
+    for edit in lambda a: a[:-1], lambda a: a + a[-1:], lambda a: a[::-1], lambda a: [("G", 0), *a]:
+        with mock.patch.dict(SCHEDULES, mine=lambda *shape, edit=edit: edit(gpipe(*shape))):
+            pipe = Pipeline(noisy(), None, micro_batches=3, balance=[3, 4], schedule="mine")
+            with pytest.raises(ValueError, match="once each"):
+                pipe.train_step(*rows(9), cross_entropy)
+
+
+def test_a_schedule_that_omits_repeats_or_reverses_an_action_is_refused(ranks):
+    ranks(2)(own_schedules)
+
+
+def warnings_for(same):
+    pipe, (inputs, targets) = Pipeline(noisy(), None, micro_batches=2, balance=[3, 4]), rows(16)
+    own = slice(8) if same else slice(dist.get_rank(), None, 2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            pipe.train_step(inputs[own], targets[own], cross_entropy)
+    return ["DistributedSampler" in str(warning.message) for warning in caught]
+
+
+def test_stages_that_are_given_different_batches_get_one_warning(ranks):
+    assert ranks(2)(warnings_for, same=False) == [[True], []]
+    assert ranks(2)(warnings_for, same=True) == [[], []]

@@ -250,3 +250,14 @@ def drift(stages):
 @pytest.mark.parametrize(("size", "stages"), [(2, 1), (2, 2), (4, 2)])
 def test_copies_that_drift_apart_stop_every_rank(ranks, size, stages):
     ranks(size)(drift, stages)
+
+
+def tied_in_a_group():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6)).double()
+    model[2].weight = model[0].weight
+    follow(model, batches(8, 8), balance=[1, 1, 1], stages=3, micro_batches=2, group=dist.new_group())
+
+
+def test_a_group_with_tied_weights_and_replicas(ranks):
+    ranks(6)(tied_in_a_group)

@@ -151,8 +151,10 @@ def test_synthetic_data_tells_a_good_run_from_a_bad_one(train):
     assert bad.result["validation"]["top1"] + 20 < good.result["validation"]["top1"] < 95
 
 
-@pytest.mark.parametrize("model", ["convnet", "resnet20", "amoebanet-d:3,16"])
-def test_the_seed_reaches_the_weights_on_the_users_own_data(train, model):
+@pytest.mark.parametrize(
+    ("strategy", "model"), [("ddp", "convnet"), ("ddp", "resnet20"), ("pipeline", "amoebanet-d:3,16")]
+)
+def test_the_seed_reaches_the_weights_on_the_users_own_data(train, strategy, model):
     flags = [
         "--dataset",
         f"{USER}:pictures",
@@ -167,6 +169,8 @@ def test_the_seed_reaches_the_weights_on_the_users_own_data(train, model):
     ]
     kernels = []
     for name, seed in ("first", 0), ("again", 0), ("other", 1):
-        weights = train("ddp", 1, name, *flags, "--seed", seed, "--device", "cpu").weights
+        weights = train(
+            strategy, 1, name, *flags, "--micro-batches", 1, "--seed", seed, "--device", "cpu"
+        ).weights
         kernels.append(next(value for value in weights.values() if value.dim() == 4))
     assert torch.equal(kernels[0], kernels[1]) and not torch.equal(kernels[0], kernels[2])

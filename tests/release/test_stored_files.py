@@ -62,3 +62,10 @@ def test_a_plan_keeps_the_keys_and_the_sizes_of_a_stored_one(tmp_path):
         assert before.keys() <= after.keys()
         for key in "flags", "weight_bytes", "optimizer_state_bytes", "fits":
             assert before[key] == after[key], (strategy, key)
+
+
+def test_an_old_run_that_is_resumed_twice_never_calls_resident_memory_tensors(train, tmp_path):
+    stored_run("format-1/ddp", tmp_path)
+    for steps in 6, 10:
+        result = train("ddp", 2, "stored", *TABLE, "--resume", "--max-steps", steps).result
+        assert (result["peak_tensor_bytes"] or 0) < 1e6 < result["peak_memory_bytes"]

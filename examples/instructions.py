@@ -1,0 +1,49 @@
+"""Fine-tune on instructions, with the loss on the answers alone. It needs transformers.
+
+A line of instructions.jsonl is {"prompt": ..., "answer": ...}, or {"messages": [...]} with a "role" and a
+"content" in each message.
+
+torchrun --nproc_per_node=2 train_oss.py --model hf:distilbert/distilgpt2 --optimizer adamw --lr 1e-4 \\
+    --dataset examples/instructions.py:data --collate examples/instructions.py:collate --batch-size 8
+"""
+
+import json
+import os
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+FILE = os.environ.get("INSTRUCTIONS", "instructions.jsonl")
+TOKENIZER = os.environ.get("TOKENIZER", "distilbert/distilgpt2")  # it must be the model's
+LONGEST = 512  # tokens
+
+
+def encode(record: dict, tokenizer: transformers.PreTrainedTokenizerBase) -> dict[str, torch.Tensor]:
+    turns = [(message["role"], message["content"]) for message in record.get("messages", [])]
+    tokens, labels = [], []
+    for role, text in turns or [("user", record["prompt"]), ("assistant", record["answer"])]:
+        given = tokenizer.encode(
+            f"{role}:" if role == "assistant" else f"{role}: {text}\n", add_special_tokens=not tokens
+        )
+        learnt = (
+            tokenizer.encode(f" {text}{tokenizer.eos_token}", add_special_tokens=False)
+            if role == "assistant"
+            else []
+        )
+        tokens += given + learnt
+        labels += [-100] * len(given) + learnt  # -100 has no loss
+    return {"input_ids": torch.tensor(tokens[:LONGEST]), "labels": torch.tensor(labels[:LONGEST])}
+
+
+def data() -> tuple[list, list]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    with open(FILE, encoding="utf-8-sig") as file:
+        samples = [encode(json.loads(line), tokenizer) for line in file if line.strip()]
+    return [sample for i, sample in enumerate(samples) if i % 10], samples[::10]  # a tenth is held out
+
+
+def collate(samples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """The padding comes last, where a causal model cannot see it, so it needs no attention mask."""
+    padding = {"input_ids": 0, "labels": -100}
+    return {key: pad_sequence([sample[key] for sample in samples], True, padding[key]) for key in padding}
