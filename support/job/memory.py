@@ -14,14 +14,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..core import tensors
 
 
-class Storages(TorchDispatchMode):
-    """Within it, `add` hears of each storage that an operation takes or returns, and `drop` of its end."""
+@dataclass
+class Extent:
+    start: int
+    size: int
+    borrowed: bool  # its memory is part of another storage, or of a file
+
+
+class Tensors(TorchDispatchMode):
+    """`peak` follows the tensors in `held`, and all that any operation within this takes or returns."""
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, held: Iterable[Any] = ()) -> None:
         super().__init__()
-        self.alive: dict[int, Any] = {}  # by the storage's id: what `add` returned
+        self.alive: dict[int, Extent] = {}  # by the storage's id
+        self.live = self.peak = 0
+        self.note(list(held), new=False)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -36,38 +45,17 @@ class Storages(TorchDispatchMode):
     def note(self, values: Any, new: bool) -> None:
         for tensor in filter(self.follows, tensors(values)):
             if id(storage := tensor.untyped_storage()) not in self.alive:
-                self.alive[id(storage)] = self.add(storage, new)
+                self.alive[id(storage)] = extent = self.extent(storage, new)
+                self.live += extent.size
+                self.peak = max(self.peak, self.live)
                 weakref.finalize(storage, self.drop, id(storage))
 
     def follows(self, tensor: Tensor) -> bool:
-        return tensor.layout == torch.strided
+        return (
+            tensor.layout == torch.strided and tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter)
+        )
 
-    def add(self, storage: torch.UntypedStorage, new: bool) -> Any:
-        raise NotImplementedError
-
-    def drop(self, key: int) -> None:
-        raise NotImplementedError
-
-
-@dataclass
-class Extent:
-    start: int
-    size: int
-    borrowed: bool  # its memory is part of another storage, or of a file
-
-
-class Tensors(Storages):
-    """`peak` follows the tensors in `held`, and all that any operation within this takes or returns."""
-
-    def __init__(self, held: Iterable[Any] = ()) -> None:
-        super().__init__()
-        self.live = self.peak = 0
-        self.note(list(held), new=False)
-
-    def follows(self, tensor: Tensor) -> bool:
-        return super().follows(tensor) and tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter)
-
-    def add(self, storage: torch.UntypedStorage, new: bool) -> Extent:
+    def extent(self, storage: torch.UntypedStorage, new: bool) -> Extent:
         """A flat buffer and the storages that are cut from it count once, in whichever order they come."""
         start, size, borrowed = storage.data_ptr(), storage.nbytes(), not storage.resizable()
         for other in list(self.alive.values()) if borrowed or not new else []:
@@ -76,8 +64,6 @@ class Tensors(Storages):
             elif other.borrowed and start <= other.start < start + size:
                 self.live -= other.size
                 other.size = 0
-        self.live += size
-        self.peak = max(self.peak, self.live)
         return Extent(start, size, borrowed)
 
     def drop(self, key: int) -> None:

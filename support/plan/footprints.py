@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from ..core import script
 from . import traffic
 from .sizing import ModelSizes, Portion
@@ -31,41 +33,32 @@ class Footprint(NamedTuple):
 class Sizes(ModelSizes):
     """Each strategy has a method, which yields its settings for that many ranks."""
 
+    def replicated(
+        self, model: Portion, ranks: int, gradients: np.ndarray, at_step: float, state: float, sent: float
+    ) -> Iterator[Footprint]:
+        """For the strategies in which each rank has the whole model."""
+        held, activations = model.worst(gradients, at_step)
+        if self.divides(ranks):
+            yield Footprint(model.weights, held, state, activations + self.batch_bytes(ranks), sent)
+
     def ddp(self, ranks: int) -> Iterator[Footprint]:
         model = self.model(ranks)
-
-        def gradients(complete: float) -> float:
-            packing = min(complete / 2, script("ddp").BUCKET_BYTES[self.kind])
-            return packing + (model.trainable if self.args.micro_batches > 1 else complete)
-
-        worst = model.worst(gradients, at_step=model.trainable + model.widened)
-        activations = worst.activations + self.batch_bytes(ranks)
+        packing = np.minimum(model.complete / 2, script("ddp").BUCKET_BYTES[self.kind])
         sent = traffic.all_reduce(model.trainable, ranks)
-        if self.divides(ranks):
-            yield Footprint(model.weights, worst.gradients, model.state, activations, sent)
+        at_step = model.trainable + model.widened
+        return self.replicated(model, ranks, model.accumulated + packing, at_step, model.state, sent)
 
     def oss(self, ranks: int) -> Iterator[Footprint]:
-        model = self.model(ranks)
+        oss, model = script("oss"), self.model(ranks)
         widening = 2 if model.widened else 1  # the mean is float32 beside masters
-
-        largest = max(
-            param.nbytes for param in model.params
-        )  # which stays whole until its last part has left
-
-        def gradients(complete: float) -> float:
-            in_flight = min(
-                complete, script("oss").BUCKETS_IN_FLIGHT * script("oss").BUCKET_BYTES[self.kind] / widening
-            )
-            arriving = in_flight * ((ranks - 1) if self.kind == "cpu" else 1) / ranks
-            unsent = model.trainable - complete if self.args.micro_batches > 1 else 0
-            summed = complete - in_flight
-            return unsent + in_flight + arriving + summed * widening / ranks + min(summed, largest)
-
-        worst = model.worst(gradients, at_step=gradients(model.trainable))
-        activations = worst.activations + self.batch_bytes(ranks)
+        largest = max(param.nbytes for param in model.params)  # it stays whole until its last part has left
+        in_flight = np.minimum(model.complete, oss.BUCKETS_IN_FLIGHT * oss.BUCKET_BYTES[self.kind] / widening)
+        arriving = in_flight * ((ranks - 1) if self.kind == "cpu" else 1) / ranks
+        unsent, summed = model.accumulated - model.complete, model.complete - in_flight
+        gradients = unsent + in_flight + arriving + summed * widening / ranks + np.minimum(summed, largest)
+        at_step = model.trainable * widening / ranks
         sent = traffic.all_reduce(model.trainable, ranks)
-        if self.divides(ranks):
-            yield Footprint(model.weights, worst.gradients, model.state / ranks, activations, sent)
+        return self.replicated(model, ranks, gradients, at_step, model.state / ranks, sent)
 
     def dgc(self, ranks: int) -> Iterator[Footprint]:
         dgc = script("dgc")
@@ -89,19 +82,15 @@ class Sizes(ModelSizes):
         stack = max((length * lengths.count(length) for length in lengths), default=0)
         message = max(stack, min(entries, max(dgc.MESSAGE_ENTRIES, entries / 3)))
         choosing = max(message * ratio * (40 if as_dense else 20), stack * 4 * min(1, 2 * dgc.BLOCK * ratio))
-        worst = model.worst(
-            lambda complete: model.trainable if args.micro_batches > 1 else complete,
-            at_step=model.trainable + whole + in_flight + choosing,
-        )
+        at_step = model.trainable + whole + in_flight + choosing
         sent = traffic.sparse_exchange(4 * entries, ranks, args.compress_ratio, args.half_values)
         sent += traffic.all_reduce(whole, ranks)
-        if self.divides(ranks):
-            yield Footprint(
-                model.weights, worst.gradients, state, worst.activations + self.batch_bytes(ranks), sent
-            )
+        return self.replicated(model, ranks, model.accumulated, at_step, state, sent)
 
     def pipeline(self, ranks: int) -> Iterator[Footprint]:
         """The worst rank at each depth, cut to even out memory, and recomputing too."""
+        if self.cannot_cut:
+            raise self.cannot_cut
         pipeline = script("pipeline")
         args, layers = self.args, len(self.layers)
         depths = [
@@ -145,21 +134,17 @@ class Sizes(ModelSizes):
             )
 
     def stage(self, parts: list[Portion], stage: int, held: int, recompute: str, replicas: int) -> Footprint:
-        own, count = parts[stage], self.args.micro_batches
+        own, count, last = parts[stage], self.args.micro_batches, stage == len(parts) - 1
         users = Counter(param for part in parts for param in part.params)
         holders = {param: replicas * users[param] for param in own.params}
-        copies = {
-            param: 4 * param.numel() for param in own.params if holders[param] > 1
-        }  # averaged in float32
-        worst = own.worst(
-            lambda complete: own.trainable if count > 1 else complete,
-            at_step=own.trainable + max(own.widened, sum(copies.values())),
-        )
+        copies = {p: 4 * p.numel() for p in own.params if holders[p] > 1}  # they are averaged in float32
+        messages = own.returned + (0 if last else own.outputs)
         waiting = held * own.inputs + (held - 1) * (own.kept if recompute == "never" else 0)
-        travelling = min(count, script("pipeline").SENDS_IN_FLIGHT) * (own.returned + own.outputs)
-        activations = worst.activations and worst.activations + waiting + travelling
-        activations += self.batch_bytes(replicas) if stage in (0, len(parts) - 1) else 0
-        sent = count * (own.returned + own.outputs) + sum(
-            traffic.all_reduce(n, holders[p]) for p, n in copies.items()
+        waiting += min(count, script("pipeline").SENDS_IN_FLIGHT) * messages + (own.outputs if last else 0)
+        own = own._replace(activations=own.activations + waiting)
+        gradients, activations = own.worst(
+            own.accumulated, own.trainable + max(own.widened, sum(copies.values()))
         )
-        return Footprint(own.weights, worst.gradients, own.state, activations, sent)
+        activations += self.batch_bytes(replicas) if last or not stage else 0
+        sent = count * messages + sum(traffic.all_reduce(size, holders[p]) for p, size in copies.items())
+        return Footprint(own.weights, gradients, own.state, activations, sent)

@@ -1,135 +1,123 @@
 """What a model needs in a step, from a run on fake tensors, which have shapes and no memory."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib.util
 import itertools
 import math
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..core import take_rows, tensors
-from ..cut import cut
+from ..cut import Layer, cut
 from ..data.collate import call
 from ..data.loader import Loader
-from ..job.memory import Storages
+from ..job.memory import Extent, Tensors
 from ..models.task import Task
 
 ROWS = (2, 3)  # a tensor's size at any batch lies on the line through its sizes at these
 PADDED_SAMPLES = 256  # at most, are collated to see how long a batch is
 
 
-class Moment(NamedTuple):
-    activations: float  # bytes of all that forward and backward have made and still hold
-    gradients: float  # bytes of those that are complete
-
-
 class Portion(NamedTuple):
     """The whole model or a run of its layers, with one micro-batch. All is in bytes."""
 
     params: Sequence[Tensor]  # the trainable ones
+    trainable: int
     weights: int  # frozen ones and buffers too
+    widened: int  # the float32 gradients that a stock optimizer's masters get
     state: int  # of the plain optimizer, with float32 masters behind half-precision weights
-    moments: list[Moment]  # one for each operation
+    earlier: int  # the gradients of earlier micro-batches
+    activations: np.ndarray  # after each operation: what forward and backward have made and still hold
+    complete: np.ndarray  # and the gradients that are complete by then
     kept: float  # from forward to backward
     inputs: float
     returned: float  # the inputs' gradients
     outputs: float
 
     @property
-    def trainable(self) -> int:
-        return sum(param.nbytes for param in self.params)
+    def accumulated(self) -> np.ndarray:
+        """The bytes in `param.grad` after each operation."""
+        return np.maximum(self.complete, self.earlier)
 
-    @property
-    def widened(self) -> int:
-        """The float32 gradients that a stock optimizer's masters get."""
-        return sum(2 * param.nbytes for param in self.params if param.itemsize == 2)
-
-    def worst(self, gradients: Callable[[float], float], at_step: float) -> Moment:
-        """`gradients` gives what a strategy holds once so many are complete; `at_step`, after backward."""
-        moments = [Moment(moment.activations, gradients(moment.gradients)) for moment in self.moments]
-        return max([*moments, Moment(0, at_step)], key=sum)
+    def worst(self, gradients: np.ndarray, at_step: float) -> tuple[float, float]:
+        """Gradients and activations at the peak, given the gradients after each operation and at the step."""
+        peak = np.argmax(gradients + self.activations)
+        return max((gradients[peak], self.activations[peak]), (at_step, 0), key=sum)
 
 
-class Life(NamedTuple):
-    """Of one storage. Time counts operations."""
+class Trace(Tensors):
+    """Forward and backward through the layers, and then the loss. A block that repeats runs only once."""
 
-    size: float
-    born: int
-    died: int
-
-
-class Crossing(NamedTuple):
-    """A tensor that passes from one layer to the next."""
-
-    size: int
-    returns: bool  # as a gradient
-    number: int | None  # of its storage
-
-
-class Trace(Storages):
-    """Forward and backward through some layers: when each storage lived, and each layer ran."""
-
-    def __init__(
-        self, layers: Sequence[Callable[[Any], Any]], params: Sequence[Tensor], inputs: Any, loss: Any
-    ) -> None:
+    def __init__(self, layers: Sequence[Any], inputs: Any, autocast: torch.autocast) -> None:
         super().__init__()
-        self.now = 0
-        self.lives: list[Life] = []
-        self.completed: dict[Tensor, int] = {}
-        self.forwards = [0]  # when each layer's began, and the last one's ended
-        self.backwards: dict[int, int] = {}
-        self.crossing = [self.find(inputs)]  # what each layer gets
-        hooks = [param.register_post_accumulate_grad_hook(self.complete) for param in params]
-        with self:
-            values = inputs
-            seen: set[Any] = set()
+        self.sources: list[int] = []  # for each layer, the one that ran in its place
+        # For each layer: the bytes that its forward adds, its outputs, their gradients, and its weights'.
+        self.sizes = np.zeros((len(layers), 4))
+        # For each operation: its layer, the bytes above those alive before that layer, and `sizes[layer, 3]`.
+        self.operations: list[tuple[int, int, float]] = []
+        repeatable: dict[str, int] = {}
+        hooked = set()
+        values = inputs
+        with self, autocast:
             for number, layer in enumerate(layers):
+                form = shapes(values)
+                kind = str((form, signature(layer) or number))
+                self.sources.append(repeatable.get(kind, number))
+                if kind in repeatable:
+                    continue
+                begin = functools.partial(self.begin, number, self.live)
+                begin()
                 values = layer(values)
-                for node in {tensor.grad_fn for tensor in tensors(values) if tensor.grad_fn} - seen:
-                    node.register_prehook(functools.partial(self.begin_backward, number))
-                    seen.add(node)
-                self.forwards.append(self.now)
-                self.crossing.append(self.find(values))
-            self.backwards[len(layers) - 1] = self.now
-            mean = loss(values)
-            values = values if len(layers) > 1 else None  # a pipeline holds its outputs through backward
-            with torch.autocast("cpu", enabled=False):
-                mean.backward()
-        for hook in hooks:
-            hook.remove()
+                returned = size_of([tensor for tensor in tensors(values) if tensor.requires_grad])
+                self.sizes[number, :3] = self.live - self.before, size_of(values), returned
+                for node in {tensor.grad_fn for tensor in tensors(values) if tensor.grad_fn} - hooked:
+                    node.register_prehook(begin)  # backward reaches this layer
+                    hooked.add(node)
+                if shapes(values) == form:
+                    repeatable[kind] = number
+        self.loss = values
 
-    def add(self, storage: torch.UntypedStorage, new: bool) -> int | None:
-        """Its number in `lives`. The weights and the inputs were there before, and get none."""
-        if not new:
-            return None
-        self.lives.append(Life(storage.nbytes(), self.now, 1 << 60))
-        self.now += 1
-        return self.now - 1
+    def begin(self, layer: int, before: int, *_: object) -> None:
+        self.layer = layer
+        self.before = before
 
-    def drop(self, key: int) -> None:
-        if (number := self.alive.pop(key)) is not None:
-            self.lives[number] = self.lives[number]._replace(died=self.now)
+    def follows(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided
 
-    def find(self, values: Any) -> list[Crossing]:
-        found = dict.fromkeys(tensors(values))
-        return [Crossing(t.nbytes, t.requires_grad, self.alive.get(id(t.untyped_storage()))) for t in found]
-
-    def begin_backward(self, number: int, _: object) -> None:
-        self.backwards.setdefault(number, self.now)
+    def extent(self, storage: torch.UntypedStorage, new: bool) -> Extent:
+        size = storage.nbytes() if new else 0  # the weights and the inputs were there before
+        self.operations.append((self.layer, self.live + size - self.before, self.sizes[self.layer, 3]))
+        return Extent(0, size, False)
 
     def complete(self, param: Tensor) -> None:
-        self.completed[param] = self.now
+        self.sizes[self.layer, 3] += param.nbytes
         param.grad = None
+
+
+def shapes(values: Any) -> list[tuple[torch.Size, torch.dtype, bool]]:
+    return [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors(values)]
+
+
+def size_of(values: Any) -> int:
+    return sum(tensor.nbytes for tensor in set(tensors(values)))
+
+
+def signature(layer: Any) -> Any:
+    """It is the same for blocks that are built alike. A traced layer, or one without weights, has none."""
+    weights = (
+        shapes(list(layer.parameters()))
+        if isinstance(layer, nn.Module) and not isinstance(layer, Layer)
+        else []
+    )
+    return weights and (weights, [(type(module), module.extra_repr()) for module in layer.modules()])
 
 
 def without_weights(kind: str) -> AbstractContextManager[Any]:
@@ -145,74 +133,60 @@ def without_weights(kind: str) -> AbstractContextManager[Any]:
     return mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(from_config))
 
 
+def drop_memory(module: nn.Module, name: str, param: nn.Parameter) -> None:
+    """Put a parameter on the meta device as it is registered, before anything is written to its memory."""
+    if not param.is_meta:
+        torch.utils.swap_tensors(param, nn.Parameter(param.detach().to("meta"), param.requires_grad))
+
+
 class ModelSizes:
     """What the strategies' formulas start from. `args` has the flags of the setting that is asked about."""
 
     def __init__(self, args: argparse.Namespace, loader: Loader) -> None:
         self.args = args
         self.kind = "cpu" if args.device == "cpu" else "cuda"  # which of a script's bucket sizes apply
-        self.loader = loader
         self.fewest_rows = 0  # that a micro-batch may have
+        self.states = {"sgd": bool(args.momentum), "rmsprop": 1 + bool(args.momentum)}.get(args.optimizer, 2)
+        self.length = max(*ROWS, min(args.batch_size, PADDED_SAMPLES) if args.collate else 0)
+        self.batch = loader.first(self.length)
         self.task = Task(args, loader)
         self.task.denominator.examined = True  # examining it would need the loss's value
-        count = min(args.batch_size, PADDED_SAMPLES) if args.collate else 0
-        self.length = max(*ROWS, count)
-        self.batch = loader.first(self.length)
-        self.sample_bytes = sum(tensor.nbytes for tensor in set(tensors(self.batch))) / self.length
-        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.whole = self.build()
         self.dtypes = {param: param.dtype for param in self.whole.parameters()}
         self.half: bool | None = None  # as the weights are cast now
         self.traces: dict[object, list[Trace]] = {}
-        probe = torch.zeros(2, requires_grad=True)
-        probe.grad = torch.zeros(2)
-        (optimizer := self.task.optimizer_class([probe], **self.task.optimizer_options)).step()
-        self.states = sum(getattr(value, "ndim", 0) for value in optimizer.state[probe].values())
+        # The layers as the pipeline's script numbers them, or else the model as one layer, and why.
+        self.layers: list[nn.Module] = list(self.whole._modules.values())  # type: ignore[arg-type]
+        self.cannot_cut: ValueError | None = None
+        try:
+            if type(self.whole).forward is not nn.Sequential.forward:
+                sample = take_rows(self.batch.inputs, self.length, slice(2))
+                self.layers = list(cut(self.whole, 2, sample, keywords=loader.keywords, check=False))
+        except ValueError as error:
+            self.layers, self.cannot_cut = [self.whole], error
 
     def build(self) -> nn.Module:
-        """Each parameter turns fake as it is registered, before anything is written to its memory."""
-        fakes: dict[int, tuple[weakref.ref[Tensor], nn.Parameter]] = {}
-
-        def hollow(module: nn.Module, name: str, param: nn.Parameter) -> Any:
-            if param.is_meta:
-                return None
-            if id(param) not in fakes or fakes[id(param)][0]() is not param:
-                fakes[id(param)] = weakref.ref(param), nn.Parameter(param.to("meta"), param.requires_grad)
-            return fakes[id(param)][1]
-
         with (
-            nn.modules.module.register_module_parameter_registration_hook(hollow),
+            nn.modules.module.register_module_parameter_registration_hook(drop_memory),
             without_weights(self.task.kind),
         ):
             model = self.task.build(lazy=self.task.kind == "gpt")
-        made: dict[Tensor, nn.Parameter] = {}
-        for module in model.modules():
-            for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-                with self.fake:
+        fakes: dict[Tensor, nn.Parameter] = {}
+        with FakeTensorMode(allow_non_fake_inputs=True):  # unlike meta tensors, these obey autocast
+            for module in model.modules():
+                for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
                     blank = torch.empty_strided(param.shape, param.stride(), dtype=param.dtype)
-                module._parameters[name] = made.setdefault(param, nn.Parameter(blank, param.requires_grad))
+                    module._parameters[name] = fakes.setdefault(
+                        param, nn.Parameter(blank, param.requires_grad)
+                    )
         return model
 
-    @functools.cached_property
-    def layers(self) -> nn.Sequential:
-        """As the pipeline's script numbers them. A model that cannot be cut raises ValueError."""
-        if type(self.whole).forward is nn.Sequential.forward:
-            return self.whole  # type: ignore[return-value]
-        self.cast(half=False)
-        sample = take_rows(self.batch.inputs, self.length, slice(2))
-        return cut(self.whole, 2, sample, keywords=self.loader.keywords, check=False)
-
     def cast(self, half: bool) -> None:
-        if half == self.half:
-            return
-        self.half = half
-        for param, dtype in self.dtypes.items():
-            param.data = param.data.to(dtype)
-        self.task.cast(self.whole, half)
-
-    def rows(self, replicas: int) -> int:
-        """Of the largest micro-batch."""
-        return math.ceil(math.ceil(self.args.batch_size / replicas) / self.args.micro_batches)
+        if half != self.half:
+            self.half = half
+            for param, dtype in self.dtypes.items():
+                param.data = param.data.to(dtype)
+            self.task.cast(self.whole, half)
 
     def divides(self, replicas: int) -> bool:
         """Whether the batch has enough rows for the setting."""
@@ -221,82 +195,64 @@ class ModelSizes:
         return self.args.batch_size // replicas // self.args.micro_batches >= self.fewest_rows
 
     def batch_bytes(self, replicas: int) -> float:
-        return self.sample_bytes * math.ceil(self.args.batch_size / replicas)
+        return size_of(self.batch) / self.length * math.ceil(self.args.batch_size / replicas)
 
-    def trace(self, in_layers: bool, half: bool) -> list[Trace]:
-        layers: Any = list(self.layers) if in_layers else [functools.partial(call, self.whole)]
-        self.cast(half)
-        params = [param for param in self.whole.parameters() if param.requires_grad]
+    def trace(self, rows: int) -> Trace:
+        inputs, targets = take_rows(self.batch[:2], self.length, slice(rows))
+        layers = [functools.partial(call, self.whole)] if self.cannot_cut else self.layers
         self.task.args = self.args
-
-        def run(rows: int) -> Trace:
-            inputs, targets = take_rows(self.batch[:2], self.length, slice(rows))
-            with self.task.autocast():
-                return Trace(
-                    layers, params, inputs, lambda out: self.task.counted_loss(out, targets, None)[0]
-                )
-
-        if (key := (in_layers, half, self.args.precision)) not in self.traces:
-            self.traces[key] = [run(rows) for rows in ROWS]
-        return self.traces[key]
+        trace = Trace(
+            [*layers, lambda outputs: self.task.counted_loss(outputs, targets, None)[0]],
+            inputs,
+            self.task.autocast(),
+        )
+        hooks = [p.register_post_accumulate_grad_hook(trace.complete) for p in self.dtypes if p.requires_grad]
+        with trace:
+            trace.loss.backward()
+        for hook in hooks:
+            hook.remove()
+        return trace
 
     def model(self, replicas: int, half: bool = True) -> Portion:
+        return self.stages([len(self.layers)], replicas, half)[0]
+
+    def stages(self, balance: list[int], replicas: int, half: bool = True) -> list[Portion]:
         """Without `half`, the weights stay in float32 under any --precision."""
-        half &= self.args.precision == "bf16-weights"
-        return self.part([self.whole], 0, self.trace(False, half), self.rows(replicas))
-
-    def stages(self, balance: list[int], replicas: int) -> list[Portion]:
-        traces, layers = self.trace(True, self.args.precision == "bf16-weights"), list(self.layers)
+        args = self.args
+        self.cast(half and args.precision == "bf16-weights")
+        if (key := (self.half, args.precision)) not in self.traces:
+            self.traces[key] = [self.trace(rows) for rows in ROWS]
+        trace, larger = self.traces[key]
+        more_rows = math.ceil(args.batch_size / replicas / args.micro_batches) - ROWS[0]
+        sizes = (trace.sizes + (larger.sizes - trace.sizes) * more_rows)[trace.sources]
+        operations = trace.operations + np.subtract(larger.operations, trace.operations) * more_rows
+        by_layer = [operations[operations[:, 0] == source] for source in trace.sources]
         spans = itertools.pairwise([0, *itertools.accumulate(balance)])
-        return [self.part(layers[start:stop], start, traces, self.rows(replicas)) for start, stop in spans]
+        return [self.portion(start, stop, sizes, by_layer) for start, stop in spans]
 
-    def part(self, layers: list[nn.Module], start: int, traces: list[Trace], rows: int) -> Portion:
-        (trace, larger), stop = traces, start + len(layers)
-        if len(trace.lives) != len(larger.lives):
-            raise ValueError("the model's operations change with the size of the batch")
-
-        def at_rows(small: float, large: float) -> float:
-            return max(0, small + (large - small) * (rows - ROWS[0]))
-
-        def crossing(place: int, back: bool = False) -> float:
-            return at_rows(*(sum(c.size for c in t.crossing[place] if c.returns or not back) for t in traces))
-
-        def backward_begins(layer: int) -> int:
-            return min(
-                (time for number, time in trace.backwards.items() if number <= layer), default=trace.now
-            )
-
-        forward = range(trace.forwards[start], trace.forwards[stop])
-        backward = range(backward_begins(stop - 1), backward_begins(start - 1))
-        given = {each.number for each in trace.crossing[start] if each.number is not None}
-        held = {each.number for each in trace.crossing[stop]} if stop < len(trace.forwards) - 1 else set()
-
-        def place(time: int) -> int:
-            """Among this part's own operations."""
-            return sum(min(max(0, time - span.start), len(span)) for span in (forward, backward))
-
-        changes, kept = [0.0] * (place(trace.now) + 1), 0.0
-        for number in (*given, *forward, *backward):  # a storage's number is also its time of birth
-            size = at_rows(trace.lives[number].size, larger.lives[number].size)
-            died = trace.now if number in held else trace.lives[number].died
-            changes[place(number)] += size
-            changes[place(died)] -= size
-            kept += size if number < backward.start <= died else 0
-
-        params = list(dict.fromkeys(param for layer in layers for param in layer.parameters()))
-        buffers = {buffer for layer in layers for buffer in layer.buffers()}
-        trainable = [param for param in params if param.requires_grad]
-        completions = [0] * len(changes)
-        for param in (param for param in trainable if param in trace.completed):
-            completions[place(trace.completed[param])] += param.nbytes
-        moments = map(Moment, itertools.accumulate(changes), itertools.accumulate(completions))
+    def portion(self, start: int, stop: int, sizes: np.ndarray, operations: list[np.ndarray]) -> Portion:
+        layers = nn.ModuleList(self.layers[start:stop])
+        _, inputs, returned, _ = sizes[start - 1] if start else np.zeros(4)
+        outputs = sizes[stop - 1, 1]
+        stop += stop == len(self.layers)  # the last layers have the loss too
+        _, activations, complete = np.concatenate([
+            operations[layer] + (0, inputs + sizes[start:layer, 0].sum(), sizes[layer + 1 : stop, 3].sum())
+            for layer in range(start, stop)
+        ]).T  # fmt: skip
+        params = [param for param in layers.parameters() if param.requires_grad]
+        trainable = size_of(params)
+        widened = 2 * size_of([param for param in params if param.itemsize == 2])
         return Portion(
-            params=trainable,
-            weights=sum(tensor.nbytes for tensor in (*params, *buffers)),
-            state=sum(p.numel() * max(4, p.itemsize) * (self.states + (p.itemsize == 2)) for p in trainable),
-            moments=list(moments),
-            kept=kept,
-            inputs=crossing(start) if start else 0,
-            returned=crossing(start, back=True) if start else 0,
-            outputs=crossing(stop) if held else 0,
+            params,
+            trainable,
+            size_of([*layers.parameters(), *layers.buffers()]),
+            widened,
+            (trainable + widened // 2) * self.states + widened,
+            trainable if self.args.micro_batches > 1 else 0,
+            activations,
+            complete,
+            inputs + sizes[start:stop, 0].sum(),
+            inputs,
+            returned,
+            outputs,
         )
