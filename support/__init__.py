@@ -11,4 +11,4 @@
 The files beside this one serve all of them.
 """
 
-from . import released  # noqa: F401
+from . import released

@@ -3,5 +3,3 @@
 Starting weights are here too."""
 
 from .run import Checkpoints
-
-__all__ = ["Checkpoints"]

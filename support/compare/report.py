@@ -10,7 +10,7 @@ from ..core import UserError
 from ..files import write_text
 from ..plan.markdown import plain, size, table
 from . import estimate
-from .rows import (
+from .rows import (  # noqa: F401
     ALONE,
     JOB_FLAGS,
     ORDER,
@@ -23,11 +23,8 @@ from .rows import (
 )
 from .verdict import verdict
 
-__all__ = ["ALONE", "JOB_FLAGS", "ORDER", "Row", "read", "write"]
-
 MEMORY_MARGIN = 1.05
 LOSS_MARGIN = 0.01
-SAME_ESTIMATE = 1.1
 ACCURACY_MARGIN = 0.2  # points; GPU kernels do not repeat exactly
 
 
@@ -47,12 +44,11 @@ def main_table(rows: list[Row]) -> str:
             cells.append([row.name, row.link, why])
             continue
         speed, (low, high) = row["samples_per_second"], row.spread
-        digits = 0 if speed >= 100 else 1
         cells.append([
             row.name + (" (in warm-up)" if row.results[0].get("ended_in_warmup") else ""),
             "-" if row.name == ALONE else row.link,
             f"{row['world_size']:.0f}",
-            f"{speed:,.{digits}f} ({low:,.{digits}f}-{high:,.{digits}f})",
+            f"{speed:,.1f} ({low:,.1f}-{high:,.1f})",
             f"{speed / alone:.2f}" if alone else "-",
             f"{row['wait_seconds'] / row['step_seconds']:.0%}",
             size(row[memory]),
@@ -76,22 +72,16 @@ def estimates(rows: list[Row]) -> list[str]:
         return ["Estimates for other links and sizes need a run on several ranks with `--link none`."]
     cases = [(ranks, gigabits) for ranks in (8, 64) for gigabits in (1, 10, 100)]
     cells = [["strategy", *(f"{ranks} ranks, {gigabits} Gbit/s" for ranks, gigabits in cases)]]
-    steady = []
     for name, result in free.items():
-        seconds = [estimate.step_seconds(result, ranks, gigabits * 1e9) for ranks, gigabits in cases]
-        if max(seconds) < SAME_ESTIMATE * min(seconds):
-            steady.append(name)
-        else:
-            cells.append([name, *(f"{value:.3f}" for value in seconds)])
+        cells.append(
+            [name, *(f"{estimate.step_seconds(result, ranks, rate * 1e9):.3f}" for ranks, rate in cases)]
+        )
     parts = [
         "## Estimate: seconds a step on more ranks",
         "These are not measurements. They add each strategy's traffic to the step measured above, with the "
         "same batch a rank. The pipeline grows by replicas. Latency and stragglers are left out.",
+        table(cells),
     ]
-    if len(cells) > 1:
-        parts.append(table(cells))
-    if steady:
-        parts.append(f"Even on 64 ranks at 1 Gbit/s, traffic would add under a tenth to {', '.join(steady)}.")
     cells = [["strategy", "link", "estimated", "measured", "error"]]
     for row in (row for row in done if row.link != "none" and row.name in free):
         guess = estimate.step_seconds(free[row.name], row["world_size"], bits_per_second(row.link))
@@ -115,11 +105,11 @@ def regressions(rows: list[Row], earlier: list[Row]) -> list[str]:
     for old, new in pairs:
         require_same_job(old.results[0]["args"], new.results[0]["args"], "--baseline", own=True)
         who = f"{new.name}, link {new.link}:"
-        speeds, memories = ((old[name], new[name]) for name in ("samples_per_second", memory_key([old, new])))
+        speed, memory = "samples_per_second", memory_key([old, new])
         if new.spread[1] < old.spread[0]:
-            found.append(f"{who} speed fell from {speeds[0]:,.1f} to {speeds[1]:,.1f} samples/s.")
-        if memories[1] > MEMORY_MARGIN * memories[0]:
-            found.append(f"{who} memory grew from {size(memories[0])} to {size(memories[1])}.")
+            found.append(f"{who} speed fell from {old[speed]:,.1f} to {new[speed]:,.1f} samples/s.")
+        if new[memory] > MEMORY_MARGIN * old[memory]:
+            found.append(f"{who} memory grew from {size(old[memory])} to {size(new[memory])}.")
         if old.top1 is not None and new.top1 is not None and new.top1 < old.top1 - ACCURACY_MARGIN:
             found.append(f"{who} top-1 dropped from {old.top1:.2f}% to {new.top1:.2f}%.")
         if new.top1 is None and old.loss and new.loss and new.loss > old.loss + LOSS_MARGIN * abs(old.loss):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints import history
 from ..core import UserError
 from ..data.named import SOURCES
 from ..flags import having, spelling
@@ -59,14 +60,11 @@ class Row:
         """Seconds of training and top-1, at each validation of the first repeat."""
         return self.results[0]["curve"] if self.top1 is not None else []
 
-    @property
-    def counts_tensors(self) -> bool:
-        return all(result.get("peak_tensor_bytes") for result in self.results)
-
 
 def memory_key(rows: list[Row]) -> str:
     """The measure of memory that all these runs have. Older ones have only the whole process's."""
-    return "peak_tensor_bytes" if all(row.counts_tensors for row in rows) else "peak_memory_bytes"
+    counted = all(result.get("peak_tensor_bytes") for row in rows for result in row.results)
+    return "peak_tensor_bytes" if counted else "peak_memory_bytes"
 
 
 def bits_per_second(link: str) -> float:
@@ -87,9 +85,7 @@ def read(folders: list[Path]) -> list[Row]:
                     continue
                 if found["format"] != 1:
                     raise ValueError(f"format {found['format']}")
-                metrics = path.with_name("metrics.jsonl")
-                texts = metrics.read_text().splitlines() if metrics.exists() else []
-                lines = [line for line in map(json.loads, texts) if "validation" in line]
+                lines = [line for line in history.read(path.parent) if "validation" in line]
                 found["curve"] = [(line["elapsed"], line["validation"]["top1"]) for line in lines]
                 found["loss_curve"] = [(line["elapsed"], line["validation"]["loss"]) for line in lines]
                 alone = found["world_size"] == 1 and found["strategy"] == "ddp" and path.parent.name != "ddp"

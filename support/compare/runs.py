@@ -61,10 +61,6 @@ def memory(text: str) -> float:
     return float(amount[1].replace(",", "")) * (1024 if amount[3] else 1000) ** (2 + "mgt".index(amount[2]))
 
 
-def strategies(text: str) -> list[str]:
-    return list(dict.fromkeys(strategy(item.strip()) for item in text.split(",")))
-
-
 def make_parser() -> core.Parser:
     about = "Run the four strategies on one job, and compare them."
     rest = "Every other flag goes to the scripts that know it: see `python train_ddp.py --help`."

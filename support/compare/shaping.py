@@ -43,7 +43,3 @@ def link(text: str) -> str:
     if re.search(r"B(ps|/s|/sec)?$", text):
         raise argparse.ArgumentTypeError(f"{text!r} may mean bytes: give bits, as 100mbit or 1gbit")
     return f"{rate[1]}{rate[2]}bit"
-
-
-def links(text: str) -> list[str]:
-    return list(dict.fromkeys(link(item.strip()) for item in text.split(",")))

@@ -5,16 +5,3 @@
 from .checked import TOLERANCE, cut, forked, require_same
 from .layers import Layers
 from .traced import Layer, Tracer, find, split, weights_used
-
-__all__ = [
-    "TOLERANCE",
-    "Layer",
-    "Layers",
-    "Tracer",
-    "cut",
-    "find",
-    "forked",
-    "require_same",
-    "split",
-    "weights_used",
-]

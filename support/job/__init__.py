@@ -3,5 +3,3 @@
 It adds other launchers, failures, signals, masters and the counting of memory."""
 
 from .full import FullJob as Job
-
-__all__ = ["Job"]

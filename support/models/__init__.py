@@ -3,5 +3,3 @@
 `task.Task` is what the job uses."""
 
 from .named import build, cifar_resnet, plainnet, torchvision_model
-
-__all__ = ["build", "cifar_resnet", "plainnet", "torchvision_model"]
