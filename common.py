@@ -36,7 +36,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -521,6 +521,7 @@ class _Loader:
     """The data, and which samples make this rank's slice of a step."""
 
     collate: Callable[[list[Any]], Any] = staticmethod(default_collate)
+    chosen: Tensor | None = None  # the samples that --dataset-size takes, if not the first ones
 
     def __init__(self, args: argparse.Namespace, world: _World) -> None:
         self.args = args
@@ -538,7 +539,6 @@ class _Loader:
             raise UserError(
                 f"--batch-size {args.batch_size} exceeds the {self.samples} training samples: lower it"
             )
-        self.chosen = None
         if self.own_data and self.samples < len(self.train):  # the data may be sorted by class
             self.chosen = torch.tensor(random.Random(0).sample(range(len(self.train)), self.samples))
         targets = self.first(1).targets
@@ -569,15 +569,17 @@ class _Loader:
 
     def slices(self, data: Any, count: int, numbers: range, shuffle: bool, place: Place) -> Generator[Batch]:
         """This rank's slices of the batches with these numbers. An empty slice is left out."""
-        args = self.args
-        if numbers and not shuffle and count - numbers[-1] * args.batch_size <= place.replica:
+        if numbers and not shuffle and count - numbers[-1] * self.args.batch_size <= place.replica:
             numbers = numbers[:-1]  # validation's last batch is too short to reach this replica
         if 0 < place.stage < place.stages - 1:  # a middle stage needs neither inputs nor targets
             yield from (Batch(None, None) for _ in numbers)
             return
         chosen = self.chosen if shuffle else None
-        slices: Any = Slices(data, count, args, place.replica, place.replicas, shuffle, chosen, self.collate)
-        yield from (self.to_batch(loaded, self.device) for loaded in self.iterate(slices, numbers))
+        slices: Any = Slices(
+            data, count, self.args, place.replica, place.replicas, shuffle, chosen, self.collate
+        )
+        for loaded in self.iterate(slices, numbers):
+            yield self.to_batch(loaded, self.device)
 
     def iterate(self, slices: Any, numbers: range) -> Iterable[Any]:
         return DataLoader(slices, None, sampler=numbers, num_workers=self.args.num_workers or 0)
@@ -647,7 +649,7 @@ class _Task:
         """The whole model. With `lazy`, a model that can do so leaves its layers to be built by a stage."""
         seed_all(derive_seed(self.args.seed, "model"))
         model = self.make_model(lazy)
-        self.parameters = sum(param.numel() for param in model.parameters())
+        self.parameters = sum(map(Tensor.numel, model.parameters()))
         self.weight_bytes = sum(p.numel() * max(4, p.itemsize) for p in model.parameters() if p.requires_grad)
         return model.train()
 
@@ -800,7 +802,7 @@ def summarize_timings(timings: np.ndarray, args: argparse.Namespace) -> dict[str
         "step_seconds_quartiles": [fast, slow],
         **{key: statistics.fmean(values) for key, values in by_rank.items()},
         "by_rank": by_rank | {"idle_share": np.median(wait / total, 0).tolist()},
-        "bytes_sent_per_step": statistics.median_high(sent.mean(1)[-3:].tolist()),
+        "bytes_sent_per_step": statistics.median_high(sent.mean(1)[-3:]),
     }
 
 
@@ -863,9 +865,9 @@ class _Meter:
             self.world.say(f"step {step}/{self.loader.last_step}  loss {scores['loss']:.4f}")
 
     def log(self, line: dict[str, Any]) -> None:
-        self.history.append(line | {"elapsed": self.elapsed})
+        self.history.append(line := line | {"elapsed": self.elapsed})
         with self.metrics_path.open("a") as file:
-            file.write(to_json(self.history[-1]))
+            file.write(to_json(line))
 
     def epoch_mean(self, key: str) -> float:
         lines = self.history[-self.loader.steps_per_epoch - 2 :]
@@ -1101,12 +1103,12 @@ class Job:
         """
         args, world = self.args, self.world
         self.place = Place(*divmod(world.rank, stages), world.world_size // stages, stages)
-        engine = engine or cast(Engine, optimizer)
-        engine.timer = self.meter.clock
+        communicator: Any = engine or optimizer
+        communicator.timer = self.meter.clock
         evaluate = evaluate or functools.partial(
             in_pieces, predict or model, 1 if predict else args.micro_batches, self.loader
         )
-        self.trainee = Trainee(model, optimizer, engine, predict or model, evaluate, layout or {})
+        self.trainee = Trainee(model, optimizer, communicator, predict or model, evaluate, layout or {})
         if args.batch_size < self.place.replicas:
             raise UserError(
                 f"--batch-size {args.batch_size} cannot feed {self.place.replicas} ranks: raise it"
@@ -1124,7 +1126,8 @@ class Job:
         self.out.mkdir(parents=True, exist_ok=True)
 
     def print_header(self, own_lines: list[str]) -> None:
-        held_out = f"{self.loader.held_out:,} for validation" if self.loader.held_out else "no validation set"
+        count = self.loader.held_out
+        held_out = f"{count:,} for validation" if count else "no validation set"
         header = _HEADER.format(job=self, args=self.args, held_out=held_out, **self.world.environment)
         self.world.say("\n".join([header, *own_lines]))
 

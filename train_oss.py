@@ -203,6 +203,7 @@ class ShardedOptimizer(Optimizer):
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
+    _in_backward: bool
 
     def __init__(
         self,

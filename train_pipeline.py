@@ -281,7 +281,7 @@ class Pipeline:
 
         with torch.no_grad():
             # Each micro-batch's loss had a weight. Divide by their sum, which is known only now.
-            loss, total = self._network.sum(torch.stack([run.loss, run.total_weight]))
+            loss, total = self._network.sum(run.sums)
             total = torch.where(total > 0, total, 1)
             for copies in self._shared_weights:  # `holders` cancels the later division by it
                 _scale_gradients(copies.params, copies.holders / (total * self.loss_scale))
@@ -296,15 +296,14 @@ class Pipeline:
     def _finish_gradients(self) -> None:
         """Average the copies, then clip by one norm over all stages, or skip the step."""
         accumulation = self._accumulation
-        squares = torch.zeros((), dtype=torch.float64, device=self.device)
-        drift = torch.zeros_like(squares)
+        squares, drift = sums = torch.zeros(2, dtype=torch.float64, device=self.device)
         for copies in self._shared_weights:
             if copies.holders > 1:
                 drift += _average_shared(self, copies)
             grads = [param.grad for param in copies.params if param.grad is not None]
             if grads and copies.params is not accumulation.loss_params:
                 squares += nn.utils.get_total_norm(grads).double().square() / copies.holders
-        sums = self._network.sum(torch.stack([squares, drift]))
+        sums = self._network.sum(sums)
         with self.timer("wait"):  # the step's one wait for the device
             square, drifted = sums.tolist()
         if drifted:
@@ -480,8 +479,7 @@ class _Run:
         self.links = {kind: _Link(pipe, kind) for kind in DIRECTION}
         self.held: dict[int, tuple[Values, Callable[[], Values]]] = {}  # inputs; how to get the outputs
         self.postponed: dict[int, list[Callable[[], None]]] = {}  # from each B to its G
-        self.loss = torch.zeros((), dtype=torch.float64, device=pipe.device)
-        self.total_weight = torch.zeros_like(self.loss)
+        self.sums = torch.zeros(2, dtype=torch.float64, device=pipe.device)  # of the losses and their weights
 
     def execute(self) -> None:
         outgoing = None
@@ -513,9 +511,7 @@ class _Run:
                 return pipe.module(_map(Tensor.clone, inputs))  # a first layer may work in place
 
         keeps_graph = pipe.recompute == "except-last" and i == len(self.sizes) - 1
-        recompute = (
-            _replay(pipe, call) if self.training and pipe.recompute != "never" and not keeps_graph else None
-        )
+        recompute = self.training and pipe.recompute != "never" and not keeps_graph and _replay(pipe, call)
         outputs = call()
         if self.training:
             self.held[i] = inputs, recompute or (lambda: outputs)
@@ -549,8 +545,8 @@ class _Run:
         mean, count = self.pipe._loss_count.mean_and_count(self, outputs, targets)
         weight = self.sizes[i] / self.batch.rows if count is None else count / self.batch.unit
         loss = _weight_loss(mean, weight, outputs)
-        self.loss += loss.detach()
-        self.total_weight += weight
+        self.sums[0].add_(loss.detach())
+        self.sums[1].add_(weight)
         return loss
 
 
@@ -585,7 +581,7 @@ class _Link:
 
     def send(self, i: int, values: Values) -> None:
         header = torch.frombuffer(_pickle(_map(_layout, values)), dtype=torch.uint8)
-        tensors = [t.detach().permute(_layout(t).order).contiguous() for t in _tensors(values)]
+        tensors = [t.detach().permute(t.dim_order()).contiguous() for t in _tensors(values)]
         self.pipe.bytes_sent += sum(tensor.nbytes for tensor in tensors)
         works = self.post(dist.isend, [header], self.network.cpu_group, self.destination, i)
         works += self.post(
@@ -1136,14 +1132,15 @@ class _BatchInfo(NamedTuple):
 
 def _exchange_batch_info(pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss | None) -> _BatchInfo:
     """All-gather what each rank knows, on the CPU. Replicas train together, but may evaluate apart."""
-    checked = _tensors(targets)[:1] if pipe._loss_count.loss_fn is None else []  # in the first call
+    labels = _tensors(targets)[:1]
+    checked = [] if pipe._loss_count.loss_fn else labels  # the first call compares the stages' batches
     glimpse = [str(tensor.flatten()[:: 1 + tensor.numel() // 64].tolist()) for tensor in checked]
     inputs, targets = inputs if pipe.first else None, targets if pipe.last else None
     own = (
         (loss_fn is None, pipe._sync, pipe.schedule, pipe.micro_batches, pipe.loss_scale, *pipe.balance),
         _count_rows(inputs),
         _count_rows(targets),
-        sum(tensor.numel() for tensor in _tensors(targets)[:1]),
+        sum(map(Tensor.numel, labels)) * pipe.last,
         pipe._loss_count.find_padding(loss_fn, targets) if loss_fn else -1,
         pipe._accumulation.is_over(),
         glimpse,
@@ -1447,8 +1444,7 @@ def _scale_gradients(params: Iterable[nn.Parameter], factor: Tensor | float) -> 
 
 
 def _layout(tensor: Tensor) -> Layout:
-    order = tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    return Layout(tensor.shape, order, tensor.dtype, tensor.requires_grad)
+    return Layout(tensor.shape, tensor.dim_order(), tensor.dtype, tensor.requires_grad)
 
 
 def _count_rows(batch: Values) -> int:
@@ -1471,7 +1467,7 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
 def _walk(roots: list[Tensor], edges: Callable[[Node], list[Node | None]], ends: Any = ()) -> list[Any]:
     """The nodes of autograd's graph that `edges` reaches, short of `ends`."""
     waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(r).node for r in roots if r.requires_grad]
-    nodes = {}  # as a set that keeps its order
+    nodes: dict[Any, None] = {}  # as a set that keeps its order
     while waiting:
         node = waiting.pop()
         if node and node not in nodes and node not in ends:
@@ -1511,8 +1507,7 @@ def _in_background(function: Callable[[], Any]) -> Future[Any]:
 
 
 def _now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    torch.get_device_module(device).synchronize(device)
     return time.perf_counter()
 
 

@@ -1,7 +1,5 @@
 """Writing files so that a crash or a full disk loses nothing."""
 
-from __future__ import annotations
-
 import os
 import sys
 import uuid

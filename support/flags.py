@@ -1,7 +1,5 @@
 """What each of the scripts' flags means for resuming, for comparing runs, and across machines."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 

@@ -1,7 +1,5 @@
 """Let a job's file import the user's own common.py or support/, whose names are taken by ours."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Callable, Iterator

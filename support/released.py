@@ -1,7 +1,5 @@
 """Where the names of earlier releases are now."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 from importlib.machinery import ModuleSpec

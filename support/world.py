@@ -1,7 +1,5 @@
 """This rank among the others, under any launcher."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import platform

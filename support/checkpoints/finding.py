@@ -1,7 +1,5 @@
 """Which run a folder holds, and which of its checkpoints can be read."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import os

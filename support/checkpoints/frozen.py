@@ -1,7 +1,5 @@
 """Frozen weights are saved once, in a file beside the checkpoints that name it."""
 
-from __future__ import annotations
-
 import errno
 import hashlib
 import zipfile

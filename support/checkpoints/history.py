@@ -1,7 +1,5 @@
 """A resumed run's past. A checkpoint has the log's last lines, and metrics.jsonl has the rest."""
 
-from __future__ import annotations
-
 import json
 import math
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """A run's checkpoints: where it begins, and saving it on each machine that needs a copy."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import json

@@ -1,8 +1,5 @@
 """--init-from: weights as people save them, read without unpickling."""
 
-from __future__ import annotations
-
-import importlib.util
 import json
 import pickle
 import re
@@ -35,8 +32,6 @@ class Inert:
 
 def open_file(path: Path) -> Any:
     if path.suffix == ".safetensors":
-        if not importlib.util.find_spec("safetensors"):
-            raise ValueError("it needs `pip install safetensors`")
         from safetensors.torch import load_file
 
         return load_file(path)
@@ -60,23 +55,21 @@ def read_with_classes(name: str) -> tuple[dict[str, Any], list[str] | None]:
         content = open_file(path)
         if isinstance(content, Inert):
             raise ValueError("it is a pickled object, not a state_dict")
-        nested = (
-            {key: value for key, value in content.items() if is_state(value)}
-            if isinstance(content, dict)
-            else {}
-        )
-        usual = [nested[key] for key in USUAL_KEYS if key in nested]
-        if not usual and not is_state(content) and len(nested) != 1:
+        entries = content if isinstance(content, dict) else {}
+        nested = {key: value for key, value in entries.items() if is_state(value)}
+        found = [nested[key] for key in USUAL_KEYS if key in nested][:1]
+        found = found or ([content] if is_state(content) else list(nested.values()))
+        if len(found) != 1:
             raise ValueError(f"it has several: {', '.join(nested)}" if nested else "it is not a state_dict")
     except Exception as error:
         cause = getattr(error, "strerror", None) or (first_line(error) if str(error) else "it is empty")
         remedy = "give a file from torch.save(model.state_dict())"
         raise UserError(f"--init-from {name}: {cause}; {remedy}") from None
+    if "per_rank" in content:  # one of our checkpoints
+        return frozen.weights_of(content, path), content.get("classes")
     beside = path.with_name("model.json")
     ours = path.name in ("model.pt", "best.pt") and beside.exists()
-    facts = json.loads(beside.read_text()) if ours else content if "per_rank" in content else {}
-    state = usual[0] if usual else content if is_state(content) else next(iter(nested.values()))
-    return frozen.weights_of(content, path) if "per_rank" in content else state, facts.get("classes")
+    return found[0], json.loads(beside.read_text()).get("classes") if ours else None
 
 
 def is_state(value: Any) -> bool:
@@ -109,13 +102,8 @@ def initialize(job: SavableJob) -> None:
         if world.rank == 0:
             found, classes = read_with_classes(args.init_from)
             weights = align(found, job.task.shapes)
-            if len(weights) < len(found):
-                others = [
-                    key for key, value in found.items() if all(value is not v for v in weights.values())
-                ]
-                world.say(
-                    f"{flag}: {len(others)} entries outside the model are left out, such as {others[0]}"
-                )
+            if left_out := len(found) - len(weights):
+                world.say(f"{flag}: {left_out} entries outside the model are left out")
             if args.evaluate:
                 description.require_same_classes(classes, job.loader, flag)
             elif change := description.renamed(classes, job.loader):

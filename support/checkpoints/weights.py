@@ -1,7 +1,5 @@
 """A model's whole state: gathered from the ranks, and loaded from rank 0."""
 
-from __future__ import annotations
-
 import copy
 import io
 import pickle

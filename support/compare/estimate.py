@@ -3,8 +3,6 @@
 Each rank keeps its share of the batch. Latency and stragglers are left out.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from ..plan.traffic import all_reduce, sparse_exchange

@@ -1,7 +1,5 @@
 """The report's pictures."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

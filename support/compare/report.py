@@ -1,7 +1,5 @@
 """Turn run folders into report.md: the table, a verdict, estimates and the regression gate."""
 
-from __future__ import annotations
-
 import importlib.util
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Read run folders into the rows of a comparison."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

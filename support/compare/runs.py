@@ -1,7 +1,5 @@
 """The launcher behind run_all.sh: one job under each strategy and link, then the report."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import json

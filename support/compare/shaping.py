@@ -1,7 +1,5 @@
 """Ranks behind slow links, each in a network namespace of its own. link.sh makes those."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re

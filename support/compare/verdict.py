@@ -1,7 +1,5 @@
 """Which strategy to run on each link, why, and with what command."""
 
-from __future__ import annotations
-
 from .. import core
 from ..flags import having, spelling
 from ..plan.advice import MARGIN
@@ -33,13 +31,11 @@ def shortfall(row: Row, reference: Row) -> str:
     if row.top1 is not None and reference.top1 is not None:
         gap = reference.top1 - row.top1
         return f"scored {gap:.1f} points less than {reference.name}" if gap > TOP1_TIE else ""
-    if reference.loss is not None and row.loss is None:
+    if reference.loss is None:
+        return ""
+    if row.loss is None:
         return "has no finite loss"
-    if (
-        row.loss is not None
-        and reference.loss is not None
-        and row.loss - reference.loss > LOSS_TIE * abs(reference.loss)
-    ):
+    if row.loss - reference.loss > LOSS_TIE * abs(reference.loss):
         return f"ended at a loss of {row.loss:.4g}, against {reference.loss:.4g} for {reference.name}"
     return ""
 

@@ -8,8 +8,6 @@ What a stub or a skipped module returns is NaN. So a model that passes more from
 one tensor cannot come out nearly right.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Try each way to cut a model, and accept the first whose results are the model's."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What the two ways to cut a model share: layers that keep the model's own names, and trial copies."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection, Iterator
 from typing import Any, TypeVar

@@ -4,8 +4,6 @@ A layer starts wherever a weight matrix or kernel is first used. The values that
 that point are the tuple that it takes. Train and eval mode are traced apart and cut alike.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Mapping

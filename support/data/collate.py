@@ -1,7 +1,5 @@
 """From the user's samples to a batch of inputs and targets: dicts, and `--collate`."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable, Mapping
 from typing import Any

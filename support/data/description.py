@@ -1,7 +1,5 @@
 """model.json: what someone needs to know to use the weights."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

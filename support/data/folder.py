@@ -1,12 +1,9 @@
 """`--dataset folder`: a folder for each class, with or without a train and validation split."""
 
-from __future__ import annotations
-
 import os
 import random
 import re
 import warnings
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -99,18 +96,15 @@ def find_splits(root: Tree) -> tuple[Tree, Tree | None]:
 
 
 def left_out(whole: Tree, used: list[str]) -> list[str]:
-    notices = []
-    if unused := sorted(set(whole.files).difference(used)):
-        notices.append(
-            f"images left out, as they are in no class in use: {len(unused):,}, such as {unused[0]}"
-        )
-    if whole.others:
-        kinds = Counter(os.path.splitext(name)[1].lower() or "without a suffix" for name in whole.others)
-        counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(5))
-        notices.append(
-            f"files left out, as they are no known kind of image: {len(whole.others):,} ({counts})"
-        )
-    return notices
+    reasons = {
+        "in no class in use": sorted(set(whole.files).difference(used)),
+        "no known kind of image": whole.others,
+    }
+    return [
+        f"files left out, as they are {why}: {len(files):,}, such as {files[0]}"
+        for why, files in reasons.items()
+        if files
+    ]
 
 
 def load(root: Path, side: int, size: int | None) -> tuple[Photos, Photos]:

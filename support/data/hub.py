@@ -1,7 +1,5 @@
 """The transformers library, which is optional, and its tokenizers."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The full loader: named sets, dicts and --collate, loader workers, and copies to a GPU."""
 
-from __future__ import annotations
-
 import argparse
 import multiprocessing
 import os

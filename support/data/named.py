@@ -1,11 +1,8 @@
 """The small named datasets. They stay tensors, and are augmented a batch at a time."""
 
-from __future__ import annotations
-
 import argparse
 import gzip
 import http.client
-import shutil
 import sys
 import tarfile
 import urllib.request
@@ -20,6 +17,7 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from ..core import UserError
+from ..files import write_atomically
 from . import text
 
 IDX_FILES = [
@@ -93,7 +91,7 @@ def fetch(name: str, data_dir: Path) -> list[Path]:
             for file in files:
                 if not (folder / file).exists():
                     download(address + file, folder / file)
-    except (OSError, http.client.HTTPException) as error:
+    except (OSError, EOFError, zlib.error, http.client.HTTPException) as error:
         raise UserError(
             f"--dataset {name}: the download failed ({error}). "
             f"Put {', '.join(files)} from {address} into {folder}"
@@ -103,18 +101,10 @@ def fetch(name: str, data_dir: Path) -> list[Path]:
 
 def download(address: str, path: Path) -> None:
     print(f"downloading {address}", file=sys.stderr, flush=True)
-    partial = path.with_suffix(".partial")
-    try:
-        with urllib.request.urlopen(address, timeout=60) as response, partial.open("wb") as file:
-            shutil.copyfileobj(response, file)
-        with gzip.open(partial) as archive:  # its checksum shows a cut or an error page
-            while archive.read(1 << 24):
-                pass
-        partial.replace(path)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise OSError(f"{path.name} arrived damaged") from error
-    finally:
-        partial.unlink(missing_ok=True)
+    with urllib.request.urlopen(address, timeout=60) as response:
+        data = response.read()
+    gzip.decompress(data)  # its checksum shows a cut or an error page
+    write_atomically(path, lambda file: file.write(data))
 
 
 def read_idx(path: Path) -> Any:

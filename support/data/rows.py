@@ -1,7 +1,5 @@
 """Which tensors of the user's batches have a row for each sample, so that micro-batches can slice them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

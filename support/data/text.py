@@ -1,7 +1,5 @@
 """`--dataset text`: a file or a folder of them, as tokens in a file that is mapped into memory."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import hashlib

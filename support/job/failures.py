@@ -1,7 +1,5 @@
 """When a rank fails: end the whole job promptly, name the real cause once, and restart cleanly."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

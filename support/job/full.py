@@ -1,7 +1,5 @@
 """The job that the scripts get if support/ is there. It follows `common.Job`, part by part."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -140,7 +138,7 @@ class FullJob(SavableJob):
         super().validate()
         if scores := self.meter.scores:
             self.task.denominator.warn_once(self.world)
-            if self.world.share(self.meter.is_best(scores)):
+            if self.world.share(self.meter.best is None or merit(scores) > self.meter.best):
                 self.save_weights("best.pt")
                 self.meter.best = merit(scores)
 

@@ -1,7 +1,5 @@
 """Joining the other ranks and choosing a device, under any launcher."""
 
-from __future__ import annotations
-
 import argparse
 import ctypes
 import json

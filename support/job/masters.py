@@ -4,8 +4,6 @@ While the optimizer steps or loads, the masters stand in for the parameters. In 
 a master is one more entry of its parameter's state, as in `ShardedOptimizer`'s.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The bytes of live tensors, on a CPU, where no allocator counts them."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass

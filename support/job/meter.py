@@ -3,8 +3,6 @@
 A GPU's times are events, which are read a step later. The ranks' figures travel during the next step.
 """
 
-from __future__ import annotations
-
 import math
 import statistics
 import sys
@@ -18,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..checkpoints.history import merit
 from ..checkpoints.run import Origin
 from ..core import CPU, SCORES, Span, Trainee, _Clock, _Meter, peak_memory, to_json
 from ..data.loader import Loader
@@ -206,9 +203,6 @@ class Meter(_Meter):
         for key in *SCORES, "lr":
             if self.board and values.get(key) is not None:
                 self.board.add_scalar(f"{kind}/{key}", values[key], line["step"])
-
-    def is_best(self, scores: dict[str, Any]) -> bool:
-        return self.best is None or merit(scores) > self.best
 
     def peaks(self) -> dict[str, Any]:
         peak = max(self.world.everyone(self.peak_memory or peak_memory(self.world.device)))

@@ -1,7 +1,5 @@
 """What earlier releases offered, and nothing here uses any more."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 from typing import Any
 

@@ -3,9 +3,6 @@
 The flag travels with each step's figures, and all ranks save at the step at which they learn of it.
 """
 
-from __future__ import annotations
-
-import argparse
 import os
 import shlex
 import signal
@@ -43,10 +40,9 @@ def leave(job: Job, number: int) -> NoReturn:
     torchrun = ["torchrun", f"--nproc_per_node={job.world_size // machines}"]
     words = torchrun if "RANK" in os.environ else [sys.executable]
     words += ["-m", "fourways", job.strategy] if PACKAGE else [sys.argv[0]]
-    paths = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    paths.add_argument("--out")
-    paths.add_argument("--resume", nargs="?")
-    words += [*paths.parse_known_args(job.argv)[1], "--out", str(job.out), "--resume"]
+    words += job.argv
+    if job.args.resume is not True:  # the last of a repeated flag counts
+        words += ["--out", str(job.out), "--resume"]
     remark = "  # on each machine, with torchrun's rendezvous flags" if machines > 1 else ""
     job.world.say(f"Saved at step {job.progress.step}. To continue:\n{shlex.join(words)}{remark}")
     dist.barrier(job.world.control)

@@ -1,26 +1,25 @@
 """AmoebaNet-D (L, D), as L + 6 layers that each can be built alone."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-# Each state from h2 on is the sum of two terms: (operation, stride, the state it reads).
+# Each state from h2 on is the sum of two terms. A term is an operation, and the state that it reads.
+# A reduction cell reads its inputs, h0 and h1, with a stride of 2.
 NORMAL = [
-    [("c1", 1, 1), ("max3", 1, 1)],
-    [("same", 1, 1), ("c17", 1, 0)],
-    [("c1", 1, 0), ("c17", 1, 0)],
-    [("max3", 1, 2), ("same", 1, 2)],
-    [("avg3", 1, 1), ("c1", 1, 5)],
+    {"c1": 1, "max3": 1},
+    {"same": 1, "c17": 0},
+    {"c1": 0, "c17": 0},
+    {"max3": 2, "same": 2},
+    {"avg3": 1, "c1": 5},
 ]
 REDUCTION = [
-    [("max2", 2, 0), ("max3", 2, 0)],
-    [("same", 1, 2), ("c3", 2, 1)],
-    [("c17", 1, 2), ("max3", 1, 2)],
-    [("same", 1, 3), ("max2", 2, 1)],
-    [("avg3", 1, 2), ("c1", 1, 3)],
+    {"max2": 0, "max3": 0},
+    {"same": 2, "c3": 1},
+    {"c17": 2, "max3": 2},
+    {"same": 3, "max2": 1},
+    {"avg3": 2, "c1": 3},
 ]
 
 
@@ -88,13 +87,15 @@ class Cell(Seeded):
         self.near = unit(widths[0], width)
         self.far = Halve(widths[1], width) if after_reduction else unit(widths[1], width)
         self.terms = nn.ModuleList(
-            operation(name, width, stride) for row in self.table for name, stride, _ in row
+            operation(name, width, 2 if reduces and state < 2 else 1)
+            for row in self.table
+            for name, state in row.items()
         )
 
     def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
         x, y = inputs if isinstance(inputs, tuple) else (inputs, inputs)
         states, terms = [self.near(x), self.far(y)], iter(self.terms)
-        for (_, _, left), (_, _, right) in self.table:
+        for left, right in map(dict.values, self.table):
             states.append(next(terms)(states[left]) + next(terms)(states[right]))
         return torch.cat([states[i] for i in self.outputs], 1), x
 

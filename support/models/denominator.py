@@ -3,8 +3,6 @@
 The pipeline's class has to find this out with no other file, so the method is its `_probe_loss`.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping

@@ -4,8 +4,6 @@ Each layer draws its weights from a seed of its own. So a stage that builds only
 weights that the whole model would have.
 """
 
-from __future__ import annotations
-
 import math
 
 import torch

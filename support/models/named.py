@@ -1,7 +1,5 @@
 """Named models: the CIFAR ResNets, AmoebaNet-D, the GPT, and torchvision's."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from typing import Any

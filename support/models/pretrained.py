@@ -1,7 +1,5 @@
 """`--model hf:NAME`: load a model of the transformers library, and leave a folder that it opens."""
 
-from __future__ import annotations
-
 import shutil
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """The full task: named and pretrained models, half precision, dict batches and language scores."""
 
-from __future__ import annotations
-
 import argparse
 import math
 from contextlib import nullcontext

@@ -1,7 +1,5 @@
 """`run_all.sh --plan`: what each strategy needs on the worst rank, and the command to run."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import shlex

@@ -1,7 +1,5 @@
 """What each strategy's worst rank holds at its peak, and what a rank sends."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -96,13 +94,8 @@ class Sizes(ModelSizes):
         depths = [
             stages for stages in range(min(ranks, layers), min(ranks, 2) - 1, -1) if ranks % stages == 0
         ]
-        depths = (
-            [args.stages]
-            if args.stages
-            else [len(args.balance)]
-            if isinstance(args.balance, list)
-            else depths
-        )
+        fixed = args.balance if isinstance(args.balance, list) else []
+        depths = [args.stages or len(fixed)] if args.stages or fixed else depths
         if not depths or ranks % depths[0] or depths[0] > layers:
             raise ValueError(f"the stages must divide {ranks} ranks, and be {layers} at most")
         for recompute, stages in itertools.product(dict.fromkeys([args.recompute, "always"]), depths):
@@ -114,12 +107,12 @@ class Sizes(ModelSizes):
                 pipeline._most_held(pipeline.SCHEDULES[args.schedule](stage, stages, count))
                 for stage in range(stages)
             ]
-            balance = args.balance
-            if not isinstance(balance, list):
+            if not (balance := fixed):
                 each = self.stages([1] * layers, replicas)
-                fixed = [(part.weights + part.trainable + part.state, part.kept) for part in each]
                 live = held if recompute == "never" else [1] * stages
-                balance = pipeline.partition([[own + many * kept for own, kept in fixed] for many in live])
+                balance = pipeline.partition(
+                    [[p.weights + p.trainable + p.state + many * p.kept for p in each] for many in live]
+                )
             if len(balance) != stages or min(balance) < 1 or sum(balance) != layers:
                 raise ValueError(f"balance must be {stages} positive counts that add up to {layers}")
             parts = self.stages(balance, replicas)

@@ -1,7 +1,5 @@
 """Text for reports: tables, sizes, commands, and users' words made inert."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -64,7 +64,7 @@ class Trace(Tensors):
         # For each operation: its layer, the bytes above those alive before that layer, and `sizes[layer, 3]`.
         self.operations: list[tuple[int, int, float]] = []
         repeatable: dict[str, int] = {}
-        hooked = set()
+        hooked: set[Any] = set()
         values = inputs
         with self, autocast:
             for number, layer in enumerate(layers):

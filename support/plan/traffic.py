@@ -1,7 +1,5 @@
 """The bytes that one rank sends in a step."""
 
-from __future__ import annotations
-
 
 def all_reduce(size: float, ranks: float) -> float:
     """A ring passes each of its `ranks` pieces on twice: to be summed, and then to be shared."""

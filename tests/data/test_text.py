@@ -188,7 +188,8 @@ def test_each_record_of_json_lines_is_a_document(tmp_path, name, saved):
 
 @pytest.mark.parametrize(("line", "why"), [
     (b'{"text": "cut', "is not JSON"), (b'{"text": "caf\xe9"}', "is not JSON in UTF-8"),
-    (b'{"prompt": "a", "answer": "b"}', "examples/instructions.py"), (b'["text"]', "examples/instructions.py"),
+    (b'{"prompt": "a", "answer": "b"}', "examples/instructions.py"),
+    (b'["text"]', "examples/instructions.py"),
 ])  # fmt: skip
 def test_a_bad_record_is_named_by_its_line(tmp_path, line, why):
     (tmp_path / "a.jsonl").write_bytes(b'{"text": "fine"}\n\n' + line)
