@@ -311,7 +311,9 @@ class ShardedOptimizer(Optimizer):
         own = shards[self.rank]
         if self._use_sends and self._peers:
             terms = [torch.empty_like(own) for _ in self._peers]
-            works = self._exchange(receive=terms, send=[shards[peer] for peer in self._peers])
+            works = self._post(dist.irecv, terms) + self._post(
+                dist.isend, [shards[peer] for peer in self._peers]
+            )
             terms.append(own)
         elif self._whole_tensors:  # unequal shards need a collective each, and it works in place
             copies = [shard.clone() for shard in shards]
@@ -431,13 +433,15 @@ class ShardedOptimizer(Optimizer):
 
     def _all_gather_weights(self) -> None:
         """Start each bucket's all-gather."""
+        # gloo tells the sender of each receive, and that word would queue behind our own sends.
+        for bucket in self._buckets if self._use_sends else []:
+            self._arriving += self._post(dist.irecv, [bucket.shards[peer] for peer in self._peers])
         for bucket in self._buckets:
             own = bucket.shards[self.rank]
             if bucket.master is not None:
                 own.copy_(bucket.master)
             if self._use_sends:
-                receive = [bucket.shards[peer] for peer in self._peers]
-                self._arriving += self._exchange(receive, send=[own] * len(self._peers))
+                self._arriving += self._post(dist.isend, [own] * len(self._peers))
             elif self._whole_tensors:
                 self._arriving += self._for_each_owner(dist.broadcast, "group_src", bucket.shards)
             else:
@@ -471,15 +475,11 @@ class ShardedOptimizer(Optimizer):
 
     # Fast paths.
 
-    def _exchange(self, receive: list[Tensor], send: list[Tensor]) -> list[Any]:
-        """Start to swap one tensor with each peer. An empty message could hang gloo."""
-        from_peers, to_peers = (zip(tensors, self._peers, strict=True) for tensors in (receive, send))
-        works = [
-            dist.irecv(tensor, group=self.group, group_src=peer) for tensor, peer in from_peers if len(tensor)
-        ]
-        return works + [
-            dist.isend(tensor, group=self.group, group_dst=peer) for tensor, peer in to_peers if len(tensor)
-        ]
+    def _post(self, call: Any, tensors: list[Tensor]) -> list[dist.Work]:
+        """Start to send or receive one tensor for each peer. An empty message could hang gloo."""
+        peer_is = "group_dst" if call is dist.isend else "group_src"
+        pairs = zip(tensors, self._peers, strict=True)
+        return [call(tensor, group=self.group, **{peer_is: peer}) for tensor, peer in pairs if len(tensor)]
 
     def _for_each_owner(self, collective: Any, root: str, shards: Sequence[Tensor]) -> list[dist.Work]:
         return [
@@ -797,7 +797,7 @@ def _shard_whole_tensors(
     for param, size in sizes.items():
         if left <= 0:
             layout.append([0] * world_size)
-            left = next(limits)
+            left = next(limits) * world_size  # so that most buckets have a tensor for each owner
         layout[-1][owners[param]] += size
         places[param] = len(layout), owners[param]
         left -= size

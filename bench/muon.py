@@ -32,7 +32,7 @@ class MuonAndAdamW(torch.optim.Optimizer):
 def groups(model):
     matrices = [param for param in model[1:-1].parameters() if param.dim() == 2]
     others = [param for param in model.parameters() if param not in set(matrices)]
-    return [{"params": matrices, "muon": True}, {"params": others}]
+    return [{"params": others}, {"params": matrices, "muon": True}]  # in the order of forward
 
 
 def ours(model):
@@ -40,8 +40,8 @@ def ours(model):
     return model, optimizer
 
 
-def torch_zero(model, megabytes, views):
-    optimizer = ZeroRedundancyOptimizer(groups(model), MuonAndAdamW, parameters_as_bucket_view=views, lr=1e-3)
+def torch_zero(model, megabytes):
+    optimizer = ZeroRedundancyOptimizer(groups(model), MuonAndAdamW, parameters_as_bucket_view=True, lr=1e-3)
     return data_parallel.wrap(model, megabytes), optimizer
 
 
@@ -58,8 +58,8 @@ def main():
     args, device = harness.start("bench.muon", argparse.ArgumentParser(description=__doc__), rounds=5)
     contenders = {
         "ours": ours,
-        "ZeroRedundancyOptimizer, 4 MB buckets": lambda model: torch_zero(model, 4, views=True),
-        "the same, a broadcast for each tensor": lambda model: torch_zero(model, 4, views=False),
+        "ZeroRedundancyOptimizer, 4 MB buckets": lambda model: torch_zero(model, 4),
+        "the same, 1 MB buckets": lambda model: torch_zero(model, 1),
     }
     tokens = torch.randint(256, (4, 129), device=device)
     steps, remarks = {}, {}
