@@ -25,6 +25,8 @@ class World(_World):
         super().__init__(args, device, cleanup)
         self.long_timeout_group: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=6))
         cleanup.callback(dist.destroy_process_group, self.long_timeout_group)
+        # A group's sockets stay open while anything refers to it.
+        cleanup.callback(vars(self).update, control=None, long_timeout_group=None)
 
     def find_local_rank(self) -> tuple[int, int]:  # type: ignore[override]
         """Launchers other than torchrun may not say."""

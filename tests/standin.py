@@ -56,6 +56,7 @@ def install():
         _is_in_bad_fork=lambda: False,
         device_count=lambda: CARDS,
         current_device=torch.accelerator.current_device_index,
+        synchronize=torch.accelerator.synchronize,
         get_device_name=lambda device=None: "stand-in",
         get_device_properties=lambda index: types.SimpleNamespace(uuid=f"card-{index}"),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],

@@ -23,7 +23,7 @@ class Tracer(fx.Tracer):
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         """A layer of peft stays whole, as a graph would fix the switch that turns its adapters off."""
-        return hasattr(module, "disable_adapters") or super().is_leaf_module(module, name)
+        return hasattr(module, "adapter_layer_names") or super().is_leaf_module(module, name)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         """Call the model with one input, or its entries, so that other arguments keep their defaults."""

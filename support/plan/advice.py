@@ -119,7 +119,7 @@ def write(flags: dict[str, list[str]], ranks: int, memory: float | None, out: Pa
     cells[0] += ["fits"] if memory else []
     records = []
     for row in rows:
-        fits = row.needs.peak <= room if memory else None
+        fits = bool(row.needs.peak <= room) if memory else None
         amounts = [*row.needs[:4], row.needs.peak, row.needs.sent]
         cells.append([row.strategy, " ".join(row.flags), *map(size, amounts)])
         cells[-1] += ["yes" if fits else "no"] if memory else []

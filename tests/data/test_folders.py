@@ -76,7 +76,9 @@ def test_links_are_followed_and_what_is_left_out_is_counted(tmp_path):
     assert len(contents(train)) == 12 + 4 + 1
     said = "\n".join(train.notices)
     assert "3 classes" in said and "café au lait, cat, dog" in said
-    assert "in no class in use: 12" in said and "1 .heic" in said
+    assert (
+        "in no class in use: 12" in said and "no known kind of image: 1," in said and ".heic" in said.lower()
+    )
 
 
 def test_classes_are_saved_and_a_renamed_one_is_refused(train, ranks, tmp_path):

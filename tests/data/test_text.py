@@ -229,7 +229,7 @@ def test_runs_start_with_the_first_token_and_the_cache_follows_the_normaliser(tm
 def test_a_token_beyond_the_embedding_is_refused_only_if_it_occurs(train, ranks, book, tmp_path):
     job = [*book, "--model", transformer_jobs.save_word_model(tmp_path / "hub", words=32), "--batch-size", 2]
     (tmp_path / "book.txt").write_text("w29 " * 60)
-    assert train("ddp", 1, "run", *job).result["steps"] == 1
+    assert train("ddp", 1, "run", *job, "--max-steps", 1).result["steps"] == 1
     (tmp_path / "book.txt").write_text("w29 " * 60 + "w30")
     assert "knows 30 tokens" in ranks(1)(refusal, "ddp", *job, "--out", tmp_path / "no")[0]
 

@@ -136,6 +136,7 @@ def shares():
     params, sent = [nn.Parameter(torch.ones(rows, 200)) for rows in (300, 100, 100, 50, 50) * 3], []
     for cls in AllReduceOptimizer, ShardedOptimizer:
         optimizer = cls(params, other_rules.DependsOnSize, lr=0.1, momentum=0.9)
+        optimizer.zero_grad()
         sum(param.sum() for param in params).backward()
         optimizer.step()
         optimizer.close()
