@@ -121,7 +121,9 @@ class Shell(nn.Module):
                     changed.add(module)
                     delattr(module, name)  # an empty tensor can still be asked for its dtype and device
                     module.register_buffer(name, tensor.new_empty(0), persistent=False)
-        for path, module in list(self.named_modules(remove_duplicate=False)):
+        # The copies stay alive, as the model may keep handles of their hooks.
+        self.copies = list(self.named_modules(remove_duplicate=False))[1:]
+        for path, module in self.copies:
             if changed.isdisjoint(module.modules()):
                 self.set_submodule(path, model.get_submodule(path))
 

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ..core import UserError
-
 
 def is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "@eaDir", "lost+found")
@@ -38,11 +36,8 @@ def scan(path: Path, wanted: Callable[[str], bool], above: frozenset[Path] = fro
     tree, real = Tree(path, [], [], {}), path.resolve()
     if any(folder.is_relative_to(real) for folder in above):
         return tree
-    try:
-        with os.scandir(path) as listing:
-            entries = sorted((entry.is_dir(), entry.name) for entry in listing if is_visible(entry.name))
-    except OSError as error:
-        raise UserError(f"--data-dir: cannot read {path} ({error.strerror}): fix or move it") from None
+    with os.scandir(path) as listing:
+        entries = sorted((entry.is_dir(), entry.name) for entry in listing if is_visible(entry.name))
     for is_folder, name in entries:
         if not is_folder:
             (tree.files if wanted(name) else tree.others).append(os.path.join(path, name))
