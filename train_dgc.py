@@ -223,6 +223,7 @@ class DGCOptimizer(Optimizer):
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
+    _empty_like: Any = torch.empty_like  # allocates `state_dict()`; the job sets one that maps a file
 
     def __init__(
         self,
@@ -244,8 +245,7 @@ class DGCOptimizer(Optimizer):
         if isinstance(params, nn.Module):
             model, params = params, params.parameters()
         if optimizer_class not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
-            name = getattr(optimizer_class, "__name__", optimizer_class)
-            raise ValueError(f"DGC has rules for SGD, Adam and AdamW only, not {name}: use one of those")
+            raise ValueError(f"DGC has rules for SGD, Adam and AdamW only, not {optimizer_class}")
         if "max_grad_norm" in options:
             raise ValueError("DGC never has the whole gradient: clip with local_grad_norm=")
         stock = optimizer_class(params, **options)
@@ -601,17 +601,19 @@ class DGCOptimizer(Optimizer):
                 if "residual" in state and key in ("residual", "velocity", "exp_avg_sq"):
                     saved[key] = self._gather(value)
                 elif self.rank == 0:
-                    saved[key] = value.to("cpu", copy=True)
+                    saved[key] = self._empty_like(value, device="cpu").copy_(value)
         return {} if self.rank else whole | {"steps": self.steps}
 
     def _gather(self, value: Tensor) -> Tensor:
         """Every rank's `value`, stacked on rank 0's CPU. They come in turn, so a device holds only one."""
-        rows = []
+        rows = self._empty_like(value.expand(self.world_size, *value.shape), device="cpu")
         for source in range(self.world_size):
-            dist.broadcast(row := value.clone().contiguous(), group=self.group, group_src=source)
+            row = value.clone().contiguous() if source else value
+            if source:
+                dist.broadcast(row, group=self.group, group_src=source)
             if self.rank == 0:
-                rows.append(row.cpu())
-        return torch.stack(rows or [value])
+                rows[source] = row
+        return rows
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """All ranks call this, and take rank 0's dict: DGC's, or the stock optimizer's.
@@ -619,10 +621,15 @@ class DGCOptimizer(Optimizer):
         At another world size every rank gets the mean residual and velocity, so nothing is lost.
         """
         _barrier_with_timeout(self.group, "load_state_dict")
-        states = {} if self.rank else state_dict["state"]
-        compressed = {number for number, state in states.items() if "residual" in state}
-        head = None if self.rank else (state_dict["param_groups"], state_dict.get("steps", 0), compressed)
-        groups, steps, compressed = _broadcast_object(head, self.group)
+        saved: Any = {"state": {}} if self.rank else state_dict
+        states = saved["state"]
+        head = [
+            saved.get("param_groups"),
+            saved.get("steps", 0),
+            {n for n in states if "residual" in states[n]},
+        ]
+        dist.broadcast_object_list(head, group=self.group, group_src=0)
+        groups, steps, compressed = head
         numbers = [number for settings in groups for number in settings["params"]]
         params = dict(zip(numbers, self._all_params(), strict=False))
         if any(params.get(number) not in self._flat_views for number in compressed):
@@ -803,15 +810,10 @@ def _broadcast_from_rank_0(
         dist.broadcast(value, group=group, group_src=0)
         param.copy_(value)
     if buffers:  # pickled, because a backend cannot send every dtype and layout
-        values = _broadcast_object([buffer.cpu() for buffer in buffers], group)
+        values = [buffer.cpu() for buffer in buffers]
+        dist.broadcast_object_list(values, group=group, group_src=0)
         for buffer, value in zip(buffers, values, strict=True):
             buffer.copy_(value)
-
-
-def _broadcast_object(value: Any, group: dist.ProcessGroup | None) -> Any:
-    box = [value]
-    dist.broadcast_object_list(box, group=group, group_src=0)
-    return box[0]
 
 
 def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:

@@ -45,6 +45,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
 from torch.optim.optimizer import Optimizer, ParamsT
+from torch.utils._pytree import tree_map_only
 
 if TYPE_CHECKING:
     from common import Parser
@@ -203,6 +204,7 @@ class ShardedOptimizer(Optimizer):
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
+    _empty_like: Any = torch.empty_like  # allocates `state_dict()`; the job sets one that maps a file
     _in_backward: bool
 
     def __init__(
@@ -240,7 +242,8 @@ class ShardedOptimizer(Optimizer):
         rule = getattr(optimizer_class, "func", optimizer_class)  # it may be a functools.partial
         self._whole_tensors = all(rule is not getattr(optim, name) for name in _ELEMENT_WISE.split())
         model = nn.Module() if model is None else model
-        _broadcast_from_rank_0([*self._all_params(), *model.parameters()], list(model.buffers()), group)
+        for tensor in dict.fromkeys([*self._all_params(), *model.parameters(), *model.buffers()]):
+            tensor.detach().copy_(self._broadcast(tensor.detach()))
         self._flat_views: dict[Tensor, Tensor] = {}  # each parameter's place in the flat buffer
         # The runs of each parameter's elements that this rank owns, and the views that it steps for them.
         # A run of None is the whole tensor, in its own shape.
@@ -259,7 +262,7 @@ class ShardedOptimizer(Optimizer):
         self._peers = [(self.rank + shift) % self.world_size for shift in range(1, self.world_size)]
         self._smallest = min(self._params, key=Tensor.numel)
         self._sync = True
-        self._unsent = 0  # buckets 0 to this one, exclusive, are still to be sent
+        self._unsent: int  # buckets 0 to this one, exclusive, are still to be sent
         self._reducing: deque[_Reduction] = deque()
         self._discard_reductions()
         self._arriving: list[dist.Work] = []  # the all-gathers that are in flight
@@ -406,7 +409,7 @@ class ShardedOptimizer(Optimizer):
             for part, view in bucket.owned:
                 if part.param in used:
                     view.grad = mean[part.target].as_strided(view.shape, view.stride())
-        self._copy_settings_to_inner()
+        _copy_settings(self, self.inner)
         with self._shards_as_params():
             self.inner.step()
         for bucket in self._buckets:
@@ -568,7 +571,7 @@ class ShardedOptimizer(Optimizer):
         most = BUCKET_BYTES["cpu" if ordered[0].is_cpu else "cuda"]
         buckets: list[Bucket] = []
         for dtype in dict.fromkeys(param.dtype for param in ordered):
-            align = max(1, ALIGNMENT // dtype.itemsize)
+            align = ALIGNMENT // dtype.itemsize
             sizes = {param: _round_up(param.numel(), align) for param in ordered if param.dtype == dtype}
             # Half-precision gradients may be summed in float32, so they count as that.
             limits = (
@@ -623,8 +626,7 @@ class ShardedOptimizer(Optimizer):
         self.defaults, self.state = self.inner.defaults, self.inner.state
         if self._whole_tensors:
             self.param_groups = self.inner.param_groups
-        for settings, inner_group in zip(self.param_groups, self.inner.param_groups, strict=True):
-            settings.update(_settings(inner_group))
+        _copy_settings(self.inner, self)
 
     @torch.no_grad()
     def _switch_mode(self, name: str) -> None:
@@ -635,10 +637,6 @@ class ShardedOptimizer(Optimizer):
             getattr(self.inner, name)()
         self._all_gather_weights()
         self.wait()
-
-    def _copy_settings_to_inner(self) -> None:
-        for settings, inner_group in zip(self.param_groups, self.inner.param_groups, strict=True):
-            inner_group.update(_settings(settings))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "inner"):
@@ -672,38 +670,53 @@ class ShardedOptimizer(Optimizer):
         own = []
         for source, view in self._shard_views[param]:
             master = {"master": view} if view.dtype != param.dtype and param in self._stepped else {}
-            state = _to_cpu(states.get(view if source else param, {}) | master)
-            own += [(source, *entry) for entry in state.items()]
-        everyone: list[Any] = [[]] * self.world_size
-        dist.gather_object(own, None if self.rank else everyone, group=self.group, group_dst=0)
+            own += [
+                (source, *entry) for entry in (states.get(view if source else param, {}) | master).items()
+            ]
         whole: dict[str, Any] = {}
-        for source, key, value in itertools.chain(*everyone):
-            if source and torch.is_tensor(value) and value.dim():
-                whole.setdefault(key, torch.empty_like(param, device="cpu", dtype=value.dtype))
-                _flatten_like(whole[key], param)[source] = value
-            else:
-                whole[key] = value
+        for owner in range(self.world_size):
+            entries = self._broadcast(own, owner) if owner else own
+            for source, key, value in [] if self.rank else entries:
+                if source and torch.is_tensor(value) and value.dim():
+                    if key not in whole:
+                        whole[key] = self._empty_like(param, dtype=value.dtype, device="cpu")
+                    _flatten_like(whole[key], param)[source] = value
+                else:
+                    whole[key] = tree_map_only(
+                        Tensor, lambda t: self._empty_like(t, device="cpu").copy_(t), value
+                    )
         return whole
+
+    def _broadcast(self, value: Any, owner: int = 0) -> Any:
+        """The owner's nested `value`. Its dense tensors travel as they are, and only the rest is pickled."""
+        device = self._params[0].device
+        box = [tree_map_only(Tensor, lambda tensor: tensor.to("meta" if _is_dense(tensor) else "cpu"), value)]
+        dist.broadcast_object_list(box, group=self.group, group_src=owner)
+
+        def fill(tensor: Tensor) -> Tensor:
+            tensor = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+            dist.broadcast(
+                (tensor := tensor.contiguous()).view(torch.uint8), group=self.group, group_src=owner
+            )
+            return tensor
+
+        return tree_map_only(_is_dense, fill, value if self.rank == owner else box[0])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank calls this, and all load rank 0's dict. It may come from any world size."""
         self.wait()
         _barrier_with_timeout(self.group, "load_state_dict")
-        head = _broadcast_object(None if self.rank else state_dict | {"state": {}}, self.group)
+        head = self._broadcast(None if self.rank else state_dict | {"state": {}})
         super().load_state_dict(head)
-        self._copy_settings_to_inner()
+        _copy_settings(self, self.inner)
         numbers = [number for settings in head["param_groups"] for number in settings["params"]]
         states: dict[int, dict[str, Any]] = {}  # by the inner optimizer's numbers
         for number, param in zip(numbers, self._all_params(), strict=True):
-            saved = _broadcast_object(
-                None if self.rank else _to_cpu(state_dict["state"].get(number, {})), self.group
-            )
+            saved = self._broadcast(None if self.rank else state_dict["state"].get(number, {}))
             if "master" in saved:
                 self._set_master(param, saved.pop("master"))
             for source, _ in self._shard_views[param]:
-                states[len(states) if source else number] = (
-                    _slice_state(saved, param, source) if source else saved
-                )
+                states[len(states) if source else number] = _slice_state(saved, param, source)
         template = head if self._whole_tensors else self.inner.state_dict()
         with self._shards_as_params():  # or torch would cast the state to half precision
             self.inner.load_state_dict(
@@ -804,9 +817,9 @@ def _shard_whole_tensors(
     return {param: sizes[param] for param in sorted(sizes, key=places.__getitem__)}, layout
 
 
-def _parts(offsets: dict[Tensor, int], span: Tensor) -> list[Part]:
+def _parts(offsets: dict[Tensor, int], span: Any) -> list[Part]:
     """What a span of the flat buffer holds."""
-    parts, start = [], int(span.storage_offset())
+    parts, start = [], span.storage_offset()
     for param, offset in offsets.items():
         low = max(start, offset)
         high = min(start + len(span), offset + param.numel())
@@ -843,19 +856,22 @@ def _settings(param_group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in param_group.items() if key not in ("params", "param_names")}
 
 
-def _to_cpu(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _to_cpu(item) for key, item in value.items()}
-    return value.to("cpu", copy=True) if torch.is_tensor(value) else value
+def _copy_settings(source: Optimizer, target: Optimizer) -> None:
+    for old, new in zip(target.param_groups, source.param_groups, strict=True):
+        old.update(_settings(new))
 
 
-def _slice_state(state: dict[str, Any], param: Tensor, source: slice) -> dict[str, Any]:
-    """A parameter's saved state, for a run of its elements."""
+def _is_dense(value: Any) -> bool:
+    return getattr(value, "layout", None) == torch.strided and value.numel() > 1
+
+
+def _slice_state(state: dict[str, Any], param: Tensor, source: slice | None) -> dict[str, Any]:
+    """A copy of a parameter's saved state, for a run of its elements or for all of them."""
     piece = dict(state)
     for key, value in state.items():
-        if torch.is_tensor(value) and key not in SCALAR_STATE and value.shape == param.shape:
+        if source and torch.is_tensor(value) and key not in SCALAR_STATE and value.shape == param.shape:
             piece[key] = _flatten_like(value, param)[source]
-    return _to_cpu(piece)
+    return tree_map_only(Tensor, Tensor.clone, piece)
 
 
 # ------------------------------------------ Guards -------------------------------------------
@@ -900,26 +916,6 @@ def _require_separate_tensors(inner: Optimizer, make: Callable[[dict[int, Any]],
             )
     if len(results) != 1:
         raise ValueError(f"{type(inner).__name__} needs all tensors at once, so it cannot be sharded")
-
-
-@torch.no_grad()
-def _broadcast_from_rank_0(
-    params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None
-) -> None:
-    for param in dict.fromkeys(params):
-        value = param.contiguous()
-        dist.broadcast(value, group=group, group_src=0)
-        param.copy_(value)
-    if buffers:  # pickled, because a backend cannot send every dtype and layout
-        values = _broadcast_object([buffer.cpu() for buffer in buffers], group)
-        for buffer, value in zip(buffers, values, strict=True):
-            buffer.copy_(value)
-
-
-def _broadcast_object(value: Any, group: dist.ProcessGroup | None) -> Any:
-    box = [value]
-    dist.broadcast_object_list(box, group=group, group_src=0)
-    return box[0]
 
 
 def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:

@@ -250,7 +250,7 @@ class Pipeline:
         self.costs: list[Cost] | None = None
         if balance is None or balance == "size":
             self.costs, balance = _find_balance(self, layers, sample, by_size=balance == "size")
-        self.balance = _check_balance(self, balance, len(layers))
+        self.balance = _check_balance(balance, self.stages, len(layers))
         pieces = _cut_stages(layers, self.balance, sample)
         self._shapes = [_shapes(piece.state_dict()) for piece in pieces]
         self._parameter_counts = [sum(map(Tensor.numel, piece.parameters())) for piece in pieces]
@@ -1077,10 +1077,10 @@ def _check_arguments(pipe: Pipeline, layers: nn.Module, world_size: int) -> nn.S
     return layers
 
 
-def _check_balance(pipe: Pipeline, balance: Sequence[int] | str, layers: int) -> list[int]:
+def _check_balance(balance: Sequence[int] | str, stages: int, layers: int) -> list[int]:
     counts = [] if isinstance(balance, str) else list(balance)
-    if len(counts) != pipe.stages or min(counts) < 1 or sum(counts) != layers:
-        raise ValueError(f"balance must be {pipe.stages} positive counts that add up to {layers}")
+    if len(counts) != stages or min(counts) < 1 or sum(counts) != layers:
+        raise ValueError(f"balance must be {stages} positive counts that add up to {layers}")
     return counts
 
 

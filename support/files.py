@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,8 +10,12 @@ from pathlib import Path
 from typing import IO, Any
 
 import filelock
+import torch
+from torch import Tensor
 
 from .core import UserError
+
+SMALLEST_SCRATCH = 1 << 18  # bytes; a process can map only 65,000 files
 
 
 @contextmanager
@@ -40,6 +45,18 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_atomically(path, lambda file: file.write(text.encode()))
+
+
+def scratch_like(folder: Path, like: Tensor, **options: Any) -> Tensor:
+    """`torch.empty_like`, in a nameless file in `folder`. It can be paged out, and no kill leaves it."""
+    form = torch.empty_like(like, **options)  # which takes no memory until it is written
+    if form.nbytes < SMALLEST_SCRATCH or sys.platform != "linux":
+        return form
+    folder.mkdir(parents=True, exist_ok=True)
+    with writing(folder), tempfile.TemporaryFile(dir=folder) as file:
+        os.posix_fallocate(file.fileno(), 0, form.nbytes)  # or a full disk would be a bus error
+        flat = torch.from_file(f"/dev/fd/{file.fileno()}", shared=True, size=form.numel(), dtype=form.dtype)
+    return flat.as_strided(form.shape, form.stride())
 
 
 def lock_folder(out: Path, cleanup: ExitStack) -> None:

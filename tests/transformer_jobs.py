@@ -94,6 +94,28 @@ class Relaying(nn.Module):
         return first
 
 
+class Stacked(nn.Module):
+    """It can be cut both by tracing and at its blocks, into different layers."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.first, self.last = nn.Linear(6, 8), nn.Linear(8, num_classes)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(2)
+        )
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = block(x)
+        return self.last(x)
+
+
+def mostly_short():
+    """One sample in 32 is long."""
+    return [{"input_ids": [1 + i % 9] * (120 if i % 32 == 20 else 8)} for i in range(64)]
+
+
 def save_language_model(folder):
     """A folder as the hub would give it, with a tokenizer of single characters."""
     letters = {letter: number for number, letter in enumerate(["<|endoftext|>", "Ġ", "Ċ", *"abcdefghij."])}

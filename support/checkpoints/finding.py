@@ -6,7 +6,6 @@ import os
 import pickle
 import socket
 import uuid
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +27,8 @@ def identity(job: Job) -> str:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return uuid.uuid4().hex
     logs = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent  # a random name
-    parts = (os.environ["TORCHELASTIC_RUN_ID"], str(logs), job.strategy, job.argv, next(JOBS_IN_PROCESS))
-    return f"{socket.gethostname()}-{os.getppid()}-{zlib.crc32(repr(parts).encode()):x}"
+    launcher = socket.gethostname(), os.getppid(), os.environ["TORCHELASTIC_RUN_ID"], logs
+    return repr((launcher, job.strategy, job.argv, next(JOBS_IN_PROCESS)))
 
 
 def owners(folder: Path) -> set[str]:

@@ -27,7 +27,7 @@ def is_whole(path: Path) -> bool:
 
 def set_apart(checkpoint: dict[str, Any], names: set[str], folder: Path) -> None:
     """Move these weights out of the checkpoint. The file's name is a digest, so a change makes a new one."""
-    weights = {name: checkpoint["model"].pop(name) for name in sorted(names)}
+    weights = {name: checkpoint["model"].pop(name) for name in sorted(names & checkpoint["model"].keys())}
     digest = hashlib.sha256()
     for name, weight in weights.items():
         digest.update(name.encode())
@@ -45,10 +45,8 @@ def weights_of(checkpoint: dict[str, Any], path: Path) -> dict[str, Tensor]:
     if not checkpoint.get("frozen"):
         return checkpoint["model"]
     file = path.with_name(Path(checkpoint["frozen"]).name)
-    if not file.exists():
-        raise UserError(f"{path} keeps its frozen weights in {file.name}: put that file beside it")
-    if not is_whole(file):
-        raise UserError(f"{file}, with the frozen weights, is damaged: restore a copy")
+    if not (file.exists() and is_whole(file)):
+        raise UserError(f"{file}, with the frozen weights, is missing or damaged: put a copy there")
     return checkpoint["model"] | torch.load(file, "cpu", weights_only=True, mmap=True)
 
 

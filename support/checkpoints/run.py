@@ -1,31 +1,30 @@
 """A run's checkpoints: where it begins, and saving it on each machine that needs a copy."""
 
-import dataclasses
+import functools
 import itertools
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from .. import flags
-from ..core import CPU, Progress, UserError, summarize_timings, to_json
+from ..core import CPU, Progress, UserError, each_tensor, summarize_timings, to_json
 from ..data import description
-from ..files import lock_folder, write_atomically, write_text
+from ..files import lock_folder, scratch_like, write_atomically, write_text
 from . import frozen, history, starting, weights
 from .finding import files_in, holds_a_run, identity, owners, read
 from .weights import SavableJob
 
 FORMAT = 1
 KEEP = 3
-FOR_ALL_RANKS = ["step", "world_size", "strategy", "args", "layout", "samples", "loss_scale"]
-FOR_ALL_RANKS += ["optimizer_extras", "classes", "sampled", "skipped_steps", "corpus"]
+LARGE = ("model", "optimizer", "per_rank")  # the entries that stay on rank 0
 
 
 class Origin(NamedTuple):
@@ -40,56 +39,66 @@ class Origin(NamedTuple):
     peak_tensors: int | None = None  # of its job, if that is this one
 
 
+def laid_out(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
+    """Fused optimizers need their state on the parameter's device, and in its memory order."""
+    return each_tensor(
+        lambda value: (
+            torch.empty_like(param, dtype=value.dtype).copy_(value) if value.shape == param.shape else value
+        ),
+        state,
+    )
+
+
 class Checkpoints:
     """Every rank makes each call. The first rank of each machine looks after that machine's disk."""
 
     def __init__(self, job: SavableJob) -> None:
         self.job = job
+        self.world = world = job.world
         self.out = job.out
-        self.keeper = job.world.local_rank == 0
+        self.keeper = world.local_rank == 0
         self.mirrors: list[int] = []  # the ranks that keep copies
         self.mirrored = 0  # lines of the history that they have
-        self.mirrored_frozen = ""  # the file of frozen weights that they have
         # Of the checkpoint that was found: its file, its content on rank 0, and what all ranks know of it.
-        self.path = Path()
+        self.path: Path
         self.saved: dict[str, Any] = {}
-        self.head: dict[str, Any] = {}
+        self.head: dict[str, Any] = {}  # it stays empty if none was found
         self.past = history.Past([], None, None)
-        self.measured: dict[str, Any] = {}
+        self.same_memory = world.device == CPU  # whether its count of tensors holds for this job
 
-        args, world = job.args, job.world
+        args = job.args
         self.names = set(world.everyone(identity(job)))
         if not args.out:  # a restart finds the default folder of its first attempt
             folders = Path("runs").glob(f"{job.strategy}-*") if self.keeper else []
             mine = next((folder for folder in folders if owners(folder) & self.names), None)
             self.out = next(filter(None, world.everyone(mine)), self.out)
+        self.scratch = functools.partial(scratch_like, self.out)
         path = Path(args.resume).expanduser() if isinstance(args.resume, str) else None
         with world.first_rank_first():
             self.locked = world.rank == 0 and self.out.is_dir()  # a new folder is locked when it is made
             if self.locked:
                 lock_folder(self.out, job.cleanup)
-            own = self.keeper and bool(owners(self.out) & self.names)
+            own = self.keeper and owners(self.out) & self.names
             local = files_in(self.out) if self.keeper else []
             given = files_in(path) if self.keeper and path else []
-            in_place = args.resume is True or (path is not None and path.resolve() == self.out.resolve())
-            in_place |= bool(local and given and local[0].resolve() == given[0].resolve())
+            in_place = args.resume is True or (path and path.resolve() == self.out.resolve())
+            in_place = in_place or (local and given and local[0].samefile(given[0]))  # type: ignore[assignment]
             if self.keeper and holds_a_run(self.out) and not (own or in_place or args.evaluate):
                 remedy = "continue it with a bare --resume, or give another folder"
                 raise UserError(f"--out {self.out} holds an earlier run: {remedy}")
 
-        self.found = self.search(local if own or in_place else []) or self.search(given)
-        if not self.found and (path or (args.resume and args.evaluate)):
+        if self.search(local if own or in_place else []) or self.search(given):
+            self.check_flags()
+        elif path or (args.resume and args.evaluate):
             raise UserError(f"--resume: there is no checkpoint at {path or self.out}")
-        if not self.found and in_place and not own and (self.out / "model.pt").exists():
+        elif in_place and not own and (self.out / "model.pt").exists():
             raise UserError(
                 f"--resume: {self.out} holds weights but no checkpoint; use --init-from and another --out"
             )
-        if self.found:
-            self.check_flags()
 
     def search(self, candidates: list[Path]) -> bool:
         """Bring the newest whole checkpoint of all machines to rank 0, if there is one."""
-        world, damaged, newest = self.job.world, [], None
+        world, damaged, newest = self.world, [], None
         with world.first_rank_first():
             for path in candidates:
                 if newest := read(path):
@@ -108,118 +117,88 @@ class Checkpoints:
         source = steps.index(max(steps))
         self.path = world.share(path if newest else None, source)
         if source:
-            self.past = world.share(self.past, source)._replace(best_file=self.out / "best.pt")
-            temporary = self.out / f".received-{uuid.uuid4().hex}"
-            self.copy(self.path, source, temporary, [0])
-            if name := world.share(newest and newest.get("frozen"), source):
-                self.copy(self.path.with_name(name), source, temporary.with_name(name), [0])
-            if world.rank == 0:
-                newest = read(temporary)
-                for file in [temporary, temporary.with_name(name)] if name else [temporary]:
-                    file.unlink()  # the mapping keeps it readable
+            newest, past = world.transfer((newest, self.past), source, 0, self.scratch)
+            self.past = past._replace(best_file=self.out / "best.pt")
         self.saved = newest if newest and world.rank == 0 else {}
-        self.head = world.share({key: self.saved.get(key) for key in FOR_ALL_RANKS})
-        self.measured = self.saved.get("measured", {})
+        self.head = world.share({key: value for key, value in self.saved.items() if key not in LARGE})
         return True
 
-    def copy(self, path: Path, source: int, target: Path, receivers: list[int]) -> None:
-        """Stream a file from one rank's disk to the disks of others."""
-        job = self.job
-
-        def chunks() -> Iterator[bytes]:
-            box: list[Any] = [None]
-            while box[0] != b"":
-                dist.recv_object_list(box, source, group=job.world.control)
-                yield box[0]
-
-        if job.world.rank in receivers:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(target, lambda file: file.writelines(chunks()))
-        elif job.world.rank == source and receivers:
-            with path.open("rb") as file:
-                for chunk in itertools.chain(iter(lambda: file.read(16 << 20), b""), [b""]):
-                    for rank in receivers:
-                        dist.send_object_list([chunk], rank, group=job.world.control)
-
     def check_flags(self) -> None:
-        job, before = self.job, self.head["args"]
-        for key in ["model"] if job.args.evaluate else flags.having("fixed"):
-            old, new = before.get(key), getattr(job.args, key)
-            moved = key == "model" and {flags.model_kind(old), flags.model_kind(new)} == {"hf"}  # perhaps
-            if Path(str(old)).name != Path(str(new)).name and not moved:
-                raise UserError(
-                    f"--resume: {self.path} was trained with {flags.spelling(key)} {old}, "
-                    f"not {new}; pass that, or start anew with --init-from"
-                )
-        if self.head["samples"] != job.loader.samples and not job.args.evaluate:
+        """Refuse a resume that would change the saved state's meaning, and announce the other changes."""
+        args, loader, head = self.job.args, self.job.loader, self.head
+        changes = []
+        for key, new in vars(args).items():
+            old = head["args"].get(key, new)
+            if key == "model" or (key in flags.having("fixed") and not args.evaluate):
+                moved = str(old).startswith("hf:") and str(new).startswith("hf:")  # the shapes will tell
+                if Path(str(old)).name != Path(str(new)).name and not moved:
+                    raise UserError(
+                        f"--resume: {self.path} was trained with {flags.spelling(key)} {old}, "
+                        f"not {new}; pass that, or start anew with --init-from"
+                    )
+            if old != new and key not in flags.having("unannounced"):
+                changes.append(f"{flags.spelling(key)} {new} (was {old})")
+                self.same_memory &= key in flags.having("harmless")
+        if head["samples"] != loader.samples and not args.evaluate:
             raise UserError(
-                f"--resume: the data had {self.head['samples']} samples and now has {job.loader.samples}; "
+                f"--resume: the data had {head['samples']} samples and now has {loader.samples}; "
                 "start anew with --init-from"
             )
-        description.require_same_classes(self.head["classes"], job.loader, f"--resume: {self.path}")
-        if self.head["corpus"] not in (None, description.describe(job.loader).get("corpus")):
-            job.world.say(f"warning: the text or its tokenizer has changed since {self.path} was saved")
-        changes = [
-            f"{flags.spelling(key)} {getattr(job.args, key)} (was {before[key]})" for key in self.changes()
-        ]
+        description.require_same_classes(head.get("classes"), loader, f"--resume: {self.path}")
+        if head.get("corpus") not in (None, description.describe(loader).get("corpus")):
+            self.world.say(f"warning: the text or its tokenizer has changed since {self.path} was saved")
         changed = f" with {', '.join(changes)}" if changes else ""
-        job.world.say(f"resuming {self.path} at step {self.head['step']}{changed}")
+        self.world.say(f"resuming {self.path} at step {head['step']}{changed}")
 
-    def changes(self) -> list[str]:
-        before, quiet = self.head["args"], flags.having("unannounced")
-        return [
-            key
-            for key, new in vars(self.job.args).items()
-            if before.get(key, new) != new and key not in quiet
-        ]
+    def measured(self) -> dict[str, Any]:
+        """The checkpoint's times and peaks, if they are of this strategy at this size."""
+        same = (self.head.get("strategy"), self.head.get("world_size")) == (
+            self.job.strategy,
+            self.world.world_size,
+        )
+        return self.head.get("measured", {"peak_tensor_bytes": 0}) if same else {}
 
-    def parameter_names(self) -> list[str]:
-        """In the order in which the optimizer's state_dict numbers them."""
-        names = {param: name for name, param in self.parameters().items()}
-        groups = self.job.trainee.optimizer.param_groups
-        return [names[param] for group in groups for param in group["params"]]
-
-    def parameters(self) -> dict[str, Any]:
-        """A stage may know a tied weight by another name than the model's first."""
-        ties = self.job.task.ties
-        return {ties.get(name, name): param for name, param in self.job.trainee.model.named_parameters()}
+    def parameters(self) -> dict[str, Tensor]:
+        """The optimizer's, in the order in which its state_dict numbers them, by the model's first names."""
+        trainee, ties = self.job.trainee, self.job.task.ties
+        names = {param: ties.get(name, name) for name, param in trainee.model.named_parameters()}
+        return {names[param]: param for group in trainee.optimizer.param_groups for param in group["params"]}
 
     def own_state(self) -> dict[str, Any]:
         """What may differ between replicas: buffers, and what `get_extra_state` gives."""
         model = self.job.trainee.model
         buffers = dict(model.named_buffers())
         return {
-            name: value.to("cpu", copy=True) if name in buffers else value
+            name: value
             for name, value in model.state_dict().items()
             if name in buffers or name.endswith(weights.EXTRA)
         }
 
     def origin(self) -> Origin:
         job, head, past = self.job, self.head, self.past
-        if not self.found:
-            return Origin(self.out, job.progress, {}, [], None)
-        if not head["sampled"]:
+        progress = job.progress
+        if not head:
+            return Origin(self.out, progress, {}, [], None)
+        if not head.get("sampled"):
             job.loader.chosen = None  # the run began when --dataset-size took the first samples
-        skipped = head["skipped_steps"]
-        if skipped is None:
-            skipped = job.world.share(sum(line.get("skipped", 0) for line in past.lines))
-        progress = dataclasses.replace(job.progress, step=head["step"], skipped_steps=skipped)
+        progress.step = head["step"]
+        logged = self.world.share(sum(line.get("skipped", 0) for line in past.lines))
+        progress.skipped_steps = head.get("skipped_steps", logged)
         if head["args"]["precision"] == job.args.precision:
             progress.loss_scale, progress.steps_at_scale = head["loss_scale"]
         # Counting tensors can change a kernel's rounding, so the same job is not counted a second time.
-        same = (head["strategy"], head["world_size"]) == (job.strategy, job.world_size)
-        same &= set(self.changes()) <= set(flags.having("harmless")) and job.world.device == CPU
-        peak = job.world.share((self.measured.get("peak_tensor_bytes") or 0) if same else None)
+        measured = self.measured()
+        peak = (measured.get("peak_tensor_bytes") or 0) if self.same_memory and measured else None
         origin = Origin(self.out, progress, head["layout"], [], None, head["strategy"], peak)
-        if job.args.evaluate or job.world.rank:
+        if job.args.evaluate or self.world.rank:
             return origin
         if past.lines and past.lines[0]["step"] > 1:
-            job.world.say(
+            self.world.say(
                 f"the run's metrics.jsonl is not at hand: the log starts at step {past.lines[0]['step']}"
             )
         best = past.best if past.best_file and past.best_file.exists() else None
         if best is None and past.best is not None:
-            job.world.say(
+            self.world.say(
                 "the best weights up to this step are not at hand: best.pt is the best from here on"
             )
         return origin._replace(history=past.lines, best=best)
@@ -227,57 +206,48 @@ class Checkpoints:
     def load(self) -> None:
         """Load the checkpoint or --init-from."""
         job = self.job
-        with job.world.first_rank_first():
+        with self.world.first_rank_first():
             weights.require_plain_extra_state(job.trainee.model)
-        if self.found:
+        if self.head:
             self.restore()
         elif job.args.init_from:
             starting.initialize(job)
 
     def restore(self) -> None:
         job, head, saved = self.job, self.head, self.saved
-        whole, whole_state = saved.get("model", {}), saved.get("optimizer", {})
-        for name, state in whole_state.items():  # the weight at its best, whichever precision is next
-            whole[name] = state.pop("master", whole[name])
-        whole.update({name: whole[first] for name, first in job.task.ties.items() if first in whole_state})
+        whole_state = saved.get("optimizer", {})
+        masters = {name: state.pop("master") for name, state in whole_state.items() if "master" in state}
+        whole = weights.untied(saved.get("model", {}), job.task.ties) | masters  # whichever precision is next
         weights.load(job, whole, f"--resume {self.path}", new_head=False)
         if job.args.evaluate:
             return
         if (head["world_size"], head["layout"]) == (job.world_size, job.trainee.layout):
-            box: list[Any] = [None]
-            dist.scatter_object_list(box, saved.get("per_rank"), 0, group=job.world.control)
-            weights.put(job.trainee, box[0]["buffers"].items())
+            dist.scatter_object_list(box := [{}], saved.get("per_rank"), 0, group=self.world.control)
+            weights.put(job, box[0]["buffers"].items())
 
-        # An optimizer that gathers its state on rank 0 gives the others {}, and loads from there.
-        template = job.trainee.optimizer.state_dict()
-        if not job.world.share(head["optimizer_extras"].keys() <= template.keys()):
+        optimizer, extras = job.trainee.optimizer, head["optimizer_extras"]
+        if head["strategy"] != job.strategy and not all(hasattr(optimizer, key) for key in extras):
             raise UserError(
                 f"--resume: {self.path} holds updates that {head['strategy']} has not sent yet, and "
                 f"{job.strategy} would lose them; continue with train_{head['strategy']}.py, "
                 "or take the weights with --init-from"
             )
-        numbers = {name: i for i, name in enumerate(self.parameter_names())} if template else {}
-        params, states = self.parameters(), {}
-        for name, state in weights.scatter(job, whole_state):
-            if name in numbers:  # fused optimizers need their state laid out as the parameter is
-                states[numbers[name]] = {
-                    key: torch.empty_like(params[name], device="cpu", dtype=value.dtype).copy_(value)
-                    if getattr(value, "shape", None) == params[name].shape
-                    else value
-                    for key, value in state.items()
-                }
-        try:
-            job.trainee.optimizer.load_state_dict(
-                template and template | head["optimizer_extras"] | {"state": states}
-            )
-        except ValueError as error:
-            raise UserError(f"--resume {self.path}: {error}") from None
+        params = self.parameters()
+        if not hasattr(optimizer, "_empty_like"):  # ZeRO-1 and DGC deal rank 0's state out themselves
+            entries = weights.scatter(job.world, whole_state)
+            whole_state = {name: laid_out(state, params[name]) for name, state in entries if name in params}
+        states = {number: whole_state[name] for number, name in enumerate(params) if name in whole_state}
+        numbers = itertools.count()
+        groups = [
+            group | {"params": [next(numbers) for _ in group["params"]]} for group in optimizer.param_groups
+        ]
+        optimizer.load_state_dict(extras | {"state": states, "param_groups": groups})
         self.saved = {}
 
     def take_folder(self) -> None:
         """Make the run's folder if it is new, and keep other jobs out of it."""
-        with self.job.world.first_rank_first():
-            if self.job.world.rank == 0 and not self.locked:
+        with self.world.first_rank_first():
+            if self.world.rank == 0 and not self.locked:
                 self.out.mkdir(parents=True, exist_ok=True)
                 lock_folder(self.out, self.job.cleanup)
                 if holds_a_run(self.out):  # a job that began at the same time was quicker
@@ -285,13 +255,14 @@ class Checkpoints:
 
     def claim(self) -> None:
         """Mark the folder as this job's, and find the machines that need copies of checkpoints."""
-        job, attempt = self.job, self.job.world.share(uuid.uuid4().hex)
+        job, world = self.job, self.world
+        attempt = world.share(uuid.uuid4().hex)
 
         def mark() -> None:
             (self.out / "checkpoints").mkdir(parents=True, exist_ok=True)
             write_text(self.out / ".job", json.dumps([attempt, *self.names]))
 
-        if job.world.rank == 0:
+        if world.rank == 0:
             for partial in [*self.out.glob(".*.partial"), *self.out.glob("checkpoints/.*.partial")]:
                 partial.unlink()
             mark()
@@ -299,50 +270,43 @@ class Checkpoints:
             if self.past.best_file and job.meter.best is not None and not (self.out / "best.pt").exists():
                 with self.past.best_file.open("rb") as source:
                     write_atomically(self.out / "best.pt", lambda file: shutil.copyfileobj(source, file))
-        dist.barrier(job.world.control)
+        dist.barrier(world.control)
         # A job that torchrun may restart can lose any machine, so each disk gets the checkpoints.
         restartable = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
-        apart = job.world.everyone(self.keeper and restartable and attempt not in owners(self.out))
+        apart = world.everyone(self.keeper and restartable and attempt not in owners(self.out))
         self.mirrors = [rank for rank, wanted in enumerate(apart) if wanted]
-        if job.world.rank in self.mirrors:
+        if world.rank in self.mirrors:
             mark()
 
     def due(self) -> bool:
-        job = self.job
+        job, step = self.job, self.job.progress.step
         every = job.steps_per_epoch if job.args.save_every is None else job.args.save_every
-        return bool(
-            job.progress.step == job.loader.last_step
-            or job.meter.stopping
-            or (every and job.progress.step % every == 0)
-        )
+        return step == job.loader.last_step or job.meter.stopping or (every and step % every == 0)
 
     def settle(self, result: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """The name and content of the result's file. A run that trains nothing new loses no measurement."""
         job, path = self.job, self.out / "result.json"
         if job.args.evaluate and (self.out / "metrics.jsonl").exists():
-            job.world.say("the scores are in evaluation.json, as result.json is the training's")
+            self.world.say("the scores are in evaluation.json, as result.json is the training's")
             return "evaluation.json", result
         if job.args.evaluate or job.meter.timings:
             return path.name, result
         earlier = json.loads(path.read_text()) if path.exists() else {}
         if earlier.get("steps") == job.progress.step and earlier["samples_per_second"]:
             return path.name, earlier | {"validation": result["validation"]}
-        if self.measured and (self.head["strategy"], self.head["world_size"]) == (
-            job.strategy,
-            job.world_size,
-        ):
-            timings = np.reshape(self.measured.pop("timings"), (-1, job.world_size, 4))
-            return path.name, result | summarize_timings(timings, job.args) | self.measured
+        if timings := (measured := self.measured()).pop("timings", None):
+            result |= summarize_timings(np.reshape(timings, (-1, job.world_size, 4)), job.args) | measured
         return path.name, result
 
     def save(self) -> None:
-        job = self.job
-        job.require_finite()
-        per_rank: list[Any] = [None] * job.world_size
-        dist.gather_object(
-            {"buffers": self.own_state()}, None if job.world.rank else per_rank, 0, group=job.world.control
-        )
-        state, names = job.trainee.optimizer.state_dict(), self.parameter_names()
+        job, world = self.job, self.world
+        world.announce("saving a checkpoint")
+        optimizer, names = job.trainee.optimizer, list(self.parameters())
+        if world.rank == 0 and hasattr(optimizer, "_empty_like"):
+            optimizer._empty_like = self.scratch
+        state = optimizer.state_dict()
+        states = {names[number]: value for number, value in state.get("state", {}).items()}
+        per_rank = world.gather({world.rank: {"buffers": self.own_state()}}, self.scratch)
         saved: dict[str, Any] = {
             "format": FORMAT,
             "step": job.progress.step,
@@ -350,8 +314,8 @@ class Checkpoints:
             "world_size": job.world_size,
             "args": vars(job.args),
             "samples": job.loader.samples,
-            "model": job.weights(),
-            "optimizer": job.world.gather({names[i]: value for i, value in state.get("state", {}).items()}),
+            "model": job.weights(self.scratch),
+            "optimizer": world.gather(states, self.scratch),
             "optimizer_extras": {k: v for k, v in state.items() if k not in ("state", "param_groups")},
             "loss_scale": [job.progress.loss_scale, job.progress.steps_at_scale],
             "metrics": json.dumps(job.meter.history[-history.LINES_SAVED :]),
@@ -362,24 +326,23 @@ class Checkpoints:
             "sampled": job.loader.chosen is not None,
             "measured": job.meter.measured(),
             "layout": job.trainee.layout,
-            "per_rank": per_rank,
+            "per_rank": list(per_rank.values()),
         }
-        path = self.out / "checkpoints" / f"step-{job.progress.step:09d}.pt"
-        if job.world.rank == 0:
-            if 2 * job.task.trainable < job.task.parameters:
-                frozen.set_apart(saved, job.task.frozen & saved["model"].keys(), path.parent)
-            write_atomically(path, lambda file: torch.save(saved, file))
-        if self.mirrors:
-            if (name := job.world.share(saved.get("frozen"))) and name != self.mirrored_frozen:
-                self.copy(path.with_name(name), 0, path.with_name(name), self.mirrors)
-                self.mirrored_frozen = name
-            news = job.world.share(job.meter.history[self.mirrored :])
-            if job.world.rank in self.mirrors:
+        news = job.meter.history[self.mirrored :]
+        for mirror in self.mirrors:
+            saved, news = world.transfer((saved, news), 0, mirror, self.scratch)
+        with world.first_rank_first():  # which may outlast --timeout
+            if world.rank in self.mirrors:
                 history.extend(self.out, news, anew=not self.mirrored)
-            self.mirrored += len(news)
-        self.copy(path, 0, path, self.mirrors)
-        if job.world.rank in (0, *self.mirrors):  # any later step here was found to be damaged
-            for old in [file for file in files_in(self.out) if file <= path][KEEP:]:
-                old.unlink(missing_ok=True)
-            frozen.keep_newest(path.parent, KEEP)
-        dist.barrier(job.world.control)
+            if world.rank in (0, *self.mirrors):
+                self.write(saved)
+        self.mirrored += len(news)
+
+    def write(self, saved: dict[str, Any]) -> None:
+        task, path = self.job.task, self.out / "checkpoints" / f"step-{saved['step']:09d}.pt"
+        if 2 * task.trainable < task.parameters:
+            frozen.set_apart(saved, task.frozen, path.parent)
+        write_atomically(path, lambda file: torch.save(saved, file))
+        for old in [file for file in files_in(self.out) if file <= path][KEEP:]:  # any later one is damaged
+            old.unlink(missing_ok=True)
+        frozen.keep_newest(path.parent, KEEP)

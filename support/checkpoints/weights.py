@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import STATISTICS, Job, Trainee, UserError
+from ..core import STATISTICS, Job, UserError
 from ..data.loader import Loader
 from ..models.task import Task
 from ..world import World
@@ -25,12 +25,15 @@ class SavableJob(Job):
     task: Task
     meter: Any
 
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self, scratch: Any = None) -> dict[str, Tensor]:
         """The whole model's state, on rank 0. A tied tensor's names share it, so a file has it once."""
         weights, ties = copy.copy(self.task.shapes), self.task.ties
-        with self.averaged_buffers():
-            own = self.trainee.model.state_dict()
-            weights.update(self.world.gather({ties.get(key, key): value for key, value in own.items()}))
+        with self.averaged_buffers():  # which end with this block, so they are copied
+            own = {
+                key: value.clone() if key.endswith(STATISTICS) else value
+                for key, value in self.trainee.model.state_dict().items()
+            }
+        weights.update(self.world.gather(untied(own, ties), scratch))
         weights.update({key: weights[first] for key, first in ties.items()})
         return weights
 
@@ -38,6 +41,11 @@ class SavableJob(Job):
         for name in filter(None, self.world.everyone(first_non_finite(self.trainee.model))):
             remedy = "lower --lr, or check the data and the starting weights"
             raise UserError(f"{name} is not finite at step {self.progress.step}, and is not saved: {remedy}")
+
+
+def untied(state: dict[str, Any], ties: dict[str, str]) -> dict[str, Any]:
+    """With each tied tensor once, under its first name. A file or a stage may know it by another."""
+    return {ties.get(key, key): value for key, value in state.items()}
 
 
 def first_non_finite(model: nn.Module) -> str | None:
@@ -50,23 +58,23 @@ def first_non_finite(model: nn.Module) -> str | None:
     return None
 
 
-def scatter(job: SavableJob, whole: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Rank 0's entries, one at a time, on every rank."""
-    for key in job.world.share(list(whole)):
-        value = whole.get(key)  # pickling a view would send all of its storage
-        yield key, job.world.share(value.clone() if isinstance(value, Tensor) else value)
+def scatter(world: World, whole: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Rank 0's entries, one at a time, on every rank. Each rank hands them on to the next."""
+    for key in world.share(list(whole)):
+        value = whole.get(key)
+        for rank in range(1, world.world_size):
+            value = world.transfer(value, rank - 1, rank, torch.empty_like)
+        yield key, value
 
 
 def load(job: SavableJob, weights: dict[str, Any], flag: str, new_head: bool) -> None:
     """Check rank 0's `weights` against the whole model, and copy in what this rank holds."""
     classes, ties = job.loader.classes, job.task.ties
-    # A file may have a tied tensor under any one of its names.
-    weights = {ties[key]: weights[key] for key in ties if key in weights} | weights
-    weights = {key: weights[first] for key, first in ties.items() if first in weights} | weights
+    weights, wanted = untied(weights, ties), untied(job.task.shapes, ties)
     shapes = job.world.share({key: getattr(value, "shape", None) for key, value in weights.items()})
     head = []
-    for key in job.task.shapes | shapes:
-        here, there = job.task.shapes.get(key, "absent"), shapes.get(key, "absent")
+    for key in wanted | shapes:
+        here, there = wanted.get(key, "absent"), shapes.get(key, "absent")
         if here == there or (there == "absent" and key.endswith("num_batches_tracked")):
             continue
         if key.endswith(EXTRA) and "absent" not in (here, there):
@@ -76,12 +84,13 @@ def load(job: SavableJob, weights: dict[str, Any], flag: str, new_head: bool) ->
         head.append(key)
     if head:
         job.world.say(f"{flag}: a new head for {classes} classes replaces {', '.join(head)}")
-    put(job.trainee, ((key, value) for key, value in scatter(job, weights) if key not in head))
+    put(job, ((key, value) for key, value in scatter(job.world, weights) if key not in head))
 
 
-def put(trainee: Trainee, entries: Iterable[tuple[str, Any]]) -> None:
+def put(job: SavableJob, entries: Iterable[tuple[str, Any]]) -> None:
     """Load those of the entries that this rank holds. A weight's master gets its value before rounding."""
-    own = trainee.model.state_dict(keep_vars=True)
+    trainee = job.trainee
+    own = untied(trainee.model.state_dict(keep_vars=True), job.task.ties)
     modules = dict(trainee.model.named_modules(remove_duplicate=False))
     for key, value in entries:
         if key in own and key.endswith(EXTRA):

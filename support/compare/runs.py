@@ -78,6 +78,12 @@ def make_parser() -> core.Parser:
     )
     parser.add_argument("--plan", action="store_true", help="train nothing: say what each strategy needs")
     parser.add_argument("--memory", nargs="+", metavar="SIZE", help="of one device, as 24GB")
+    parser.add_argument(
+        "--nnodes", type=count, default=1, help="for --plan: machines, with --link between them"
+    )
+    parser.add_argument(
+        "--tflops", type=core.number(float, above=0), default=50, help="for --plan: what a card sustains"
+    )
     parser.add_argument("--baseline", type=Path, metavar="DIR", help="fail if worse than this comparison")
     parser.add_argument("--out", type=Path, metavar="DIR", help="(default: a new folder under runs/)")
     parser.add_argument(
@@ -88,7 +94,9 @@ def make_parser() -> core.Parser:
 
 def sort_flags(flags: list[str]) -> tuple[list[str], dict[str, list[str]]]:
     """The shared flags, and each script's own. Flags that no script knows count as shared."""
-    _, unshared = shared_parser().parse_known_args(flags)
+    args, unshared = shared_parser().parse_known_args(flags)
+    if args.resume or args.evaluate:
+        raise UserError("--resume and --evaluate are for one script: a plan or a comparison starts anew")
     own = {}
     for strategy in OWN_FLAGS:
         _, unknown = script(strategy).make_parser().parse_known_args(unshared)
@@ -142,8 +150,6 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
             ours = report.first_result(earlier)["args"]["model"] == FAIR_MODEL
         args.model = FAIR_MODEL if ours else "convnet"
         shared += ["--model", args.model]
-    if args.resume or args.evaluate:
-        raise UserError("--resume and --evaluate are for one script: a comparison trains anew")
     check(args)
     cards = torch.accelerator.device_count() if accelerator() else 0
     most = max(MOST_RANKS, core.count_cores(), cards)
@@ -178,23 +184,38 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
                 write_text(folder / "absent.json", absence)
 
 
+def plan(options: argparse.Namespace, flags: list[str], memory: float | None) -> None:
+    if options.nproc % options.nnodes:
+        raise UserError(
+            f"--nproc counts the ranks of all machines, so --nnodes {options.nnodes} must divide it"
+        )
+    if len(options.link) > 1 or (options.link == ["none"]) != (options.nnodes == 1):
+        raise UserError("--plan takes --nnodes together with one --link, the rate between the machines")
+    shared, own = sort_flags(flags)
+    for name in own.keys() - options.only:
+        if own[name]:
+            raise UserError(f"{own[name][0]} is for {name}, which --only leaves out")
+    rate = report.bits_per_second(options.link[0])
+    cluster = advice.Cluster(options.nproc, options.nnodes, memory, rate, options.tflops)
+    advice.write({name: shared + own[name] for name in options.only}, cluster, options.out)
+
+
 def main(argv: list[str] | None = None) -> None:
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
     try:
-        options, flags = make_parser().parse_known_args(argv)
+        options, flags = (parser := make_parser()).parse_known_args(argv)
         name = time.strftime(f"runs/{'plan' if options.plan else 'compare'}-%Y%m%d-%H%M%S-{os.getpid()}")
         options.out = (options.out or Path(name)).expanduser()
         room = options.memory and memory(" ".join(options.memory))
+        for key in ("report", "baseline", "repeat") if options.plan else ("nnodes", "tflops"):
+            if getattr(options, key) != parser.get_default(key):
+                raise UserError(
+                    f"--{key} has no use {'with' if options.plan else 'without'} --plan: leave it out"
+                )
         if options.plan:
-            if options.report or options.baseline:
-                raise UserError("--plan runs nothing, so leave out --report and --baseline")
-            shared, own = sort_flags(flags)
-            advice.write(
-                {name: shared + own[name] for name in options.only}, options.nproc, room, options.out
-            )
-            return
+            return plan(options, flags, room)
         earlier = report.read([options.baseline]) if options.baseline else []
         if earlier:
             report.first_result(earlier)

@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..core import (
@@ -20,7 +21,9 @@ from ..core import (
     UserError,
     _load_data,
     _Loader,
+    are_labels,
     count_classes,
+    each_tensor,
     is_pair,
     tensors,
 )
@@ -29,6 +32,8 @@ from ..world import World
 from . import named
 from .collate import Collate, Keywords, call
 from .rows import Rows
+
+SHORT = 16  # tokens
 
 
 def load_data(args: argparse.Namespace) -> tuple[Any, Any]:
@@ -51,6 +56,7 @@ class Loader(_Loader):
     def __init__(self, args: argparse.Namespace, world: World) -> None:
         self.world = world
         self.text = args.dataset == "text"
+        world.announce("reading and tokenising the text" if self.text else "reading the data")
         super().__init__(args, world)
         world.require_same({"the data's size": (self.samples, self.held_out, self.classes)})
         if self.classes < len(getattr(self.train, "classes", [])):
@@ -76,6 +82,14 @@ class Loader(_Loader):
         if self.own_data and (self.args.collate or not is_pair(self.train[0])):
             return count_classes(self.train, self.validation, target_of=self.collate.target_of)
         return super().count_classes()
+
+    def short(self, model: nn.Module) -> Batch:
+        """Two samples to try a model on. A transformers model takes any number of tokens, so it gets few."""
+        batch = self.first(2)
+        are_tokens = all(are_labels(tensor) and tensor.dim() <= 2 for tensor in tensors(batch))
+        if are_tokens and hasattr(model, "save_pretrained"):
+            return each_tensor(lambda rows: rows[:, :SHORT].contiguous() if rows.dim() == 2 else rows, batch)
+        return batch
 
     def iterate(self, slices: Any, numbers: range) -> Iterator[Any]:
         workers = self.args.num_workers if numbers else 0

@@ -14,10 +14,10 @@ from ..checkpoints.finding import holds_a_run
 from ..checkpoints.history import merit
 from ..checkpoints.weights import SavableJob, set_master
 from ..core import CPU, Batch, UserError, to_json
-from ..cut import cut
+from ..cut import Layer, Layers, blocks, cut
 from ..data.loader import Loader
 from ..files import write_atomically, write_text
-from ..models import pretrained
+from ..models import named, pretrained
 from ..models.task import Task
 from ..world import World
 from . import launch, signals
@@ -48,19 +48,35 @@ class FullJob(SavableJob):
         world.require_same({"the script": self.strategy, "--resume": bool(args.resume)} | shared)
         self.loader = Loader(args, world)
         self.task = Task(args, self.loader)
+        if self.task.kind == "gpt":
+            named.require_room_for_gpt(args.model, world.world_size if self.strategy == "pipeline" else 1)
         self.out = self.choose_folder()
         self.checkpoints = Checkpoints(self)
         origin = self.checkpoints.origin()
         self.out = origin.out
-        self.progress = origin.progress
         self.saved_layout = origin.layout
         self.resumed = origin.resumed
         self.meter = Meter(world, self.loader, origin)
         if self.watch:
             self.watch.follow(self.meter.clock)
 
+    def build_model(self, cast: bool = False) -> nn.Module:
+        """A pretrained model stays mapped from its file until each layer is cast and moved."""
+        model = self.task.build(lazy=self.task.kind in ("hf", "file"))
+        self.half_weights = cast and self.args.precision == "bf16-weights"
+        self.task.cast(model, self.half_weights, self.device)
+        return model
+
     def cut(self, model: nn.Module, stages: int) -> nn.Sequential:
-        return cut(model, stages, self.loader.first(2).inputs, keywords=self.loader.keywords)
+        self.world.say("cutting the model into layers, which rank 0 checks on a short sample")
+        self.world.announce("cutting the model")
+        sample, keywords = self.loader.short(model).inputs, self.loader.keywords
+        with self.world.first_rank_first():
+            layers = cut(model, stages, sample, keywords=keywords, check=self.world.rank == 0)
+        traced = isinstance(layers[0], Layer)
+        if self.world.share(traced) != traced:  # the check refused the traced cut
+            return Layers(*blocks.layers_of(model, sample, keywords))
+        return layers
 
     def cast(self, model: nn.Module) -> nn.Module:
         """Cast the weights to the dtype that --precision asks for. Do this before making the optimizer."""
@@ -75,6 +91,7 @@ class FullJob(SavableJob):
             set_master(self.trainee.optimizer, *self.task.unrounded.popitem())
         if self.loader.unsplittable and self.trainee.engine is not self.trainee.optimizer:  # a pipeline
             raise UserError(f"{self.loader.unsplittable}: use --micro-batches 1, or another strategy")
+        self.world.announce("loading the weights")
         self.checkpoints.load()
         self.checkpoints.take_folder()
         if not self.args.evaluate:
@@ -124,6 +141,9 @@ class FullJob(SavableJob):
         if self.progress.step % self.steps_per_epoch == 0 or self.checkpoints.due():
             self.meter.pause()
             if self.checkpoints.due():  # asked again, as the pause may have brought a signal
+                self.require_finite()
+                if self.progress.step == self.loader.last_step:  # a full disk must not cost the result
+                    self.save_weights("model.pt")
                 self.checkpoints.save()
             if self.meter.stopping and self.progress.step < self.loader.last_step:
                 signals.leave(self, self.meter.stopping)
@@ -134,6 +154,7 @@ class FullJob(SavableJob):
 
     def validate(self) -> None:
         """Keep the best weights too."""
+        self.world.announce("validating")
         self.require_finite()
         super().validate()
         if scores := self.meter.scores:
@@ -145,9 +166,11 @@ class FullJob(SavableJob):
     def save_weights(self, name: str) -> None:
         if self.args.evaluate:
             return
-        weights = self.weights()
-        if self.world.rank == 0:
-            write_atomically(self.out / name, lambda file: torch.save(weights, file))
+        self.world.announce(f"saving {name}")
+        weights = self.weights(self.checkpoints.scratch)
+        with self.world.first_rank_first():  # which may outlast --timeout
+            if self.world.rank == 0:
+                write_atomically(self.out / name, lambda file: torch.save(weights, file))
 
     def write_result(self, result: dict[str, Any]) -> None:
         result["weight_bytes"] //= 2 if self.half_weights else 1
@@ -156,10 +179,10 @@ class FullJob(SavableJob):
 
     def finish(self, **own_results: Any) -> None:
         super().finish(**own_results)
+        self.world.announce("exporting the model")
         with self.world.first_rank_first():
-            if self.world.rank == 0 and self.task.kind == "hf" and not self.args.evaluate:
-                weights = torch.load(self.out / "model.pt", weights_only=True, mmap=True)
-                pretrained.export(self.loader, weights, self.out)
+            if self.world.rank == 0 and self.task.skeleton and not self.args.evaluate:
+                pretrained.export(self.task.skeleton, self.loader, self.out)
 
     # What earlier releases' jobs had.
 

@@ -8,8 +8,9 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,13 @@ from .memory import Tensors
 
 WATCHED_STEPS = 2  # whose tensors are counted; the first makes the optimizer's state
 SAVED_STEPS = 100  # whose times go into a checkpoint
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device != CPU:
+        return torch.accelerator.reset_peak_memory_stats()
+    with suppress(OSError):  # only Linux can
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 class Clock(_Clock):
@@ -109,7 +117,8 @@ class Meter(_Meter):
         self.tokens = 0.0  # in the timed steps
         self.signal = 0  # that this rank got
         self.stopping = 0  # that signal, once every rank knows of it
-        self.peak_memory = 0
+        self.peak_memory = 0  # of the training steps
+        self.paused = True
         self.peak_tensors = origin.peak_tensors or 0  # on a CPU
         self.steps_watched = 0 if origin.peak_tensors is None else origin.progress.step
         self.watching = ExitStack()
@@ -128,9 +137,11 @@ class Meter(_Meter):
     def watch_memory(self, trainee: Trainee) -> None:
         """Before a step. On a CPU we count the tensors of the first ones, which slows those down."""
         self.steps_watched += 1
-        if self.world.device != CPU and self.steps_watched == WATCHED_STEPS:
-            torch.accelerator.reset_peak_memory_stats()  # trying out kernels and cuts takes memory too
-        elif self.world.device == CPU and self.steps_watched <= WATCHED_STEPS:
+        if self.paused or self.steps_watched == WATCHED_STEPS:  # trying out kernels takes memory too
+            self.paused = False
+            self.world.announce()
+            reset_peak_memory(self.world.device)
+        if self.world.device == CPU and self.steps_watched <= WATCHED_STEPS:
             held = [*trainee.model.parameters(), *trainee.model.buffers(), *trainee.state()]
             self.counter = self.counter or Tensors(held)
             self.watching.enter_context(self.counter)
@@ -179,22 +190,20 @@ class Meter(_Meter):
     def pause(self) -> None:
         """Before saving or validating, which count neither as a step's time nor as its memory."""
         self.flush()
-        self.peak_memory = peak_memory(self.world.device)
+        self.peak_memory = max(self.peak_memory, peak_memory(self.world.device))
+        self.paused = True
 
     @staticmethod
     def mean_scores(sums: Any) -> dict[str, Any]:
         return Tally(*sums).means()
 
     def show_progress(self, step: int, scores: dict[str, Any]) -> None:
-        terminal = sys.stdout.isatty()
-        if time.monotonic() - self.shown > (0.2 if terminal else 10):
+        if time.monotonic() - self.shown > (0.2 if sys.stdout.isatty() else 10):
             self.shown = time.monotonic()
             pace = statistics.median(past["seconds"] for past in self.history[-20:] if "seconds" in past)
             left = timedelta(seconds=round(pace * (self.loader.last_step - step)))
             text = f"step {step}/{self.loader.last_step}  loss {scores['loss']:.4f}"
-            self.world.say(
-                f"{text}  {scores['samples'] / pace:,.0f} samples/s  {left} left", "" if terminal else "\n"
-            )
+            self.world.say(f"{text}  {scores['samples'] / pace:,.0f} samples/s  {left} left", passing=True)
 
     def log(self, line: dict[str, Any]) -> None:
         with writing(self.metrics_path):

@@ -61,7 +61,7 @@ class Denominator:
     @torch.no_grad()
     def examine_model(self, model: nn.Module, loader: Loader) -> None:
         """For a model that takes its batch as keywords, and may compute its own loss."""
-        inputs, targets, *_ = loader.first(2)
+        inputs, targets, *_ = loader.short(model)
         try:
             inspect.signature(model.forward).bind(**inputs)
         except TypeError as error:

@@ -1,13 +1,15 @@
 """Named models: the CIFAR ResNets, AmoebaNet-D, the GPT, and torchvision's."""
 
 import difflib
+import os
 import re
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core import UserError
+from ..core import UserError, are_labels
 from ..data.loader import Loader
 from .amoebanet import amoebanet_d
 from .gpt import gpt
@@ -70,14 +72,29 @@ def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
     return model
 
 
-def build_gpt(loader: Loader, lazy: bool) -> nn.Module:
-    name, sample = loader.args.model, loader.first(1).inputs
+def gpt_size(name: str) -> tuple[int, int]:
     match = re.fullmatch(r"gpt: ?([1-9]\d*), ?([1-9]\d*)", name)
-    if not match or int(match[1]) > 999 or int(match[2]) > 16384 or int(match[2]) % 8:
+    blocks, width = map(int, match.groups() if match else (0, 0))
+    if not 0 < blocks <= 999 or width > 16384 or width % 8:
         raise UserError("--model gpt:L,D takes up to 999 blocks, and a width up to 16384 that 8 divides")
-    if not isinstance(sample, Tensor) or sample.is_floating_point() or sample.dim() != 2:
-        raise UserError(f"--model {name} takes a tensor of tokens: use --dataset text")
-    return gpt(int(match[1]), int(match[2]), loader.classes, loader.args.seq_length or sample.shape[1], lazy)
+    return blocks, width
+
+
+def require_room_for_gpt(name: str, stages: int) -> None:
+    blocks, width = gpt_size(name)
+    needed = 48 * blocks * width**2 / stages  # bytes
+    if sys.platform != "win32" and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise UserError(
+            f"--model {name} has {needed / 1e9:,.0f} GB of weights a rank, more than this machine's memory: "
+            "see what it needs with `run_all.sh --plan`"
+        )
+
+
+def build_gpt(loader: Loader, lazy: bool) -> nn.Module:
+    args, sample = loader.args, loader.first(1).inputs
+    if not are_labels(sample) or sample.dim() != 2:
+        raise UserError(f"--model {args.model} takes a tensor of tokens: use --dataset text")
+    return gpt(*gpt_size(args.model), loader.classes, args.seq_length or sample.shape[1], lazy)
 
 
 def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Module:

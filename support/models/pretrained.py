@@ -1,22 +1,22 @@
 """`--model hf:NAME`: load a model of the transformers library, and leave a folder that it opens."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..core import PADDING, UserError, first_line
 from ..data import description
 from ..data.collate import Keywords, call
-from ..data.hub import library, tokenizer
+from ..data.hub import library
 from ..data.loader import Loader
+from ..data.text import find_tokenizer
 from ..files import writing
 
 FOLDER = "pretrained"
-
-
 OWN_FILE = "build the model yourself, in --model FILE.py:function"
 
 
@@ -47,7 +47,7 @@ def load(loader: Loader, task: str) -> Any:
             names = description.class_names(loader) or [str(label) for label in range(loader.classes)]
             config.id2label = dict(enumerate(names))
             config.label2id = {name: label for label, name in enumerate(names)}
-            options = {"dtype": torch.float32, "ignore_mismatched_sizes": True}
+            options = {"dtype": torch.float32 if "Image" in task else "auto", "ignore_mismatched_sizes": True}
         auto = getattr(transformers, f"AutoModelFor{task}")
         return auto.from_pretrained(name, config=config, trust_remote_code=False, **options)
 
@@ -56,11 +56,10 @@ def load(loader: Loader, task: str) -> Any:
 def build(loader: Loader) -> nn.Module:
     """The model, once it is seen to take the data."""
     model = load(loader, task := task_of(loader))
-    model.config.use_cache = False
-    flag, first = f"--model {loader.args.model}", loader.first(2)
+    flag = f"--model {loader.args.model}"
     if task == "CausalLM":
         longest = getattr(model.config, "max_position_embeddings", None)
-        if loader.text and longest and first.inputs.shape[1] > longest:
+        if loader.text and longest and loader.train.length > longest:
             raise UserError(f"{flag} takes {longest} tokens at most: lower --seq-length")
         rows = len(model.get_input_embeddings().weight)
         if loader.classes > rows and (not loader.text or loader.train.tokens().max() >= rows):
@@ -73,7 +72,7 @@ def build(loader: Loader) -> nn.Module:
         raise UserError(f"{flag} sees the tokens that it is to predict: give a causal model, such as GPT-2")
     try:
         if task != "CausalLM":
-            call(model, first.inputs)
+            call(model, loader.short(model).inputs)
     except (ValueError, RuntimeError) as error:
         side = getattr(model.config, "image_size", 224)
         remedy = f"try --image-size {side}, or {OWN_FILE}" if task == "ImageClassification" else OWN_FILE
@@ -86,28 +85,25 @@ def sees_ahead(model: nn.Module) -> bool:
     return not torch.allclose(one, other, rtol=0, atol=1e-4 * one.abs().max().item())
 
 
-def export(loader: Loader, weights: dict[str, Tensor], out: Path) -> None:
-    """Write the trained model, with its tokenizer or its preprocessing, for `from_pretrained`."""
+def export(skeleton: Any, loader: Loader, out: Path) -> None:
+    """Write model.pt for `from_pretrained`, with its tokenizer or its preprocessing."""
     partial, facts = out / f".{FOLDER}", description.describe(loader)
-    with library(loader.args.model) as (transformers, _):
-        transformers.logging.set_verbosity_error()  # it has had its say about the new head
-    model = load(loader, task := task_of(loader))
-    model.load_state_dict(weights, assign=True)
-    model.tie_weights()
+    skeleton.load_state_dict(torch.load(out / "model.pt", weights_only=True, mmap=True), assign=True)
     with writing(out / FOLDER):
-        model.save_pretrained(partial)
-        if "mean" in facts:
-            transformers.BitImageProcessor(
+        partial.mkdir(exist_ok=True)
+        skeleton.save_pretrained(str(partial))
+        if "mean" in facts and hasattr(skeleton, "name_or_path"):
+            from transformers import BitImageProcessor
+
+            BitImageProcessor(
                 size={"shortest_edge": facts["resize"]},
                 crop_size=facts["image_size"],
                 resample=2,  # bilinear
                 image_mean=facts["mean"],
                 image_std=facts["deviation"],
             ).save_pretrained(partial)
-        elif task != "ImageClassification":
-            try:
-                tokenizer(loader.args.model).save_pretrained(partial)
-            except UserError:
-                print(f"{out / FOLDER} gets no tokenizer, as {loader.args.model} has none")
+        with suppress(UserError):  # a model of images has no tokenizer
+            if tokenizer := find_tokenizer(loader.args.model):
+                tokenizer.save_pretrained(partial)
         shutil.rmtree(out / FOLDER, ignore_errors=True)
         partial.replace(out / FOLDER)

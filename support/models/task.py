@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import PADDING, UserError, _Task, are_labels, cross_entropy, is_pair, length
+from ..core import PADDING, UserError, _Task, are_labels, cross_entropy, is_pair, length, tensors
+from ..cut.layers import twin
 from ..data.loader import Loader
 from ..flags import model_kind
 from ..neighbours import load_function
@@ -27,11 +28,18 @@ class Task(_Task):
         self.unrounded: dict[Tensor, Tensor] = {}  # pretrained float32 weights, until their masters take them
 
     def build(self, lazy: bool) -> nn.Module:
+        self.loader.world.announce("building the model")
         with self.loader.world.first_rank_first() if self.kind == "hf" else nullcontext():
             model = super().build(lazy)
-        if not (lazy and self.kind == "hf"):  # which stays mapped from its file until it is cut
-            self.cast(model, half=False)
         self.is_pretrained = bool(getattr(model, "name_or_path", ""))  # as transformers marks its models
+        # A language model can run in its file's dtype, so it stays mapped from there until it is cast.
+        if not (lazy and self.is_pretrained and all(map(are_labels, tensors(self.loader.first(1).inputs)))):
+            self.cast(model, half=False)
+        self.skeleton = (
+            twin(model).to("meta") if hasattr(model, "save_pretrained") else None
+        )  # for the export
+        if self.kind == "hf":
+            model.config.use_cache = False  # type: ignore[union-attr]
         self.router_weight = getattr(getattr(model, "config", None), "router_aux_loss_coef", 0)
         self.trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
         self.frozen = {k for k, v in model.named_parameters(remove_duplicate=False) if not v.requires_grad}
@@ -58,21 +66,25 @@ class Task(_Task):
             raise UserError(f"--model {name} must return an nn.Module")
         return model
 
-    def cast(self, model: nn.Module, half: bool) -> None:
+    def cast(self, model: nn.Module, half: bool, device: torch.device | None = None) -> None:
         """Cast the weights to bfloat16 if `half`, and else widen any that are in half precision.
 
         A layer without a weight matrix, such as a norm, stays in float32, as it computes under autocast.
         """
-        for module in model.modules():
+        for module in reversed(list(model.modules())):  # each moves to the device before the next is cast
             params = list(module.parameters(recurse=False))
             is_norm = isinstance(module, nn.LayerNorm) or all(param.dim() < 2 for param in params)
             for tensor in *params, *module.buffers(recurse=False):
-                if half and not is_norm and tensor.is_floating_point() and isinstance(tensor, nn.Parameter):
+                is_weight = not is_norm and isinstance(tensor, nn.Parameter)
+                may_stay = is_weight and not tensor.requires_grad and self.args.precision == "bf16-weights"
+                if half and is_weight and tensor.is_floating_point():
                     if self.is_pretrained and tensor.requires_grad and tensor.dtype == torch.float32:
                         self.unrounded[tensor] = tensor.data
                     tensor.data = tensor.data.bfloat16()
-                elif tensor.dtype in (torch.bfloat16, torch.float16):
+                elif tensor.dtype in (torch.bfloat16, torch.float16) and not may_stay:
                     tensor.data = tensor.data.float()
+            if device:
+                module.to(device)
 
     def mean_loss(self, outputs: Any, targets: Any) -> Any:
         loss = own_loss(outputs) if self.loader.keywords and self.loss_fn is cross_entropy else None

@@ -3,6 +3,7 @@
 import argparse
 import math
 import shlex
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -21,124 +22,152 @@ from .markdown import code, command, plain, size, table
 MARGIN = 0.15  # of a device's memory, for what the plan leaves out
 ACCUMULATION = 0.02  # of a step, is lost each time that the micro-batches double
 LEFT_OUT = (
-    "The figures are tensors, as in `peak_tensor_bytes`. They leave out a device's context, fragmentation, "
-    f"kernels' workspace and the backend's buffers, so a setting fits if it leaves {MARGIN:.0%} free. "
-    "Operations are sized as the CPU's kernels do them."
+    "The memory is that of tensors, as the CPU's kernels make them. It leaves out a device's context, "
+    "fragmentation, workspace and the backend's buffers, so a setting fits if it leaves {:.0%} free. The "
+    "seconds are an estimate from matrix products at {:g} TFLOP/s a card (--tflops), idle time, and the "
+    "traffic between machines."
+)
+HEADINGS = "strategy,flags,weights,optimizer,gradients and activations,peak,between machines,seconds a step"
+RECORDED = (  # plan.json's names for the first fields of a Footprint
+    "weight_bytes gradient_bytes optimizer_state_bytes activation_bytes bytes_sent_per_step "
+    "bytes_between_machines"
 )
 
 
+class Cluster(NamedTuple):
+    ranks: int
+    machines: int
+    memory: float | None  # of one device
+    bits_per_second: float  # between machines
+    tflops: float  # that one card sustains
+
+
 class Setting(NamedTuple):
-    strategy: str
+    """Settings sort from the best. DGC and another precision change the result, so they come last."""
+
+    is_dgc: bool
+    other_precision: bool
+    seconds: float
+    strategy: str  # by its name, which puts the simplest first
     flags: list[str]  # to add to the job's
     needs: Footprint
-    other_precision: bool
+    fits: bool
 
 
-def settings(sizes: Sizes, name: str, args: argparse.Namespace, ranks: int) -> list[Setting]:
-    """The job as given, then with its micro-batches doubled again and again, and likewise in bf16."""
-    rows = []
+def settings(sizes: Sizes, name: str, args: argparse.Namespace, cluster: Cluster) -> Iterator[Setting]:
+    """At the given precision and in bf16: the plain job, and the quickest that fits or else the leanest."""
     fewest_rows = 2 if any(name.endswith(core.STATISTICS) for name, _ in sizes.whole.named_buffers()) else 1
     for precision in dict.fromkeys([args.precision, "bf16-weights"]):
-        for doublings in range(1 + max(0, int(math.log2(args.batch_size / args.micro_batches)))):
+        rows, other = [], precision != args.precision
+        for doublings in range(max(1, args.batch_size // args.micro_batches).bit_length()):
             count = args.micro_batches << doublings
             sizes.args = argparse.Namespace(**vars(args) | {"precision": precision, "micro_batches": count})
             sizes.fewest_rows = fewest_rows if doublings else 0
             flags = ["--micro-batches", str(count)] if doublings else []
-            flags += ["--precision", precision] if precision != args.precision else []
-            for needs in getattr(sizes, name)(ranks):
-                needs = needs._replace(slowdown=needs.slowdown + ACCUMULATION * math.log2(count))
-                rows.append(Setting(name, [*needs.flags, *flags], needs, precision != args.precision))
-    return rows
+            flags += ["--precision", precision] if other else []
+            for needs in getattr(sizes, name)(cluster.ranks):
+                compute = needs.flops / cluster.tflops / 1e12 * (1 + ACCUMULATION * math.log2(count))
+                hidden = compute / count / 2 if name in ("ddp", "oss") else 0  # behind the last backward
+                seconds = compute + max(0, 8 * needs.crossing / cluster.bits_per_second - hidden)
+                fits = needs.peak <= (1 - MARGIN) * (cluster.memory or math.inf)
+                rows.append(Setting(name == "dgc", other, seconds, name, [*needs.flags, *flags], needs, fits))
+        leanest = min(rows, key=lambda row: round(math.log(row.needs.peak, 1.02)))
+        best = min((row for row in rows if row.fits), default=leanest)
+        yield from [rows[0]] if best is rows[0] else [rows[0], best]
 
 
-def sensible(rows: list[Setting], room: float) -> list[Setting]:
-    """At each precision: the plain setting, and the quickest that fits or else the leanest."""
-    chosen = []
-    for other_precision in False, True:
-        if same := [row for row in rows if row.other_precision == other_precision]:
-            fitting = [row for row in same if row.needs.peak <= room]
-            leanest = min(same, key=lambda row: round(math.log(row.needs.peak, 1.02)))
-            best = min(fitting, key=lambda row: row.needs.slowdown, default=leanest)
-            chosen += [same[0]] if best is same[0] else [same[0], best]
-    return chosen
-
-
-def advice(rows: list[Setting], memory: float, ranks: int, flags: dict[str, list[str]]) -> list[str]:
-    if fitting := [row for row in rows if row.needs.peak <= (1 - MARGIN) * memory]:
-        # DGC changes the result, so only a comparison can recommend it over another.
-        best = min(fitting, key=lambda row: (row.strategy == "dgc", row.other_precision, row.needs.slowdown))
-        why = f"{best.strategy} fits, with {size(best.needs.peak)} a rank, and loses the least time by it."
-        if best.other_precision:
-            why += " Nothing fits at the precision that you gave."
-        return [why, code(command(best.strategy, ranks, [*flags[best.strategy], *best.flags]))]
-    lean = min(rows, key=lambda row: row.needs.peak)
-    largest = max(
-        ["weights", "gradients", "state", "activations"], key=lambda name: getattr(lean.needs, name)
+def answer(best: Setting, cluster: Cluster, flags: list[str]) -> list[str]:
+    if not cluster.memory:
+        return ["Add `--memory 24GB`, say, to see what fits."]
+    if not best.fits:
+        leanest = shlex.join([best.strategy, *best.flags])
+        return [
+            f"**Nothing fits in {size(cluster.memory)}.** The leanest is `{leanest}`, which needs devices of "
+            f"{size(best.needs.peak / (1 - MARGIN))}. More ranks shrink the weights and the optimizer's "
+            "state. Shorter samples and activation checkpointing shrink the activations."
+        ]
+    text = (
+        f"**Run {best.strategy}.** It fits, with {size(best.needs.peak)} a rank, and should be the quickest."
     )
-    remedy = {
-        "activations": "shorter samples, or activation checkpointing in the model",
-        "state": "more ranks, `--optimizer sgd`, or fewer trainable weights",
-    }.get(largest, "more ranks for a deeper pipeline, or a smaller model")
-    return [
-        f"Nothing fits in {size(memory)}. The leanest is `{shlex.join([lean.strategy, *lean.flags])}`, which "
-        f"needs devices of {size(lean.needs.peak / (1 - MARGIN))}. Its largest part is the {largest}: "
-        f"try {remedy}."
-    ]
+    if best.other_precision:
+        text += " Nothing fits at the precision that you gave."
+    if cluster.machines > 1:
+        text += " On each machine, with the first one's name for FIRST_HOST:"
+    return [text, code(command(best.strategy, cluster.ranks, [*flags, *best.flags], cluster.machines))]
 
 
-def write(flags: dict[str, list[str]], ranks: int, memory: float | None, out: Path) -> None:
+def write(flags: dict[str, list[str]], cluster: Cluster, out: Path) -> None:
     """Print the plan, and save plan.json and plan.md. `flags` has each script's."""
     parsed = {name: core.parse(core.script(name).make_parser(), flags[name]) for name in flags}
     args = next(iter(parsed.values()))
     check(args)
-    room = (1 - MARGIN) * (memory or math.inf)
-    rows, remarks = [], []
+    rows: list[Setting] = []
+    remarks = []
     with ExitStack() as cleanup:
         if not dist.is_initialized():
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             cleanup.callback(dist.destroy_process_group)
-        loader = Loader(args, World(args, core.CPU, cleanup))
+        loader = Loader(args, world := World(args, core.CPU, cleanup))
         try:
             sizes = Sizes(args, loader)
-            sizes.model(ranks)
+            world.announce("planning")
+            model = sizes.model(cluster.ranks)
+        except UserError:
+            raise
         except (RuntimeError, ValueError) as error:
             remedy = "measure it with --max-steps 2, and no --plan"
-            wrapped = UserError(
+            raise UserError(
                 f"--model {args.model} cannot run on shapes alone ({core.first_line(error)}): {remedy}"
-            )
-            raise error if isinstance(error, UserError) else wrapped from None
+            ) from None
+        sizes.machines = cluster.machines
         for name in flags:
             try:
-                rows += sensible(settings(sizes, name, parsed[name], ranks), room)
+                rows += settings(sizes, name, parsed[name], cluster)
             except ValueError as error:
                 remarks.append(f"{name} does not apply: {plain(error)}.")
     if not rows:
         raise UserError(" ".join(remarks))
 
-    cells = [["strategy", "flags", "weights", "gradients", "optimizer", "activations", "peak", "sent a step"]]
-    cells[0] += ["fits"] if memory else []
-    records = []
-    for row in rows:
-        fits = bool(row.needs.peak <= room) if memory else None
-        amounts = [*row.needs[:4], row.needs.peak, row.needs.sent]
-        cells.append([row.strategy, " ".join(row.flags), *map(size, amounts)])
-        cells[-1] += ["yes" if fits else "no"] if memory else []
-        keys = ["weight_bytes", "gradient_bytes", "optimizer_state_bytes", "activation_bytes"]
-        counts = dict(zip([*keys, "peak_bytes", "bytes_sent_per_step"], map(round, amounts), strict=True))
-        records.append({"strategy": row.strategy, "flags": row.flags, **counts, "fits": fits})
-    parameters = sum(param.numel() for param in sizes.whole.parameters())
-    job = f"{args.model} ({parameters:,} parameters), batch {args.batch_size}, "
-    job += f"{args.optimizer}, {args.precision}"
+    # The table has what fits, the best first, and then each strategy's nearest miss.
+    misses = {row.strategy: row for row in sorted(rows, key=lambda row: -row.needs.peak) if not row.fits}
+    shown = sorted(row for row in rows if row.fits) + sorted(misses.values(), key=lambda row: row.needs.peak)
+    cells = [HEADINGS.split(",")]
+    for row in shown:
+        needs = row.needs
+        amounts = needs.weights, needs.state, needs.gradients + needs.activations, needs.peak, needs.crossing
+        seconds = f"{row.seconds:.3g}" if row.fits else "does not fit"
+        cells.append([row.strategy, " ".join(row.flags), *map(size, amounts), seconds])
+    host = sizes.built_bytes * (1 if sizes.task.is_pretrained else cluster.ranks // cluster.machines)
     parts = [
         "# Plan",
-        plain(f"{job}; the worst of {ranks} ranks, at its peak."),
+        *answer(shown[0], cluster, flags[shown[0].strategy]),
+        plain(
+            f"{args.model} ({sizes.task.parameters:,} parameters), batch {args.batch_size}, "
+            f"{args.optimizer}, {args.precision}. All samples are sized like the longest of the "
+            f"{sizes.samples_read:,} that were read, of {loader.samples:,}, which has the shape "
+            f"{tuple(core.tensors(sizes.sample)[0].shape)}. Each row is the worst rank, at its peak."
+        ),
         table(cells),
-        LEFT_OUT,
+        f"A machine needs up to {size(host)} of host memory for the model, and about 1 GB more a rank. A "
+        f"checkpoint takes {size(model.weights + model.state)}, and the run's folder up to "
+        f"{size(5 * (model.trainable + model.state) + 4 * model.weights)} of disk.",
+        LEFT_OUT.format(MARGIN, cluster.tflops),
         *remarks,
     ]
-    parts += advice(rows, memory, ranks, flags) if memory else ["Add `--memory 24GB`, say, to see what fits."]
-    plan = {"format": 1, "world_size": ranks, "memory_bytes": memory, "margin": MARGIN, "rows": records}
+    records = [
+        {"strategy": row.strategy, "flags": row.flags, "peak_bytes": round(row.needs.peak)}
+        | dict(zip(RECORDED.split(), map(round, row.needs), strict=False))
+        | {"step_seconds": row.seconds, "fits": cluster.memory and bool(row.fits)}
+        for row in rows
+    ]
+    plan = {
+        "format": 1,
+        "world_size": cluster.ranks,
+        "memory_bytes": cluster.memory,
+        "margin": MARGIN,
+        "rows": records,
+    }
     out.mkdir(parents=True, exist_ok=True)
     write_text(out / "plan.json", core.to_json(plan, indent=1))
     write_text(out / "plan.md", "\n\n".join(parts) + "\n")
-    print(f"plan: {out / 'plan.json'}", *parts, sep="\n\n")
+    print(*parts, f"plan: {out / 'plan.json'}", sep="\n\n")

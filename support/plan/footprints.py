@@ -19,9 +19,10 @@ class Footprint(NamedTuple):
     gradients: float  # with the copies that are made to send or to step them
     state: float
     activations: float
-    sent: float  # a step
+    sent: float = 0  # a step
+    crossing: float = 0  # what the busiest machine sends to others in a step
+    flops: float = 0  # in a step, with idle time counted as if it computed
     flags: tuple[str, ...] = ()  # the script's own, that make this setting
-    slowdown: float = 1.0  # by idle time and repeated work
 
     @property
     def peak(self) -> float:
@@ -31,13 +32,23 @@ class Footprint(NamedTuple):
 class Sizes(ModelSizes):
     """Each strategy has a method, which yields its settings for that many ranks."""
 
+    machines = 1
+
     def replicated(
         self, model: Portion, ranks: int, gradients: np.ndarray, at_step: float, state: float, sent: float
     ) -> Iterator[Footprint]:
-        """For the strategies in which each rank has the whole model."""
+        """For the strategies in which each rank has the whole model. A ring leaves each machine once."""
         held, activations = model.worst(gradients, at_step)
         if self.divides(ranks):
-            yield Footprint(model.weights, held, state, activations + self.batch_bytes(ranks), sent)
+            yield Footprint(
+                model.weights,
+                held,
+                state,
+                activations + self.batch_bytes(ranks),
+                sent,
+                sent * (self.machines > 1),
+                model.flops * self.args.micro_batches,
+            )
 
     def ddp(self, ranks: int) -> Iterator[Footprint]:
         model = self.model(ranks)
@@ -56,7 +67,10 @@ class Sizes(ModelSizes):
         gradients = unsent + in_flight + arriving + summed * widening / ranks + np.minimum(summed, largest)
         at_step = model.trainable * widening / ranks
         sent = traffic.all_reduce(model.trainable, ranks)
-        return self.replicated(model, ranks, gradients, at_step, model.state / ranks, sent)
+        for needs in self.replicated(model, ranks, gradients, at_step, model.state / ranks, sent):
+            local = ranks / self.machines  # on a CPU, each of these sends to each rank elsewhere
+            pairs = local * (ranks - local) / max(1, ranks - 1) if self.kind == "cpu" else 1
+            yield needs._replace(crossing=needs.crossing * pairs)
 
     def dgc(self, ranks: int) -> Iterator[Footprint]:
         dgc = script("dgc")
@@ -113,31 +127,41 @@ class Sizes(ModelSizes):
                 balance = pipeline.partition(
                     [[p.weights + p.trainable + p.state + many * p.kept for p in each] for many in live]
                 )
-            if len(balance) != stages or min(balance) < 1 or sum(balance) != layers:
-                raise ValueError(f"balance must be {stages} positive counts that add up to {layers}")
-            parts = self.stages(balance, replicas)
+            parts = self.stages(pipeline._check_balance(balance, stages, layers), replicas)
             needs = [self.stage(parts, stage, held[stage], recompute, replicas) for stage in range(stages)]
             flags = ["--balance", ",".join(map(str, balance))]
             flags += ["--stages", str(stages)] if replicas > 1 else []
             flags += ["--recompute", recompute] if recompute != args.recompute else []
-            slowdown = (count + stages - 1) / count * (1 if recompute == "never" else 4 / 3)
-            sent = sum(stage.sent for stage in needs) / stages
+            slots = (count + stages - 1) * (1 if recompute == "never" else 4 / 3)
+            local = ranks // self.machines
+            machines = [
+                [rank % stages for rank in range(first, first + local)] for first in range(0, stages, local)
+            ]
             yield max(needs, key=lambda stage: stage.peak)._replace(
-                sent=sent, flags=tuple(flags), slowdown=slowdown
+                sent=sum(self.sent(parts, [stage], replicas) for stage in range(stages)) / stages,
+                crossing=max(self.sent(parts, machine, replicas) for machine in machines),
+                flops=slots * max(part.flops for part in parts),
+                flags=tuple(flags),
             )
 
-    def stage(self, parts: list[Portion], stage: int, held: int, recompute: str, replicas: int) -> Footprint:
-        own, count, last = parts[stage], self.args.micro_batches, stage == len(parts) - 1
+    def sent(self, parts: list[Portion], stages: list[int], replicas: int) -> float:
+        """What some consecutive ranks, which hold these stages, send to all the other ranks."""
+        messages = parts[stages[0]].returned + parts[stages[-1]].outputs
         users = Counter(param for part in parts for param in part.params)
-        holders = {param: replicas * users[param] for param in own.params}
-        copies = {p: 4 * p.numel() for p in own.params if holders[p] > 1}  # they are averaged in float32
-        messages = own.returned + (0 if last else own.outputs)
-        waiting = held * own.inputs + (held - 1) * (own.kept if recompute == "never" else 0)
-        waiting += min(count, script("pipeline").SENDS_IN_FLIGHT) * messages + (own.outputs if last else 0)
-        own = own._replace(activations=own.activations + waiting)
-        gradients, activations = own.worst(
-            own.accumulated, own.trainable + max(own.widened, sum(copies.values()))
+        here = Counter(param for stage in stages for param in parts[stage].params)
+        return self.args.micro_batches * messages + sum(
+            traffic.all_reduce(4 * param.numel(), replicas * users[param])  # in float32
+            for param in here
+            if here[param] < replicas * users[param]
         )
-        activations += self.batch_bytes(replicas) if last or not stage else 0
-        sent = count * messages + sum(traffic.all_reduce(size, holders[p]) for p, size in copies.items())
-        return Footprint(own.weights, gradients, own.state, activations, sent)
+
+    def stage(self, parts: list[Portion], stage: int, held: int, recompute: str, replicas: int) -> Footprint:
+        own, count = parts[stage], self.args.micro_batches
+        others = {param for part in parts if part is not own or replicas > 1 for param in part.params}
+        averaged = sum(4 * param.numel() for param in others.intersection(own.params))  # in float32
+        waiting = held * own.inputs + (held - 1) * (own.kept if recompute == "never" else 0)
+        waiting += min(count, script("pipeline").SENDS_IN_FLIGHT) * (own.returned + own.outputs) + own.result
+        own = own._replace(activations=own.activations + waiting)
+        gradients, activations = own.worst(own.accumulated, own.trainable + max(own.widened, averaged))
+        activations += self.batch_bytes(replicas) if own.result or not stage else 0
+        return Footprint(own.weights, gradients, own.state, activations)

@@ -32,11 +32,13 @@ def size(count: float) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
-def command(strategy: str, ranks: int, flags: list[str]) -> str:
+def command(strategy: str, ranks: int, flags: list[str], machines: int = 1) -> str:
     """What to type, in the current folder."""
     script = HERE / f"train_{strategy}.py"
     program = [script.name if os.path.samefile(HERE, ".") else str(script)]
     if PACKAGE:
         program = ["-m", "fourways", strategy]
-    start = ["torchrun", f"--nproc_per_node={ranks}"] if ranks > 1 else ["python"]
+    start = ["torchrun", f"--nproc_per_node={ranks // machines}"] if ranks > 1 else ["python"]
+    if machines > 1:
+        start += [f"--nnodes={machines}", "--rdzv-backend=c10d", "--rdzv-endpoint=FIRST_HOST:29400"]
     return shlex.join([*start, *program, *flags])

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import itertools
 import math
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.flop_counter import flop_registry
 
-from ..core import take_rows, tensors
+from ..core import tensors
 from ..cut import Layer, cut
 from ..data.collate import call
 from ..data.loader import Loader
@@ -23,7 +25,7 @@ from ..job.memory import Extent, Tensors
 from ..models.task import Task
 
 ROWS = (2, 3)  # a tensor's size at any batch lies on the line through its sizes at these
-PADDED_SAMPLES = 256  # at most, are collated to see how long a batch is
+SCAN_SECONDS = 5  # at most, are spent in looking for the longest sample
 
 
 class Portion(NamedTuple):
@@ -40,7 +42,9 @@ class Portion(NamedTuple):
     kept: float  # from forward to backward
     inputs: float
     returned: float  # the inputs' gradients
-    outputs: float
+    outputs: float  # for the next stage
+    result: float  # the last stage's outputs, which a pipeline holds through backward
+    flops: float  # of the products and convolutions, forward and backward
 
     @property
     def accumulated(self) -> np.ndarray:
@@ -60,7 +64,8 @@ class Trace(Tensors):
         super().__init__()
         self.sources: list[int] = []  # for each layer, the one that ran in its place
         # For each layer: the bytes that its forward adds, its outputs, their gradients, and its weights'.
-        self.sizes = np.zeros((len(layers), 4))
+        # Then its FLOPs.
+        self.sizes = np.zeros((len(layers), 5))
         # For each operation: its layer, the bytes above those alive before that layer, and `sizes[layer, 3]`.
         self.operations: list[tuple[int, int, float]] = []
         repeatable: dict[str, int] = {}
@@ -88,6 +93,12 @@ class Trace(Tensors):
     def begin(self, layer: int, before: int, *_: object) -> None:
         self.layer = layer
         self.before = before
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = super().__torch_dispatch__(func, types, args, kwargs)
+        if formula := flop_registry.get(getattr(func, "overloadpacket", None)):
+            self.sizes[self.layer, 4] += formula(*args, out_val=results)
+        return results
 
     def follows(self, tensor: Tensor) -> bool:
         return tensor.layout == torch.strided
@@ -139,6 +150,19 @@ def drop_memory(module: nn.Module, name: str, param: nn.Parameter) -> None:
         torch.utils.swap_tensors(param, nn.Parameter(param.detach().to("meta"), param.requires_grad))
 
 
+def keep_longest(loader: Loader) -> int:
+    """Make the longest sample the loader's only one. Returns how many there was time to read."""
+    if hasattr(loader.train, "load_batch"):
+        return loader.samples
+    sizes, deadline = {}, time.monotonic() + SCAN_SECONDS
+    for index in map(int, np.random.default_rng(0).permutation(len(loader.train))):
+        sizes[index] = size_of(loader.collate([loader.train[index]]))
+        if time.monotonic() > deadline:
+            break
+    loader.train = [loader.train[max(sizes, key=sizes.__getitem__)]]
+    return len(sizes)
+
+
 class ModelSizes:
     """What the strategies' formulas start from. `args` has the flags of the setting that is asked about."""
 
@@ -147,12 +171,14 @@ class ModelSizes:
         self.kind = "cpu" if args.device == "cpu" else "cuda"  # which of a script's bucket sizes apply
         self.fewest_rows = 0  # that a micro-batch may have
         self.states = {"sgd": bool(args.momentum), "rmsprop": 1 + bool(args.momentum)}.get(args.optimizer, 2)
-        self.length = max(*ROWS, min(args.batch_size, PADDED_SAMPLES) if args.collate else 0)
-        self.batch = loader.first(self.length)
+        self.loader = loader
+        self.samples_read = keep_longest(loader) if loader.own_data or args.collate else loader.samples
+        self.sample = loader.first(1)
         self.task = Task(args, loader)
         self.task.denominator.examined = True  # examining it would need the loss's value
         self.whole = self.build()
         self.dtypes = {param: param.dtype for param in self.whole.parameters()}
+        self.built_bytes = size_of(list(self.dtypes))
         self.half: bool | None = None  # as the weights are cast now
         self.traces: dict[object, list[Trace]] = {}
         # The layers as the pipeline's script numbers them, or else the model as one layer, and why.
@@ -160,7 +186,7 @@ class ModelSizes:
         self.cannot_cut: ValueError | None = None
         try:
             if type(self.whole).forward is not nn.Sequential.forward:
-                sample = take_rows(self.batch.inputs, self.length, slice(2))
+                sample = loader.short(self.whole).inputs
                 self.layers = list(cut(self.whole, 2, sample, keywords=loader.keywords, check=False))
         except ValueError as error:
             self.layers, self.cannot_cut = [self.whole], error
@@ -170,7 +196,7 @@ class ModelSizes:
             nn.modules.module.register_module_parameter_registration_hook(drop_memory),
             without_weights(self.task.kind),
         ):
-            model = self.task.build(lazy=self.task.kind == "gpt")
+            model = self.task.build(lazy=self.task.kind != "image")
         fakes: dict[Tensor, nn.Parameter] = {}
         with FakeTensorMode(allow_non_fake_inputs=True):  # unlike meta tensors, these obey autocast
             for module in model.modules():
@@ -195,10 +221,10 @@ class ModelSizes:
         return self.args.batch_size // replicas // self.args.micro_batches >= self.fewest_rows
 
     def batch_bytes(self, replicas: int) -> float:
-        return size_of(self.batch) / self.length * math.ceil(self.args.batch_size / replicas)
+        return size_of(self.sample) * math.ceil(self.args.batch_size / replicas)
 
     def trace(self, rows: int) -> Trace:
-        inputs, targets = take_rows(self.batch[:2], self.length, slice(rows))
+        inputs, targets, *_ = self.loader.first(rows)
         layers = [functools.partial(call, self.whole)] if self.cannot_cut else self.layers
         self.task.args = self.args
         trace = Trace(
@@ -232,9 +258,9 @@ class ModelSizes:
 
     def portion(self, start: int, stop: int, sizes: np.ndarray, operations: list[np.ndarray]) -> Portion:
         layers = nn.ModuleList(self.layers[start:stop])
-        _, inputs, returned, _ = sizes[start - 1] if start else np.zeros(4)
-        outputs = sizes[stop - 1, 1]
-        stop += stop == len(self.layers)  # the last layers have the loss too
+        inputs, returned = sizes[start - 1, 1:3] if start else (0, 0)
+        outputs, last = sizes[stop - 1, 1], stop == len(self.layers)
+        stop += last  # the last layers have the loss too
         _, activations, complete = np.concatenate([
             operations[layer] + (0, inputs + sizes[start:layer, 0].sum(), sizes[layer + 1 : stop, 3].sum())
             for layer in range(start, stop)
@@ -254,5 +280,7 @@ class ModelSizes:
             inputs + sizes[start:stop, 0].sum(),
             inputs,
             returned,
-            outputs,
+            0 if last else outputs,
+            outputs if last else 0,
+            sizes[start:stop, 4].sum(),
         )

@@ -177,7 +177,7 @@ def test_the_docs_lines_score_photos_as_validation_did(train, tmp_path, monkeypa
     flags = ["--dataset", "folder", "--data-dir", tree(tmp_path / "photos"), "--model", "resnet18"]
     flags += ["--image-size", 32, "--batch-size", 12, "--epochs", 1, "--num-workers", 0, "--device", "cpu"]
     run = train("ddp", 1, "run", *flags, "--lr", 1e-3)
-    (lines,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.S)
+    lines, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.S)
     monkeypatch.chdir(tmp_path)
     losses = []
     for photo in tmp_path.glob("photos/val/*/*.png"):

@@ -1,16 +1,22 @@
 """`run_all.sh --plan`, against measured runs, and the count of tensors that those rest on."""
 
 import json
+import os
 import re
 import shlex
 import sys
+from unittest import mock
 
 import pytest
 import torch
+import transformers
 from jobs import ROOT, STRATEGIES, USER, run
+from machines import needs_links
 
 from support import compare
 from support.job import memory
+from support.models import gpt
+from support.plan import sizing
 
 FILE = ROOT / "tests" / "transformer_jobs.py"
 TEXT = ["--dataset", "text", "--data-dir", ROOT / "common.py", "--optimizer", "adamw", "--dataset-size", 32]
@@ -39,17 +45,17 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(train, tmp_path, job, s
             assert row["bytes_sent_per_step"] == pytest.approx(result["bytes_sent_per_step"], rel=0.02), row
 
 
-def test_the_plan_ends_with_a_command_that_fits_or_with_what_must_change(train, tmp_path, capsys):
+def test_the_plan_opens_with_a_command_that_fits_or_with_what_must_change(train, tmp_path):
     flags = [*JOBS["gpt"], "--device", "cpu"]
     plain = plan(tmp_path, *flags)[0]["peak_bytes"]
     rows = plan(tmp_path, *flags, "--memory", f"{plain / 1e6:.3f}", "MB")
     assert not rows[0]["fits"] and all(row["fits"] == (row["peak_bytes"] < 0.85 * plain) for row in rows)
-    _, ranks, script, *words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    _, ranks, script, *words = shlex.split((tmp_path / "plan.md").read_text().splitlines()[4])
     strategy = script.removesuffix(".py").rpartition("train_")[2]
     assert ranks == "--nproc_per_node=2"
     assert train(strategy, 2, "run", *words).result["peak_tensor_bytes"] < 0.9 * plain
     assert not any(row["fits"] for row in plan(tmp_path, *flags, "--memory", "0.1MiB"))
-    assert "Nothing fits in 104.9 kB" in capsys.readouterr().out.splitlines()[-1]
+    assert "Nothing fits in 104.9 kB" in (tmp_path / "plan.md").read_text().splitlines()[2]
 
 
 def test_a_model_of_billions_is_planned_without_its_memory(tmp_path):
@@ -58,6 +64,86 @@ def test_a_model_of_billions_is_planned_without_its_memory(tmp_path):
     program = "from support.compare import main; main(); print(open('/proc/self/status').read())"
     code, output = run([sys.executable, "-c", program, *flags], cwd=ROOT)
     assert code == 0 and "3,223," in output and int(re.search(r"VmHWM:\s*(\d+) kB", output)[1]) < 2e6, output
+
+
+def test_the_plan_sizes_for_the_longest_sample(train, tmp_path, monkeypatch):
+    flags = ["--model", f"{FILE}:byte_llama", "--dataset", f"{FILE}:mostly_short", "--collate", f"{FILE}:pad"]
+    flags += ["--batch-size", 32, "--device", "cpu"]
+    (row, *_), text = plan(tmp_path, *flags, "--only", "ddp"), (tmp_path / "plan.md").read_text()
+    measured = train("ddp", 2, "run", *flags, "--max-steps", 2).result["peak_tensor_bytes"]
+    assert row["peak_bytes"] == pytest.approx(measured, rel=0.1)
+    assert "of the 64 that were read, of 64, which has the shape (1, 120)" in text
+    monkeypatch.setattr(sizing, "SCAN_SECONDS", 0)
+    plan(tmp_path, *flags, "--only", "ddp")
+    assert "of the 1 that were read, of 64" in (tmp_path / "plan.md").read_text()
+
+
+LLAMA_3B = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "vocab_size": 32000}
+LLAMA_3B |= {"num_attention_heads": 24, "num_key_value_heads": 8, "use_cache": False, "dtype": "bfloat16"}
+FROM_PRETRAINED = """
+import peft, transformers
+
+def whole():
+    return transformers.AutoModelForCausalLM.from_pretrained({0!r})
+
+def lora():
+    return peft.get_peft_model(whole(), peft.LoraConfig(r=8, target_modules=["q_proj"]))
+"""
+
+
+@pytest.fixture
+def llama(tmp_path):
+    """Flags for a model of which only the config exists, so no weights can be read."""
+    transformers.LlamaConfig(**LLAMA_3B).save_pretrained(tmp_path / "hub")
+    (tmp_path / "llama.py").write_text(FROM_PRETRAINED.format(str(tmp_path / "hub")))
+    flags = [*TEXT, "--seq-length", 512, "--batch-size", 32, "--nproc", 8, "--memory", "24GB"]
+    return lambda name: [*flags, "--model", f"{tmp_path}/llama.py:{name}", "--precision", "bf16-weights"]
+
+
+def test_gradients_stay_off_a_slow_link_between_machines(llama, tmp_path):
+    rows = plan(tmp_path, *llama("whole"), "--nnodes", 2, "--link", "10gbit")
+    lines = (tmp_path / "plan.md").read_text().splitlines()
+    assert "--nproc_per_node=4 --nnodes=2" in lines[4] and "train_pipeline.py" in lines[4]
+    assert "--stages" not in lines[4]
+    assert any(
+        row["fits"] and row["bytes_between_machines"] > 1e10 for row in rows if row["strategy"] == "oss"
+    )
+    assert sum("does not fit" in line for line in lines) <= 4
+    assert any("of host memory" in line and "of disk" in line for line in lines)
+    # Forward and backward take 6 FLOPs a weight and a token. The embedding is no product.
+    one_machine = plan(tmp_path, *llama("whole"), "--only", "ddp", "--tflops", 100)[0]
+    weights = one_machine["weight_bytes"] / 2 - 32000 * 3072
+    assert one_machine["step_seconds"] == pytest.approx(6 * weights * 512 * 32 / 8 / 100e12, rel=0.02)
+
+
+def test_lora_is_planned_from_the_config_alone(llama, tmp_path):
+    row = plan(tmp_path, *llama("lora"), "--only", "ddp")[0]
+    assert row["optimizer_state_bytes"] == 28 * 2 * 8 * 3072 * 12 and 6e9 < row["weight_bytes"] < 6.1e9
+
+
+def test_identical_blocks_run_once(tmp_path):
+    calls = []
+    for blocks in 2, 6:
+        with mock.patch.object(gpt.Half, "forward", autospec=True, side_effect=gpt.Half.forward) as forward:
+            plan(tmp_path, *JOBS["gpt"], "--model", f"gpt:{blocks},64", "--nproc", blocks)
+        calls.append(forward.call_count)
+    assert 0 < calls[0] == calls[1]
+
+
+@needs_links
+def test_the_traffic_between_machines_agrees_with_the_kernel(tmp_path):
+    job = [*map(str, JOBS["gpt"]), "--model", "gpt:2,128", "--dataset-size", "64", "--device", "cpu"]
+    own = {"dgc": ["--compress-warmup-epochs", "0", "--compress-ratio", "0.05"]}
+    machines = [*job, "--nproc", 4, "--nnodes", 2, "--link", "1gbit"]
+    rows = [plan(tmp_path, *machines, "--only", name, *own.get(name, []))[0] for name in STRATEGIES]
+    runs = [[row["strategy"], *job, *own.get(row["strategy"], []), *row["flags"]] for row in rows]
+    rows.append(plan(tmp_path, *machines, "--only", "pipeline", "--stages", 2)[0])
+    runs.append(["pipeline", *job, *rows[-1]["flags"]])
+    program = [str(ROOT / "tests" / "count_crossing.py"), str(tmp_path), json.dumps(runs)]
+    code, output = run(compare.torchrun(2, "1gbit", program), env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert code == 0, output
+    for row, counted in zip(rows, re.findall(r"^counted (\S+)", output, re.M), strict=True):
+        assert row["bytes_between_machines"] == pytest.approx(float(counted), rel=0.1), row
 
 
 @pytest.mark.parametrize(("text", "count"), [
@@ -71,6 +157,10 @@ def test_memory_as_people_type_it(text, count):
     (["--memory", "24"], "its unit"), (["--memory", "1,5GB"], "its unit"), (["--nproc", 10**6], "--nproc"),
     (["--nproc", 256, "--only", "ddp"], "cannot feed 256 ranks"), (["--model", "resnet19"], "resnet18"),
     (["--model", f"{FILE}:Relaying", "--dataset", f"{USER}:table", "--batch-size", 8], "on shapes alone"),
+    (["--link", "1gbit"], "--nnodes together with one --link"), (["--nnodes", 2], "with one --link"),
+    (["--nnodes", 2, "--link", "1gbit,2gbit"], "one --link"), (["--nnodes", 3, "--link", "1g"], "divide"),
+    (["--repeat", 2], "--repeat has no use with --plan"), (["--resume", "a"], "--resume"),
+    (["--only", "ddp", "--schedule", "gpipe"], "--schedule is for pipeline"),
 ])  # fmt: skip
 def test_what_cannot_be_planned_says_why(tmp_path, flags, why):
     with pytest.raises(SystemExit, match=f"^error: .*{why}"):

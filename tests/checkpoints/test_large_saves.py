@@ -1,0 +1,128 @@
+"""Saving, resuming and exporting a model that would not fit twice."""
+
+import subprocess
+import sys
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import EVERY, ROOT, TABLE, assert_same, read_run, run
+from ranks import run_main
+
+from support import files
+from support.checkpoints import Checkpoints
+from support.job import Job, memory
+
+GPT = ["--model", "gpt:8,256", "--dataset", "text", "--data-dir", ROOT / "LICENSE", "--seq-length", 4]
+GPT += ["--batch-size", 4, "--optimizer", "adamw", "--device", "cpu", "--threads", 1]
+
+
+class Private(memory.Tensors):
+    def follows(self, tensor):
+        return super().follows(tensor) and tensor.untyped_storage().resizable()  # unlike a mapped file
+
+
+def most_extra_bytes(strategy, *flags):
+    """The most that each call holds beyond the model and the state, and the longest pickle of the run."""
+    extra, pickles = [], []
+
+    def counted(function, job_of):
+        def call(owner, *args):
+            trainee = job_of(owner).trainee
+            with Private([*trainee.model.parameters(), *trainee.state()]) as counter:
+                before = counter.live
+                function(owner, *args)
+            extra.append(counter.peak - max(before, counter.live))
+
+        return call
+
+    def pickled(*args, original=dist.distributed_c10d._object_to_tensor):
+        pickles.append(len((result := original(*args))[0]))
+        return result
+
+    for name in "save", "restore":
+        mock.patch.object(Checkpoints, name, counted(getattr(Checkpoints, name), lambda it: it.job)).start()
+    mock.patch.object(Job, "save_weights", counted(Job.save_weights, lambda it: it)).start()
+    mock.patch.object(dist.distributed_c10d, "_object_to_tensor", pickled).start()
+    run_main(strategy, *flags)
+    return extra, max(pickles)
+
+
+@EVERY
+def test_no_rank_holds_or_pickles_much_of_a_checkpoint(ranks, train, tmp_path, strategy):
+    flags = [
+        *GPT,
+        *{"pipeline": ["--balance", "9,9"], "dgc": ["--compress-warmup-epochs", 0]}.get(strategy, []),
+    ]
+    train(strategy, 2, "run", *flags, "--max-steps", 1)
+    found = ranks(2)(
+        most_extra_bytes, strategy, *flags, "--max-steps", 2, "--resume", "--out", tmp_path / "run"
+    )
+    size = (tmp_path / "run/checkpoints/step-000000002.pt").stat().st_size
+    for extra, longest_pickle in found:
+        assert len(extra) >= 3 and max(extra) < size / 10 and longest_pickle < 100_000
+    assert_same(
+        read_run(tmp_path / "run").weights, train(strategy, 2, "whole", *flags, "--max-steps", 2).weights
+    )
+
+
+FULL_DISK = """
+import os, shutil, sys, train_oss
+disk, *flags = sys.argv[1:]
+flags += ["--out", disk + "/run", "--resume", "--save-every", "1"]
+train_oss.main([*flags, "--max-steps", "1"])
+for free in 1, 20:  # MB: too few for the scratch files, and then for the checkpoint
+    with open(disk + "/other", "wb") as file:
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free - free * 10**6)
+    try:
+        train_oss.main([*flags, "--max-steps", "3"])
+    except SystemExit as error:
+        print(error, os.listdir(disk + "/run/checkpoints"))
+os.remove(disk + "/other")
+train_oss.main([*flags, "--max-steps", "3"])
+"""
+
+
+def test_a_full_disk_is_a_short_error_and_the_last_checkpoint_stays(tmp_path):
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=200m none "$0" && exec "$@"', tmp_path]
+    if subprocess.run([*mount, "true"], capture_output=True).returncode:
+        pytest.skip("no mount namespaces")
+    code, output = run(
+        [*mount, sys.executable, "-c", FULL_DISK, tmp_path, *GPT, "--model", "gpt:2,256"], cwd=ROOT
+    )
+    errors = [line for line in output.splitlines() if line.startswith("error: cannot write")]
+    assert code == 0 and len(errors) == 2 and output.count("at step 1") == 3, output
+    assert all("No space left" in line and line.endswith("['step-000000001.pt']") for line in errors)
+    assert "step-000000002.pt (" in errors[1] and "step-" not in errors[0].partition("(")[0]
+
+
+def slow_save(out):
+    def slowly(path, write):
+        assert (out / "model.pt").exists(), "the weights come first"
+        time.sleep(5)
+        files.write_atomically(path, write)
+
+    mock.patch("support.checkpoints.run.write_atomically", slowly).start()
+    return run_main("oss", *TABLE, "--max-steps", 1, "--timeout", 4, "--out", out)
+
+
+def test_a_save_shows_progress_and_may_outlast_the_timeout(ranks, tmp_path):
+    assert "saving a checkpoint: 3 s" in ranks(2)(slow_save, tmp_path)[0]
+    assert read_run(tmp_path).result["steps"] == 1
+
+
+def peak_with_a_greedy_save(out, megabytes):
+    def greedy(checkpoints, save=Checkpoints.save):
+        torch.ones(megabytes * 10**6, dtype=torch.uint8)
+        save(checkpoints)
+
+    mock.patch.object(Checkpoints, "save", greedy).start()
+    run_main("ddp", *TABLE, "--max-steps", 4, "--save-every", 1, "--out", out)
+    return read_run(out).result["peak_memory_bytes"]
+
+
+def test_the_reported_peak_is_that_of_the_steps(ranks, tmp_path):
+    (plain,), (greedy,) = (ranks(1)(peak_with_a_greedy_save, tmp_path / str(n), n) for n in (0, 200))
+    assert greedy < plain + 100e6
