@@ -606,13 +606,14 @@ class DGCOptimizer(Optimizer):
 
     def _gather(self, value: Tensor) -> Tensor:
         """Every rank's `value`, stacked on rank 0's CPU. They come in turn, so a device holds only one."""
-        rows = self._empty_like(value.expand(self.world_size, *value.shape), device="cpu")
+        rows = self._empty_like(
+            value.expand(self.world_size, *value.shape), device="meta" if self.rank else "cpu"
+        )
         for source in range(self.world_size):
             row = value.clone().contiguous() if source else value
             if source:
                 dist.broadcast(row, group=self.group, group_src=source)
-            if self.rank == 0:
-                rows[source] = row
+            rows[source] = row
         return rows
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

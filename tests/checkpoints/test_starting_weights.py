@@ -99,4 +99,4 @@ def test_a_damaged_file_of_frozen_weights_is_refused(ranks, tmp_path):
     frozen.write_bytes(frozen.read_bytes().replace(weight[:8], bytes(8)))  # it still loads
     job = [*TABLE, "--model", f"{ROOT}/tests/odd_jobs.py:mostly_frozen", "--out", tmp_path / "run"]
     for flag in "--init-from", "--resume":
-        assert "is damaged" in ranks(1)(refusal, "ddp", *job, flag, checkpoint)[0]
+        assert "missing or damaged" in ranks(1)(refusal, "ddp", *job, flag, checkpoint)[0]
