@@ -606,9 +606,12 @@ def convnet(num_classes: int) -> nn.Sequential:
 
 def cross_entropy(outputs: Any, targets: Tensor) -> Tensor:
     """Auxiliary outputs, as of GoogLeNet and Inception, count 0.3 each."""
-    main, *auxiliary = outputs if isinstance(outputs, tuple) else [outputs]
-    extra = sum(nn.functional.cross_entropy(logits, targets) for logits in auxiliary if logits is not None)
-    return nn.functional.cross_entropy(main, targets) + 0.3 * extra
+    main, *auxiliary = (  # CUDA's autocast would leave the softmax in half precision
+        nn.functional.cross_entropy(logits.float() if logits.itemsize < 4 else logits, targets)
+        for logits in (outputs if isinstance(outputs, tuple) else [outputs])
+        if logits is not None
+    )
+    return main + 0.3 * sum(auxiliary)
 
 
 def count_hits(outputs: Any, targets: Any) -> list[Any]:
@@ -617,7 +620,7 @@ def count_hits(outputs: Any, targets: Any) -> list[Any]:
     scored = isinstance(logits, Tensor) and logits.dim() > 1 and are_labels(targets)
     if not scored or targets.shape != logits.shape[:1] + logits.shape[2:]:
         return [0, 0, 0]
-    hits = logits.detach().topk(min(5, logits.shape[1]), 1).indices == targets.unsqueeze(1)
+    hits = logits.topk(min(5, logits.shape[1]), 1).indices == targets.unsqueeze(1)
     return [hits[:, 0].sum(), hits.sum() if logits.shape[1] > 5 else math.nan, (targets != PADDING).sum()]
 
 
@@ -632,6 +635,7 @@ class _Task:
     """The model, the loss and the optimizer's settings."""
 
     load_function = staticmethod(_load_function)
+    compile = staticmethod(nn.Module.compile)
 
     def __init__(self, args: argparse.Namespace, loader: _Loader) -> None:
         self.args = args
@@ -827,8 +831,8 @@ class _Meter:
         self.scored_at = -1
 
     def end_step(self, line: dict[str, Any], bytes_sent: float) -> None:
-        own = self.figures(*self.clock.lap(), bytes_sent, self.sums)
-        self.record_step(line, np.array(self.world.everyone(own)))
+        figures = self.world.everyone(self.figures(*self.clock.lap(), bytes_sent, self.sums))
+        self.record_step(line, np.array(figures))
 
     def figures(self, seconds: float, spans: list[Span], bytes_sent: float, sums: Tensor) -> list[float]:
         """This rank's row for `record_step`."""
@@ -862,7 +866,7 @@ class _Meter:
 
     def show_progress(self, step: int, scores: dict[str, Any]) -> None:
         if step % 100 == 0:
-            self.world.say(f"step {step}/{self.loader.last_step}  loss {scores['loss']:.4f}")
+            self.world.say(f"step {step}  loss {scores['loss']:.4f}")
 
     def log(self, line: dict[str, Any]) -> None:
         self.history.append(line := line | {"elapsed": self.elapsed})
@@ -952,7 +956,8 @@ class Trainee:
         return [value for value in values if isinstance(value, Tensor) and value.dim()]
 
     def copy_buffers(self) -> dict[str, Tensor]:
-        return {name: buffer.detach().clone() for name, buffer in self.model.named_buffers()}
+        buffers: Any = dict(self.model.named_buffers())
+        return dict(zip(buffers, buffers and torch._foreach_mul([*buffers.values()], True), strict=True))
 
     def restore_buffers(self, copies: dict[str, Tensor]) -> None:
         """After a skipped step, whose forward may have left NaN in BatchNorm's statistics."""
@@ -1117,7 +1122,7 @@ class Job:
         if args.optimizer == "sgd" and args.momentum:
             getattr(optimizer, "inner", optimizer).register_step_pre_hook(add_missing_momentum)
         if args.compile:
-            model.compile()
+            self.task.compile(model)
         self.print_header(header or [])
 
     def open_run(self) -> None:
@@ -1192,8 +1197,7 @@ class Job:
         ):
             usual = micro_batch.share * self.slice_size * self.loader.labels_a_sample
             self.counts.append(count.to(self.device, torch.float64, non_blocking=True))
-            weight = self.counts[-1] / usual * (self.correct_for(self.counts) if micro_batch.last else 1)
-            loss = loss * weight.to(torch.promote_types(loss.dtype, torch.float32))
+            loss = loss * self.counts[-1] / usual * (self.correct_for(self.counts) if micro_batch.last else 1)
         return loss * (micro_batch.share * self.progress.loss_scale)
 
     def correct_for(self, counts: list[Tensor]) -> Tensor:
@@ -1206,9 +1210,9 @@ class Job:
         with self.meter.clock("wait"):
             dist.all_reduce(total, group=self.world.control if total.is_cpu else None)
         factor = torch.where(total > 0, self.args.batch_size * self.loader.labels_a_sample / total, 1)
-        for param in self.trainee.model.parameters() if len(counts) > 1 else []:
-            if param.grad is not None:
-                param.grad.data.mul_(factor)  # through `data`, or the strategy would refuse it as an edit
+        grads = [param.grad.data for param in self.trainee.model.parameters() if param.grad is not None]
+        if grads:
+            torch._foreach_mul_(grads, factor)  # through `data`, or the strategy would refuse it as an edit
         return factor
 
     def end_step(self) -> None:

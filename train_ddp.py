@@ -181,8 +181,8 @@ class AllReduceOptimizer(Optimizer):
 
         self._params: list[Tensor] = []
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self._trainable: list[bool] = []  # each parameter's `requires_grad` when the buckets were made
-        self._buckets: list[list[Tensor]] = []
+        self._layout: list[tuple[bool, int]] = []  # of the parameters, when the buckets were made
+        self._buckets: list[_Bucket] = []
         self._sync = True
         self._reduction: _Reduction | None = None  # in flight, or finished and not yet stepped
         super().__init__(self.inner.param_groups, self.inner.defaults)  # calls add_param_group
@@ -192,8 +192,9 @@ class AllReduceOptimizer(Optimizer):
                 setattr(self, name, getattr(self.inner, name))
         if model is not None:
             known = set(self._params)
-            others: list[Tensor] = [param for param in model.parameters() if param not in known]
-            _broadcast_from_rank_0(others, list(model.buffers()), group)
+            _broadcast_from_rank_0(
+                [p for p in model.parameters() if p not in known], list(model.buffers()), group
+            )
 
     # One step, in running order.
 
@@ -208,7 +209,7 @@ class AllReduceOptimizer(Optimizer):
         if not self._sync:
             self._reduction = None
             return
-        if self._reduction is None or self._reduction.finished:
+        if not self._reduction or self._reduction.finished:
             self._reduction = self._begin_reduction()
             _after_backward(self._finish_reduction)
             _after_backward(self._queue_wrapper_check)
@@ -217,26 +218,29 @@ class AllReduceOptimizer(Optimizer):
             raise RuntimeError("a gradient accumulated after it was sent: use use_reentrant=False")
         reduction.ready.add(param)
         # All ranks must start their collectives in the same order, so a full bucket may wait its turn.
-        while reduction.unsent and all(member in reduction.ready for member in reduction.unsent[-1]):
+        while reduction.unsent and reduction.unsent[-1].members <= reduction.ready:
             self._send_bucket(reduction)
 
     def _begin_reduction(self) -> _Reduction:
-        trainable = [param.requires_grad for param in self._params]
-        if trainable != self._trainable:
-            self._trainable = trainable
-            self._buckets = _make_buckets(self._params)
+        layout = [(param.requires_grad, param.data_ptr()) for param in self._params]
+        if layout != self._layout:
+            self._layout = layout
+            self._buckets = _make_buckets([param for param in self._params if param.requires_grad])
         return _Reduction(self._buckets)
 
     @torch.no_grad()
     def _send_bucket(self, reduction: _Reduction) -> None:
         """Pack the next bucket's gradients, make them views of the pack, and start to average it."""
         bucket = reduction.unsent.pop()
-        reduction.unused.update(param for param in bucket if param.grad is None)
-        pieces = [_flat_gradient(param) for param in bucket]
-        flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        flat, grads, views = bucket.params[0].new_empty(bucket.size), [], []
+        for param, place in zip(bucket.params, bucket.places, strict=True):
+            if (grad := param.grad) is None:
+                reduction.unused.add(param)
+            grads.append(torch.zeros_like(param) if grad is None else grad)
+            param.grad = reduction.views[param] = view = flat.as_strided(*place)
+            views.append(view)
+        torch._foreach_copy_(views, grads)
         reduction.flat_grads.append(flat.div_(self.world_size))
-        for param, piece in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
-            param.grad = reduction.views[param] = _view_like(piece, param)
         self._all_reduce(reduction, flat, dist.ReduceOp.SUM)
 
     def _all_reduce(self, reduction: _Reduction, tensor: Tensor, op: dist.ReduceOp.RedOpType) -> None:
@@ -246,20 +250,18 @@ class AllReduceOptimizer(Optimizer):
     @torch.no_grad()
     def _finish_reduction(self) -> None:
         """Send the buckets that backward left incomplete, and wait for all of them."""
-        reduction = self._reduction
-        assert reduction is not None
+        reduction: Any = self._reduction
         while reduction.unsent:
             self._send_bucket(reduction)
         params = list(reduction.views)
         # The ranks' MAX of [f, -f, used] is [highest f, minus the lowest f, used on any rank].
         if params:
-            fingerprint = _fingerprint(params)
+            fingerprint = _fingerprint([column for bucket in self._buckets for column in bucket.columns])
             used = torch.tensor([param not in reduction.unused for param in params])
             step_info = torch.cat([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
             self._all_reduce(reduction, step_info, dist.ReduceOp.MAX)
+            reduction.extremes = step_info[:2]
         self._wait(reduction)
-        if params:
-            reduction.spread = step_info[:2].sum()  # the highest fingerprint less the lowest
         if reduction.unused:
             for param, used_anywhere in zip(params, step_info[2:].tolist(), strict=True):
                 if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
@@ -276,22 +278,21 @@ class AllReduceOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        if self._reduction is None or not self._reduction.finished:  # no backward has averaged them
+        if not (self._reduction and self._reduction.finished):  # no backward has averaged them
             self._reduction = self._begin_reduction()
             self._finish_reduction()
         reduction, self._reduction = self._reduction, None
-        grads = [param.grad for param in self._params if param.grad is not None]
-        if all(param.grad is reduction.views.get(param) for param in self._params):
-            grads = reduction.flat_grads or grads  # the same memory, in fewer and larger tensors
-        if self.loss_scale != 1:
-            for grad in grads:
-                grad.div_(self.loss_scale)
+        grads = reduction.flat_grads  # the same memory as each `param.grad`, unless one has been replaced
+        if any(param.grad is not reduction.views.get(param) for param in self._params):
+            grads = [param.grad for param in self._params if param.grad is not None]
+        if grads and self.loss_scale != 1:
+            torch._foreach_div_(grads, self.loss_scale)
 
         # Every rank holds the same gradients, so all get the same norm without communicating.
         norm = nn.utils.get_total_norm(grads)
         with self.timer("wait"):  # the step's one wait for the device
             norm_value, spread = torch.stack(
-                [norm, reduction.spread.to(norm.device, non_blocking=not norm.is_cpu)]
+                [norm, reduction.extremes.sum().to(norm.device, non_blocking=not norm.is_cpu)]
             ).tolist()
         if spread > DRIFT:
             raise RuntimeError(
@@ -302,7 +303,8 @@ class AllReduceOptimizer(Optimizer):
         self.step_skipped = not math.isfinite(norm_value)
         if self.max_grad_norm is not None:
             self.grad_norm = norm_value
-            nn.utils.clip_grads_with_norm_(self._params, self.max_grad_norm, norm)
+            if norm_value > self.max_grad_norm:
+                torch._foreach_mul_(grads, self.max_grad_norm / (norm_value + 1e-6))
         if not self.step_skipped:
             self.inner.step()
         return loss
@@ -320,8 +322,7 @@ class AllReduceOptimizer(Optimizer):
 
     def _queue_wrapper_check(self) -> None:
         """A DistributedDataParallel wrapper would write its own averages, later in the same backward."""
-        reduction = self._reduction
-        assert reduction is not None
+        reduction: Any = self._reduction
         versions = [flat._version for flat in reduction.flat_grads]
 
         def check() -> None:
@@ -343,7 +344,7 @@ class AllReduceOptimizer(Optimizer):
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 
         def hook(param: Tensor) -> None:
-            if (optimizer := owner()) is not None:
+            if optimizer := owner():
                 optimizer._on_gradient(param)
 
         for param in param_group["params"]:
@@ -367,20 +368,20 @@ class AllReduceOptimizer(Optimizer):
 
     def close(self) -> None:
         """Remove the hooks from the parameters."""
-        while self._hooks:
-            self._hooks.pop().remove()
+        for hook in self._hooks:
+            hook.remove()
 
 
 class _Reduction:
     """The state of one backward's all-reduces."""
 
-    def __init__(self, buckets: list[list[Tensor]]) -> None:
+    def __init__(self, buckets: list[_Bucket]) -> None:
         self.unsent = list(buckets)  # they leave from the end of this list
         self.ready: set[Tensor] = set()  # parameters whose gradient is complete
         self.unused: set[Tensor] = set()  # parameters that this rank sent as zeros, for lack of a gradient
         self.views: dict[Tensor, Tensor] = {}  # each sent parameter's part of `flat_grads`
         self.flat_grads: list[Tensor] = []  # the flat gradients of each sent bucket
-        self.spread = torch.zeros(())  # between the replicas' fingerprints
+        self.extremes = torch.zeros(2)  # the replicas' highest fingerprint, and minus their lowest
         self.works: list[dist.Work] = []
         self.finished = False
 
@@ -396,15 +397,28 @@ class _StepForTorchDDP(AllReduceOptimizer):
 # ------------------------------------------ Buckets ------------------------------------------
 
 
-def _make_buckets(params: list[Tensor]) -> list[list[Tensor]]:
-    """Group the trainable parameters, first layers first: backward fills them from the end."""
+class _Bucket:
+    """Parameters whose gradients travel as one flat tensor."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params = params
+        self.members = set(params)
+        self.columns = list(map(_middle_column, params))
+        self.places = []  # of each gradient in the flat tensor, as arguments of `as_strided`
+        self.size = 0
+        for param in params:  # fused optimizers need a gradient in its parameter's memory order
+            self.places.append((param.shape, torch.empty_like(param, device="meta").stride(), self.size))
+            self.size += param.numel()
+
+
+def _make_buckets(params: list[Tensor]) -> list[_Bucket]:
+    """Group the parameters, first layers first: backward fills them from the end."""
     # Buckets are reduced in reverse order, so bucket 0 leaves when backward ends and overlaps nothing.
     # Hence the first buckets are small. Biases and norms go first too, or a parameter group of their own
     # would keep every other bucket waiting.
-    trainable = [param for param in params if param.requires_grad]
     buckets: list[list[Tensor]] = []
     bytes_left, kind = 0, None
-    for param in sorted(trainable, key=lambda param: param.dim() > 1):
+    for param in sorted(params, key=lambda param: (param.dim() > 1, str(param.dtype))):
         if param.nbytes > bytes_left or kind != (param.dtype, param.device):
             cap = BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
             bytes_left = min(cap, FIRST_BUCKET_BYTES * 4 ** len(buckets))
@@ -412,22 +426,7 @@ def _make_buckets(params: list[Tensor]) -> list[list[Tensor]]:
             buckets.append([])
         buckets[-1].append(param)
         bytes_left -= param.nbytes
-    return buckets
-
-
-def _flat_gradient(param: Tensor) -> Tensor:
-    """The gradient in the parameter's memory order, which fused optimizers rely on."""
-    if param.grad is None:
-        return param.new_zeros(param.numel())
-    if param.grad.is_sparse:
-        raise ValueError("sparse gradients are not supported: build the layer with sparse=False")
-    return param.grad.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
-
-
-def _view_like(flat: Tensor, param: Tensor) -> Tensor:
-    """A view of `flat` with the parameter's shape and memory order."""
-    dense = param if param.is_contiguous() else torch.empty_like(param, device="meta")
-    return flat.as_strided(param.shape, dense.stride())
+    return list(map(_Bucket, buckets))
 
 
 # ---------------------------------- Keeping the replicas equal ----------------------------------
@@ -437,7 +436,7 @@ def _view_like(flat: Tensor, param: Tensor) -> Tensor:
 def _broadcast_from_rank_0(
     params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None
 ) -> None:
-    for param in dict.fromkeys(params):
+    for param in params:
         value = param.contiguous()
         dist.broadcast(value, group=group, group_src=0)
         param.copy_(value)
@@ -448,13 +447,18 @@ def _broadcast_from_rank_0(
             buffer.copy_(value)
 
 
-def _fingerprint(params: list[Tensor]) -> Tensor:
-    """A number that changes with the weights. To be cheap, it reads the middle column of each matrix."""
-    device = params[0].device
-    columns = [param if param.dim() < 2 else param[:, param.shape[1] // 2 :][:, :1] for param in params]
-    sample = torch.cat([column.flatten().to(device) for column in columns]).real.float()
+def _fingerprint(columns: list[Tensor]) -> Tensor:
+    """A number that changes with the weights. To be cheap, it reads one column of each."""
+    device = columns[0].device
+    sample = torch.cat([column.to(device) for column in columns]).real.float()
     projection = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
     return ((sample * projection).sum() / (sample.norm() + 1e-30)).view(1)
+
+
+def _middle_column(param: Tensor) -> Tensor:
+    while param.dim() > 1 and param.numel():
+        param = param.select(1, param.shape[1] // 2)
+    return param.flatten()
 
 
 # ------------- For programs written against earlier releases; a copy can drop this --------------

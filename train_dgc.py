@@ -40,6 +40,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._utils import _unflatten_dense_tensors
 from torch.optim.adam import adam
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
@@ -294,7 +295,7 @@ class DGCOptimizer(Optimizer):
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 
         def hook(param: Tensor) -> None:
-            if (optimizer := owner()) is not None:
+            if optimizer := owner():
                 optimizer._grad_versions[param] = _version_of(param.grad)
 
         self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in self._params]
@@ -328,7 +329,8 @@ class DGCOptimizer(Optimizer):
         for stacks in self._stacks_by_message:
             chosen = []
             for stack in stacks:
-                accumulate(stack, used, scale)
+                if params := [param for param in stack.params if param in used]:
+                    accumulate(self.param_groups[stack.group], params, scale)
                 chosen.append(self._select(stack, used))
             if any(map(len, chosen)):
                 in_flight.append(self._send_sparse(stacks, chosen))
@@ -366,31 +368,25 @@ class DGCOptimizer(Optimizer):
         params = [p for p in self._params if p in used and p not in self._flat_views and p.numel()]
         if not params:  # an empty message can hang gloo
             return None
-        pieces = [_flatten_like(torch.zeros_like(p) if p.grad is None else p.grad, p) for p in params]
-        flat = torch.cat(pieces).mul_(scale / self.world_size)
-        work = self._all_reduce(flat)
+        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in params])
+        work = self._all_reduce(flat.mul_(scale / self.world_size))
 
         def apply() -> None:
-            means = flat.split([param.numel() for param in params])
-            self._stock_step(
-                {param: _view_like(mean, param) for param, mean in zip(params, means, strict=True)}
-            )
+            means = map(_laid_out_like, _unflatten_dense_tensors(flat, params), params)
+            self._stock_step(dict(zip(params, means, strict=True)))
 
         return work, apply
 
-    def _accumulate(self, stack: Stack, used: set[Tensor], scale: float) -> None:
+    def _accumulate(self, settings: dict[str, Any], params: list[Tensor], scale: float) -> None:
         """u = momentum * u + g, then v = v + u. That is SGD at rate -1 on v, in one fused pass."""
-        params = [param for param in stack.params if param in used]
         residuals = [self.state[param]["residual"] for param in params]
         velocities = [{"momentum_buffer": self.state[param]["velocity"]} for param in params]
-        settings = self.param_groups[stack.group] | {"lr": -1.0, "weight_decay": 0.0}
+        settings = settings | {"lr": -1.0, "weight_decay": 0.0}
         _sgd(residuals, list(map(self._gradient, params)), velocities, settings, scale)
 
     def _gradient(self, param: Tensor) -> Tensor:
-        """A compressed parameter's gradient, or zeros, in its memory order. Fused steps rely on that."""
-        return (
-            self._zeros[param] if param.grad is None else _view_like(_flatten_like(param.grad, param), param)
-        )
+        """A compressed parameter's gradient, or zeros."""
+        return self._zeros[param] if param.grad is None else _laid_out_like(param.grad, param)
 
     @property
     def ratio(self) -> float:
@@ -447,9 +443,9 @@ class DGCOptimizer(Optimizer):
         zero_grads = {param: zeros for param, zeros in self._zeros.items() if param in used}
         for settings in self.param_groups:
             self._has_decayed |= bool(settings["weight_decay"])
-            if settings.get("decoupled_weight_decay") and self._has_decayed:  # AdamW
-                for param in zero_grads.keys() & settings["params"]:
-                    param.mul_(1 - settings["lr"] * settings["weight_decay"])
+            params = [param for param in settings["params"] if param in zero_grads]
+            if params and settings.get("decoupled_weight_decay") and self._has_decayed:  # AdamW
+                torch._foreach_mul_(params, 1 - settings["lr"] * settings["weight_decay"])
         if self._has_decayed and not self._adam:  # SGD on zero gradients leaves the decay, with its momentum
             self._stock_step(zero_grads)
 
@@ -467,26 +463,26 @@ class DGCOptimizer(Optimizer):
 
     # With Adam.
 
-    def _accumulate_adam(self, stack: Stack, used: set[Tensor], scale: float) -> None:
+    def _accumulate_adam(self, settings: dict[str, Any], params: list[Tensor], scale: float) -> None:
         """s = β2 * s + (1 - β2) * g² / W, then v = v + g / (√s + ε), with Adam's correction of s.
 
         So each rank saves up its own Adam update. g² / W estimates the square of the ranks' mean
         gradient, which is mostly noise. There is no first moment: v already sums g over the steps
         between two sends, and a second delay on top of that one trains worse.
         """
-        settings, sqrt_world_size = self.param_groups[stack.group], math.sqrt(self.world_size)
+        sqrt_world_size = math.sqrt(self.world_size)
         # That is torch's Adam step on v, with β1 = 0 and g / √W as the gradient. The rate undoes that √W.
         residual_settings = {
             "lr": -sqrt_world_size,
             "betas": (0.0, settings["betas"][1]),
             "weight_decay": 0.0,
         }
-        for param in (param for param in stack.params if param in used):
-            grad = self._gradient(param) * (scale / sqrt_world_size)
-            if settings["weight_decay"] and not settings["decoupled_weight_decay"]:
-                grad.add_(param, alpha=settings["weight_decay"] / sqrt_world_size)
-            state = self.state[param] | {"exp_avg": grad}  # with β1 = 0, the first moment is the gradient
-            _adam([state["residual"]], [grad], [state], settings | residual_settings)
+        grads = list(torch._foreach_mul(list(map(self._gradient, params)), scale / sqrt_world_size))
+        if settings["weight_decay"] and not settings["decoupled_weight_decay"]:
+            torch._foreach_add_(grads, params, alpha=settings["weight_decay"] / sqrt_world_size)
+        # With β1 = 0, the first moment is the gradient.
+        states = [self.state[param] | {"exp_avg": grad} for param, grad in zip(params, grads, strict=True)]
+        _adam([state["residual"] for state in states], grads, states, settings | residual_settings)
 
     # Fast paths.
 
@@ -530,8 +526,6 @@ class DGCOptimizer(Optimizer):
     def _check_before_step(self) -> None:
         if hasattr(self, "found_inf"):  # GradScaler sets it
             raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
-        if any(param.grad is not None and param.grad.is_sparse for param in self._params):
-            raise ValueError("sparse gradients are not supported: build the layer with sparse=False")
         if any(
             p.grad is not None and _version_of(p.grad) != version
             for p, version in self._grad_versions.items()
@@ -772,14 +766,13 @@ def _rebind_to_flat(param: Tensor, view: Tensor) -> None:
 
 
 def _view_like(flat: Tensor, param: Tensor) -> Tensor:
-    """A view of the start of `flat` with the parameter's shape and memory order."""
-    dense = param if param.is_contiguous() else torch.empty_like(param, device="meta")
-    return flat.as_strided(param.shape, dense.stride())
+    """A view of the start of `flat` with the shape and memory order of a parameter in the flat buffer."""
+    return flat.as_strided(param.shape, param.stride())
 
 
-def _flatten_like(tensor: Tensor, param: Tensor) -> Tensor:
-    """The elements of `tensor` in the parameter's memory order."""
-    return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
+def _laid_out_like(tensor: Tensor, param: Tensor) -> Tensor:
+    """`tensor` in the parameter's memory order, which fused steps rely on."""
+    return tensor if tensor.stride() == param.stride() else torch.empty_like(param).copy_(tensor)
 
 
 # ------------------------------------------ Guards -------------------------------------------
@@ -797,9 +790,15 @@ def _version_of(grad: Tensor | None) -> tuple[int, int] | None:
 
 def _fingerprint(params: list[Tensor]) -> Tensor:
     """A number that changes with the weights. To be cheap, it reads only one column of each matrix."""
-    sample = torch.cat([(p if p.dim() < 2 else p[:, p.shape[1] // 2 :][:, :1]).flatten() for p in params])
+    sample = torch.cat(list(map(_middle_column, params)))
     signs = torch.arange(len(sample), device=sample.device).cos()  # in a plain sum, changes often cancel
     return ((sample * signs).sum() / (sample.norm() + 1e-30)).view(1)
+
+
+def _middle_column(param: Tensor) -> Tensor:
+    while param.dim() > 1 and param.numel():
+        param = param.select(1, param.shape[1] // 2)
+    return param.flatten()
 
 
 @torch.no_grad()

@@ -249,7 +249,7 @@ class ShardedOptimizer(Optimizer):
         # A run of None is the whole tensor, in its own shape.
         self._shard_views: dict[Tensor, list[tuple[slice | None, Tensor]]] = defaultdict(list)
         self._buckets = self._make_buckets()
-        self._last_bucket = {part.param: i for i, bucket in enumerate(self._buckets) for part in bucket.parts}
+        self._members = [{part.param for part in bucket.parts} for bucket in self._buckets]
         self.inner = self._make_inner(optimizer_class, params, options)
         self._adopt_inner()
         for name in "train", "eval":  # a schedule-free optimizer has these
@@ -271,7 +271,7 @@ class ShardedOptimizer(Optimizer):
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 
         def hook(param: Tensor) -> None:
-            if (optimizer := owner()) is not None:
+            if optimizer := owner():
                 optimizer._on_gradient(param)
 
         self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in self._params]
@@ -284,9 +284,10 @@ class ShardedOptimizer(Optimizer):
 
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
-        if not self._in_backward and not self.free_gradients:
+        if not (self._in_backward or self.free_gradients):
             self._discard_reductions()  # param.grad has accumulated, so it is all sent again
-        self._check_not_yet_sent(param)
+        if param in self._ready:
+            self._check_not_yet_sent(param)
         if not self._sync:
             return
         if not self._in_backward:
@@ -294,7 +295,7 @@ class ShardedOptimizer(Optimizer):
             _after_backward(self._finish_backward)
         self._ready.add(param)
         # All ranks must send in the same order, so a full bucket may wait its turn.
-        while self._unsent and all(p.param in self._ready for p in self._buckets[self._unsent - 1].parts):
+        while self._unsent and self._members[self._unsent - 1] <= self._ready:
             self._send_bucket()
 
     def _finish_backward(self) -> None:
@@ -313,11 +314,9 @@ class ShardedOptimizer(Optimizer):
         shards = flat.split([len(shard) for shard in bucket.shards])
         own = shards[self.rank]
         if self._use_sends and self._peers:
-            terms = [torch.empty_like(own) for _ in self._peers]
-            works = self._post(dist.irecv, terms) + self._post(
-                dist.isend, [shards[peer] for peer in self._peers]
-            )
-            terms.append(own)
+            received = {peer: torch.empty_like(own) for peer in self._peers}
+            works = self._post(dist.irecv, received) + self._post(dist.isend, shards)
+            terms = [*received.values(), own]
         elif self._whole_tensors:  # unequal shards need a collective each, and it works in place
             copies = [shard.clone() for shard in shards]
             terms, works = [copies[self.rank]], self._for_each_owner(dist.reduce, "group_dst", copies)
@@ -329,18 +328,19 @@ class ShardedOptimizer(Optimizer):
 
     def _pack(self, bucket: Bucket) -> Tensor:
         """The bucket's gradients, laid out like its weights, with zeros where there is none."""
-        pieces, end = [], 0
+        pieces, finished, end = [], [], 0
         for param, source, target in bucket.parts:
-            if param.grad is None:
+            if (grad := param.grad) is None:
                 continue
             if target.start > end:
                 pieces.append(param.new_zeros(target.start - end))
-            pieces.append(_flatten_like(param.grad, param)[source])
+            pieces.append(_flatten_like(grad, param)[source])
             end = target.stop
             if source.start == 0:  # buckets leave from the end, so all of this parameter has now left
-                self._record_or_free_gradient(param)
+                finished.append(param)
         if padding := len(bucket.weights) - end:
             pieces.append(bucket.weights.new_zeros(padding))
+        self._record_or_free_gradients(finished)
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def _average_shards(self, keep: int = 0) -> None:
@@ -348,16 +348,14 @@ class ShardedOptimizer(Optimizer):
         while len(self._reducing) > keep:
             index, works, (total, *others) = self._reducing.popleft()
             self._wait_for(works)
-            wide = torch.promote_types(total.dtype, torch.float32)
             if self.master_weights:
-                total = total.to(wide)
+                total = total.to(_at_least_float32(total))
             for other in others:
                 total += other
             total /= self.world_size
             if index in self._grad_shards:  # reentrant checkpoints can send a bucket in several parts
                 total += self._grad_shards[index]
             self._grad_shards[index] = total
-            self._norms[index] = torch.linalg.vector_norm(total, dtype=wide)  # while it is in cache
 
     # Then the ranks agree on the norm, each steps its own shards, and the new weights go to all.
 
@@ -366,7 +364,7 @@ class ShardedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self.wait()
-        if not self._reducing and not self._grad_shards:  # no backward has sent the gradients
+        if not (self._reducing or self._grad_shards):  # no backward has sent the gradients
             self._unsent = len(self._buckets)
             self._finish_backward()
         self._average_shards()
@@ -388,7 +386,11 @@ class ShardedOptimizer(Optimizer):
 
     def _all_reduce_step_info(self) -> tuple[float, set[Tensor]]:
         """One all-reduce finds the global norm, a check of the settings, and the parameters in use."""
-        own_square = (torch.stack(list(self._norms.values())).double() / self.loss_scale).square().sum()
+        norms = [
+            torch.linalg.vector_norm(shard, dtype=_at_least_float32(shard))
+            for shard in self._grad_shards.values()
+        ]
+        own_square = (torch.stack(norms).double() / self.loss_scale).square().sum()
         checksum = self._settings_checksum()
         counts = torch.tensor([checksum, checksum**2] + [param in self._sent for param in self._params])
         step_info = torch.cat([own_square.view(1), counts.to(own_square, non_blocking=True)])
@@ -408,7 +410,7 @@ class ShardedOptimizer(Optimizer):
                 mean *= scale
             for part, view in bucket.owned:
                 if part.param in used:
-                    view.grad = mean[part.target].as_strided(view.shape, view.stride())
+                    view.grad = mean.as_strided(view.shape, view.stride(), part.target.start)
         _copy_settings(self, self.inner)
         with self._shards_as_params():
             self.inner.step()
@@ -438,13 +440,13 @@ class ShardedOptimizer(Optimizer):
         """Start each bucket's all-gather."""
         # gloo tells the sender of each receive, and that word would queue behind our own sends.
         for bucket in self._buckets if self._use_sends else []:
-            self._arriving += self._post(dist.irecv, [bucket.shards[peer] for peer in self._peers])
+            self._arriving += self._post(dist.irecv, bucket.shards)
         for bucket in self._buckets:
             own = bucket.shards[self.rank]
             if bucket.master is not None:
                 own.copy_(bucket.master)
             if self._use_sends:
-                self._arriving += self._post(dist.isend, [own] * len(self._peers))
+                self._arriving += self._post(dist.isend, [own] * self.world_size)
             elif self._whole_tensors:
                 self._arriving += self._for_each_owner(dist.broadcast, "group_src", bucket.shards)
             else:
@@ -464,7 +466,6 @@ class ShardedOptimizer(Optimizer):
         self._ready: set[Tensor] = set()  # parameters whose gradient backward has completed
         self._sent: dict[Tensor, object] = {}  # sent parameters, with `_version_of` their gradient
         self._grad_shards: dict[int, Tensor] = {}  # this rank's shard of the mean gradient, by bucket
-        self._norms: dict[int, Tensor] = {}
         self._in_backward = False
 
     @contextmanager
@@ -478,11 +479,14 @@ class ShardedOptimizer(Optimizer):
 
     # Fast paths.
 
-    def _post(self, call: Any, tensors: list[Tensor]) -> list[dist.Work]:
-        """Start to send or receive one tensor for each peer. An empty message could hang gloo."""
+    def _post(self, call: Any, by_rank: Any) -> list[dist.Work]:
+        """Start to send or receive each peer's tensor. An empty message could hang gloo."""
         peer_is = "group_dst" if call is dist.isend else "group_src"
-        pairs = zip(tensors, self._peers, strict=True)
-        return [call(tensor, group=self.group, **{peer_is: peer}) for tensor, peer in pairs if len(tensor)]
+        return [
+            call(by_rank[peer], group=self.group, **{peer_is: peer})
+            for peer in self._peers
+            if len(by_rank[peer])
+        ]
 
     def _for_each_owner(self, collective: Any, root: str, shards: Sequence[Tensor]) -> list[dist.Work]:
         return [
@@ -511,18 +515,20 @@ class ShardedOptimizer(Optimizer):
                 work.wait()
 
     def _check_not_yet_sent(self, param: Tensor) -> None:
-        bucket_has_left = self._in_backward and self._last_bucket.get(param, -1) >= self._unsent
-        if param in self._ready and (bucket_has_left or param in self._sent):
+        left = self._members[self._unsent :] if self._in_backward else []
+        if any(param in members for members in [self._sent, *left]):
             raise RuntimeError(
                 "a gradient changed after it was sent: accumulate under no_sync(), drop gradients with "
                 "optimizer.zero_grad(), and checkpoint with use_reentrant=False"
             )
 
-    def _record_or_free_gradient(self, param: Tensor) -> None:
+    def _record_or_free_gradients(self, params: list[Tensor]) -> None:
         if self.free_gradients:  # small ones become zeros, so that we notice if stock clipping edits them
-            small = param.dim() < 2 or param is self._smallest
-            param.grad = torch.zeros_like(param) if small else None
-        self._sent[param] = _version_of(param.grad)
+            small = [param for param in params if param.dim() < 2 or param is self._smallest]
+            zeros = dict(zip(small, small and torch._foreach_mul(small, 0), strict=True))
+            for param in params:
+                param.grad = zeros.get(param)
+        self._sent.update({param: _version_of(param.grad) for param in params})
 
     def _check_before_step(self) -> None:
         if hasattr(self, "found_inf"):  # GradScaler sets it
@@ -768,7 +774,7 @@ class _WaitForWeights:
             self.wait()
 
     def wait(self, *_: Any) -> None:
-        if (optimizer := self.optimizer()) is not None:
+        if optimizer := self.optimizer():
             optimizer.wait()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -786,6 +792,10 @@ _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_i
 
 def _round_up(size: float, unit: int) -> int:
     return math.ceil(size / unit) * unit
+
+
+def _at_least_float32(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _shard_equally(size: int, limits: Iterator[float], world_size: int, align: int) -> list[list[int]]:
@@ -845,8 +855,6 @@ def _rebind_to_flat(param: Tensor, view: Tensor) -> None:
 
 def _flatten_like(tensor: Tensor, param: Tensor) -> Tensor:
     """The elements of `tensor` in the parameter's memory order."""
-    if tensor.is_sparse:
-        raise ValueError("sparse gradients are not supported: build the layer with sparse=False")
     if param.is_contiguous():
         return tensor.ravel()
     return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
@@ -900,7 +908,7 @@ def _require_separate_tensors(inner: Optimizer, make: Callable[[dict[int, Any]],
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
                 small = {id(p): torch.randn([min(4, n) for n in p.shape], device=device) for p in params}
                 tensors = [tensor.requires_grad_() for tensor in small.values()]
-                (trial := make(small)).zero_grad()
+                trial = make(small)
                 getattr(trial, "train", bool)()
                 for _ in range(3):
                     for number, tensor in enumerate(tensors):

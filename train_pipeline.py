@@ -474,7 +474,7 @@ class _Run:
         self.sizes = _split_sizes(self.batch.rows, pipe.micro_batches)
         self.inputs = pipe._split_inputs(inputs, self.sizes) if pipe.first else []
         self.targets = pipe._split_targets(targets, self.sizes) if pipe.last else []
-        ahead = "free" if pipe._network.sends_from_cpu else "none"
+        ahead = "free" if pipe._network.sends_from_cpu else "ordered"
         self.actions = plan(schedule, pipe.stages, len(self.sizes), ahead)[pipe.stage]
         self.links = {kind: _Link(pipe, kind) for kind in DIRECTION}
         self.held: dict[int, tuple[Values, Callable[[], Values]]] = {}  # inputs; how to get the outputs
@@ -580,7 +580,8 @@ class _Link:
         self.arriving: dict[int, Callable[[], tuple[Values, list[dist.Work]]]] = {}
 
     def send(self, i: int, values: Values) -> None:
-        header = torch.frombuffer(_pickle(_map(_layout, values)), dtype=torch.uint8)
+        _HeaderPickler(file := io.BytesIO()).dump(_map(_layout, values))
+        header = torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
         tensors = [t.detach().permute(t.dim_order()).contiguous() for t in _tensors(values)]
         self.pipe.bytes_sent += sum(tensor.nbytes for tensor in tensors)
         works = self.post(dist.isend, [header], self.network.cpu_group, self.destination, i)
@@ -636,16 +637,10 @@ class _Link:
         return dist.batch_isend_irecv(batch) if batch else []
 
 
-def _pickle(header: Values) -> bytearray:
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: object) -> None:
-            if isinstance(value, Tensor):  # its gradient would be lost
-                raise ValueError("tensors must cross a cut in tuples, lists, mappings or dataclasses")
-
-    Pickler(file := io.BytesIO()).dump(header)
-    if file.tell() > HEADER_BYTES:
-        raise ValueError(f"more than {HEADER_BYTES} bytes of plain values cross a cut: make them tensors")
-    return bytearray(file.getbuffer())
+class _HeaderPickler(pickle.Pickler):
+    def persistent_id(self, value: object) -> None:
+        if isinstance(value, Tensor):  # its gradient would be lost
+            raise ValueError("tensors must cross a cut in tuples, lists, mappings or dataclasses")
 
 
 @functools.lru_cache
@@ -1009,7 +1004,7 @@ def _replay(pipe: Pipeline, call: Callable[[], Values]) -> Callable[[], Values]:
     def recompute() -> Values:
         with _fork_rng(pipe.device), ExitStack() as undo:
             rewind.close()
-            for owner, name, value in [*buffers, (pipe, "_replaying", True)]:
+            for (owner, name), value in [*buffers, ((pipe, "_replaying"), True)]:
                 undo.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, value)
             return call()
@@ -1238,8 +1233,8 @@ class _Accumulation:
         self.overflowed = True
         for param in self.params + self.loss_params:
             param.grad = None
-        for owner, name, value in self.buffers:
-            _overwrite(getattr(owner, name), value)
+        for place, value in self.buffers:
+            _overwrite(getattr(*place), value)
 
 
 @functools.cache
@@ -1436,11 +1431,9 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
 
 
 def _scale_gradients(params: Iterable[nn.Parameter], factor: Tensor | float) -> None:
-    if getattr(factor, "is_cpu", True) and factor == 1:
-        return
-    for param in params:
-        if param.grad is not None:
-            param.grad.copy_(_at_least_float32(param.grad).mul_(factor))
+    grads = [param.grad for param in params if param.grad is not None]
+    if grads and not (getattr(factor, "is_cpu", True) and factor == 1):
+        torch._foreach_mul_(grads, factor)  # type: ignore[arg-type]
 
 
 def _layout(tensor: Tensor) -> Layout:
@@ -1476,12 +1469,15 @@ def _walk(roots: list[Tensor], edges: Callable[[Node], list[Node | None]], ends:
     return list(nodes)
 
 
-def _copy_buffers(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
-    return [
-        (module, name, buffer.clone())
+def _copy_buffers(model: nn.Module) -> list[tuple[tuple[nn.Module, str], Tensor]]:
+    """Each buffer's module and name, with a copy of it."""
+    buffers = {
+        (module, name): buffer
         for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
+        for name, buffer in module._buffers.items()
+        if buffer is not None
+    }
+    return list(zip(buffers, buffers and torch._foreach_mul([*buffers.values()], True), strict=True))
 
 
 def _fork_rng(device: torch.device) -> AbstractContextManager[None]:

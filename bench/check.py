@@ -4,8 +4,11 @@ python -m bench.check        one rank a card; without cards, two on the CPU
 """
 
 import argparse
+import contextlib
 import copy
+import io
 import sys
+import tempfile
 
 import torch
 import torch.distributed as dist
@@ -15,6 +18,7 @@ from torch.nn.functional import cross_entropy
 import common
 import train_dgc
 from bench import data_parallel, harness
+from support import compare
 from support.cut import cut
 from train_ddp import AllReduceOptimizer
 from train_oss import ShardedOptimizer
@@ -22,6 +26,7 @@ from train_pipeline import SCHEDULES, Pipeline
 
 SGD = {"lr": 0.1, "momentum": 0.9}
 TOLERANCE = 1e-9  # in float64
+RESUME_TOLERANCE = 5e-5  # of a tensor's mean; a card's kernels do not repeat exactly, and a step is 1e-3
 
 
 def differences(device):
@@ -71,6 +76,24 @@ def differences(device):
         yield name, worst.item()
 
 
+def scripts(device):
+    """Each script's `main` under autocast: a run that stops and resumes, against one that does not."""
+    job = ["--model", "gpt:4,32", "--dataset", "text", "--data-dir", common.__file__, "--seq-length", "16"]
+    job += ["--optimizer", "adamw", "--precision", "bf16", "--dataset-size", "512", "--batch-size", "64"]
+    for strategy in "ddp", "oss", "pipeline", "dgc":
+        main = compare.script(strategy).main
+        flags = [*job, "--device", device.type, *["--balance", "size"] * (strategy == "pipeline")]
+        with tempfile.TemporaryDirectory() as own, contextlib.redirect_stdout(io.StringIO()):
+            dist.broadcast_object_list(folder := [own])
+            for name, steps in ("whole", "4"), ("resumed", "2"), ("resumed", "4"):
+                main([*flags, "--max-steps", steps, "--out", f"{folder[0]}/{name}", "--resume"])
+            whole, resumed = (
+                torch.load(f"{folder[0]}/{name}/model.pt", weights_only=True) for name in ("whole", "resumed")
+            )
+            dist.barrier()
+        yield f"train_{strategy}.py", max((whole[key] - resumed[key]).abs().mean().item() for key in whole)
+
+
 def costs(args, device):
     side, rows = args.image_size or (32 if device.type == "cpu" else 224), args.batch_size
     data = harness.batch(rows, side, device, dist.get_rank())
@@ -99,13 +122,15 @@ def main():
     say = print if dist.get_rank() == 0 else id
     name = "CPU" if device.type == "cpu" else torch.get_device_module(device).get_device_name()
     say(f"```\nfourways on {args.ranks} x {name}, {dist.get_backend()}, torch {torch.__version__}\n")
-    found = dict(differences(device))
-    for name, difference in found.items():
-        say(f"{name:26} {'ok' if difference < TOLERANCE else 'WRONG':5} largest difference {difference:.1e}")
+    passed = True
+    for check, tolerance in (differences, TOLERANCE), (scripts, RESUME_TOLERANCE):
+        for name, difference in check(device):
+            passed &= (right := difference < tolerance)
+            say(f"{name:26} {'ok' if right else 'WRONG':5} difference {difference:.1e}")
     costs(args, device)
     say("```")
     dist.destroy_process_group()
-    sys.exit(max(found.values()) >= TOLERANCE)
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import io
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import torch.distributed as dist
@@ -16,6 +17,8 @@ import torch.distributed as dist
 import common
 from bench import harness
 from support import compare
+from support.compare import estimate
+from support.compare.rows import bits_per_second
 
 JOB = "--model resnet18 --dataset fake --batch-size 64 --max-steps 9 --skip-steps 3 --threads 1"
 
@@ -30,6 +33,16 @@ def shape(rate):
         subprocess.run(["tc", "qdisc", "add", "dev", "uplink", "root", "tbf", *limits], check=True)
 
 
+def check_estimates(rows):
+    """Each shaped run's step, against the estimate from the run with no limit."""
+    free = {
+        row.name: row.results[0] | {"step_seconds": row["step_seconds"]} for row in rows if row.link == "none"
+    }
+    for row in (row for row in rows if row.link != "none" and row.name in free):
+        guess = estimate.step_seconds(free[row.name], 2, bits_per_second(row.link))
+        print(f"{row.name} at {row.link}: the estimate is off by {guess / row['step_seconds'] - 1:+.0%}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", required=True)
@@ -38,7 +51,8 @@ def main():
     args, flags = parser.parse_known_args()
     if "RANK" not in os.environ:
         harness.launch("bench.links", 2, "1gbit", sys.argv[1:])
-        return compare.main(["--report", args.out, "--out", args.out])
+        compare.main(["--report", args.out, "--out", args.out])
+        return check_estimates(compare.report.read([Path(args.out)]))
     harness.join()
     shared, own = compare.sort_flags([*JOB.split(), "--compress-warmup-epochs", "0", *flags])
     for unwanted in "support.job.Job.save_weights", "support.checkpoints.Checkpoints.save":

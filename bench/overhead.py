@@ -72,7 +72,7 @@ def guards(device):
     trainee = common.Trainee(model, sharded, sharded, model, model, {})
     steps = {
         "floor": data_parallel.stepper(model, None, *data),
-        "the replicas' fingerprint (ddp, dgc)": partial(train_ddp._fingerprint, list(model.parameters())),
+        "the replicas' fingerprint (ddp, dgc)": partial(train_dgc._fingerprint, list(model.parameters())),
         "digest and misuse (oss)": lambda: (sharded._settings_checksum(), sharded._check_before_step()),
         "copies of buffers, for a skipped step": trainee.copy_buffers,
     }

@@ -18,5 +18,7 @@ def tokenizer() -> transformers.PreTrainedTokenizerBase:
 
 def model() -> nn.Module:
     base = transformers.AutoModelForCausalLM.from_pretrained(NAME, use_cache=False)
-    base.gradient_checkpointing_enable({"use_reentrant": False})
+    # transformers 5 has renamed this call, and 6 drops the old name.
+    enable = getattr(base, "activation_checkpointing_enable", None) or base.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
     return peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True))

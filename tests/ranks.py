@@ -31,7 +31,6 @@ def serve(connection, rank, size, backend, folder):
     os.register_at_fork(after_in_child=gc.freeze)
     warnings.simplefilter("error")  # a good run has no warnings, deprecations included
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")
-    warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated")  # its heir is too new
     if backend == "standin":
         standin.install()
     if backend != "gloo":

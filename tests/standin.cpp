@@ -264,5 +264,5 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {  // as CUDA has them, for wha
   KERNEL_PRIVATEUSEONE(matmul, lower_precision_fp)
   KERNEL_PRIVATEUSEONE(scaled_dot_product_attention, lower_precision_fp)
   KERNEL_PRIVATEUSEONE(layer_norm, fp32)
-  KERNEL_PRIVATEUSEONE(cross_entropy_loss, fp32)
+  KERNEL_PRIVATEUSEONE(nll_loss, fp32)  // the log-softmax before it stays in half precision
 }

@@ -87,14 +87,20 @@ def on_host(tensor):
 
 
 class Work(dist.Work):
-    def __init__(self, future):
+    """An operation's outputs are NaN until it is waited for, so that a missing wait always shows."""
+
+    def __init__(self, future, outputs):
         super().__init__()
         self.future = future
+        self.outputs = outputs
 
     def wait(self, timeout=None):
         """On a card this holds up the stream, and not the host, so it is not counted."""
         if error := self.future.exception():
             raise RuntimeError("the backend's queue is stuck") from error
+        while self.outputs:
+            tensor, result = self.outputs.pop()
+            on_host(tensor).copy_(result)
         return True
 
 
@@ -132,32 +138,38 @@ class Group(dist.ProcessGroup):
                     future.set_exception(error)
             del future, start, held
 
-    def enqueue(self, held, start):
+    def enqueue(self, held, start, outputs=(), results=()):
+        """`start` works on `results`, which `wait` copies into `outputs`."""
+        for tensor in outputs:
+            on_host(tensor).view(torch.uint8).fill_(255)
         self.queue.put((future := Future(), start, [tensor.untyped_storage() for tensor in held]))
-        return Work(future)
+        return Work(future, list(zip(outputs, results, strict=True)))
 
     def allreduce(self, tensors, options):
-        host = on_host(tensors[0])
-        return self.enqueue(tensors, lambda: self.gloo.allreduce([host], options))
+        host = on_host(tensors[0]).clone()
+        return self.enqueue(tensors, lambda: self.gloo.allreduce([host], options), tensors, [host])
 
     def broadcast(self, tensors, options):
-        host = on_host(tensors[0]).view(torch.uint8)
-        return self.enqueue(tensors, lambda: self.gloo.broadcast([host], options))
+        host = on_host(tensors[0]).clone()
+        changed = [] if options.rootRank == self.rank() else [tensors, [host]]
+        return self.enqueue(tensors, lambda: self.gloo.broadcast([host.view(torch.uint8)], options), *changed)
 
     def reduce(self, tensors, options):
-        host = on_host(tensors[0])
-        return self.enqueue(tensors, lambda: self.gloo.reduce([host], options))
+        host = on_host(tensors[0]).clone()
+        return self.enqueue(tensors, lambda: self.gloo.reduce([host], options), tensors, [host])
 
     def allgather(self, outputs, inputs, options=None):
-        rows, own = [on_host(tensor) for tensor in outputs[0]], on_host(inputs[0])
-        return self.enqueue(outputs[0] + inputs, lambda: self.gloo.allgather([rows], [own]))
+        rows, own = [on_host(tensor).clone() for tensor in outputs[0]], on_host(inputs[0]).clone()
+        return self.enqueue(inputs, lambda: self.gloo.allgather([rows], [own]), outputs[0], rows)
 
     def all_gather_single(self, output, own, options=None):
         return self.allgather([list(output.view(self.size(), -1))], [own])
 
     def reduce_scatter_single(self, output, whole, options):
-        row, rows = on_host(output), on_host(whole)
-        return self.enqueue([output, whole], lambda: self.gloo._reduce_scatter_base(row, rows, options))
+        row, rows = on_host(output).clone(), on_host(whole)
+        return self.enqueue(
+            [whole], lambda: self.gloo._reduce_scatter_base(row, rows, options), [output], [row]
+        )
 
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # until torch 2.13
 
@@ -185,7 +197,7 @@ class Group(dist.ProcessGroup):
         return self.enqueue(tensors, start)
 
     def recv(self, tensors, peer, tag):
-        host = on_host(tensors[0])
+        host = on_host(tensors[0]).clone()
 
         def start():
             self.gloo.recv([size := torch.tensor([0])], peer, 0).wait()
@@ -193,7 +205,7 @@ class Group(dist.ProcessGroup):
                 raise RuntimeError(f"{size.item()} bytes came where {host.nbytes} were expected")
             return self.gloo.recv([host], peer, 0)
 
-        return self.enqueue(tensors, start)
+        return self.enqueue(tensors, start, tensors, [host])
 
 
 if __name__ == "__main__":

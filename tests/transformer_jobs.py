@@ -32,16 +32,21 @@ def vit():
     return transformers.ViTForImageClassification(config)
 
 
+def checkpoint_blocks(model, reentrant):
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+
+
 def lora():
     base = llama()
-    base.gradient_checkpointing_enable({"use_reentrant": False})
+    checkpoint_blocks(base, reentrant=False)
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     return peft.get_peft_model(base, config)
 
 
 def reentrant():
     model = gpt2()
-    model.gradient_checkpointing_enable({"use_reentrant": True})
+    checkpoint_blocks(model, reentrant=True)
     return model
 
 

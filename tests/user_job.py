@@ -79,6 +79,12 @@ def mlp(num_classes):
     return Mlp(num_classes)
 
 
+def many_buffers(num_classes):
+    """It has 304 parameters and 300 buffers."""
+    middle = [layer for _ in range(100) for layer in (nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8))]
+    return nn.Sequential(nn.Linear(6, 8), *middle, nn.Linear(8, num_classes))
+
+
 def double_mlp(num_classes):
     """Its middle matrix is large enough for DGC's script to compress by default. The others travel whole."""
     return Mlp(num_classes, width=72).double()

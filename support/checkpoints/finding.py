@@ -57,7 +57,7 @@ def read(path: Path) -> dict[str, Any] | None:
         saved = None
     except RuntimeError as error:
         if "mmap" in str(error):
-            raise UserError(f"--resume: cannot read {path} ({error}): fix that first") from None
+            raise  # the file is whole, so an older one must not take its place
         return None
     if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
         raise UserError(f"--resume: {path} is not a checkpoint; load plain weights with --init-from")

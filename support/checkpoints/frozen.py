@@ -21,7 +21,7 @@ def is_whole(path: Path) -> bool:
             return not archive.testzip()  # torch.load does not look at the checksums
     except Exception as error:
         if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that one is a bad offset
-            raise UserError(f"cannot read {path} ({error.strerror}): fix that first") from None
+            raise
         return False
 
 

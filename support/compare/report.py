@@ -62,31 +62,22 @@ def main_table(rows: list[Row]) -> str:
 
 
 def estimates(rows: list[Row]) -> list[str]:
-    done = [row for row in rows if row.results and row["world_size"] > 1]
-    free = {
-        row.name: row.results[0] | {"step_seconds": row["step_seconds"]} for row in done if row.link == "none"
-    }
+    free = [row for row in rows if row.results and row["world_size"] > 1 and row.link == "none"]
     if not free:
         return ["Estimates for other links and sizes need a run on several ranks with `--link none`."]
     cases = [(ranks, gigabits) for ranks in (8, 64) for gigabits in (1, 10, 100)]
     cells = [["strategy", *(f"{ranks} ranks, {gigabits} Gbit/s" for ranks, gigabits in cases)]]
-    for name, result in free.items():
+    for row in free:
+        result = row.results[0] | {"step_seconds": row["step_seconds"]}
         cells.append(
-            [name, *(f"{estimate.step_seconds(result, ranks, rate * 1e9):.3f}" for ranks, rate in cases)]
+            [row.name, *(f"{estimate.step_seconds(result, ranks, rate * 1e9):.3f}" for ranks, rate in cases)]
         )
-    parts = [
+    return [
         "## Estimate: seconds a step on more ranks",
         "These are not measurements. They add each strategy's traffic to the step measured above, with the "
         "same batch a rank. The pipeline grows by replicas. Latency and stragglers are left out.",
         table(cells),
     ]
-    cells = [["strategy", "link", "estimated", "measured", "error"]]
-    for row in (row for row in done if row.link != "none" and row.name in free):
-        guess = estimate.step_seconds(free[row.name], row["world_size"], bits_per_second(row.link))
-        actual = row["step_seconds"]
-        cells.append([row.name, row.link, f"{guess:.3f}", f"{actual:.3f}", f"{guess / actual - 1:+.0%}"])
-    check = ["Seconds a step, estimated from the run with no limit, against the shaped runs:", table(cells)]
-    return parts + check if len(cells) > 1 else parts
 
 
 def regressions(rows: list[Row], earlier: list[Row]) -> list[str]:

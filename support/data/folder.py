@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import textwrap
 import warnings
 from pathlib import Path
 
@@ -108,13 +109,11 @@ def left_out(whole: Tree, used: list[str]) -> list[str]:
 
 
 def load(root: Path, side: int, size: int | None) -> tuple[Photos, Photos]:
-    if not root.is_dir():
-        raise UserError(f"--data-dir {root} is not a folder: give the one that holds the classes")
     whole = scan(root, lambda name: os.path.splitext(name)[1].lower() in SUFFIXES)
     train_tree, validation_tree = find_splits(whole.unwrapped())
     train = train_tree.classes()
     validation = validation_tree.classes() if validation_tree else {}
-    names = ", ".join(list(train)[:12]) + (", ..." if len(train) > 12 else "")
+    names = textwrap.shorten(", ".join(train), 120)
     notices = [f"{len(train):,} classes in {train_tree.path}: {names}"]
     if validation_tree:
         notices.append(f"validation on {validation_tree.path}")

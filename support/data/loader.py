@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from ..core import (
     CPU,
@@ -38,15 +38,9 @@ SHORT = 16  # tokens
 
 def load_data(args: argparse.Namespace) -> tuple[Any, Any]:
     """The training set, and the validation set or None."""
-    if ":" not in args.dataset:
-        return _load_data(args) if args.dataset in ("synthetic", "fake") else named.load(args)
-    sets = _load_data(args, load_function)
-    for data in sets[:1] if sets[1] is None else sets:
-        indexed = hasattr(data, "__len__") and not isinstance(data, IterableDataset)
-        if not indexed or (len(data) and not (args.collate or is_pair(data[0]) or hasattr(data[0], "keys"))):
-            kinds = "of (input, target) or of dicts; other samples need --collate"
-            raise UserError(f"--dataset {args.dataset} must return map-style datasets {kinds}")
-    return sets
+    if ":" in args.dataset or args.dataset in ("synthetic", "fake"):
+        return _load_data(args, load_function)
+    return named.load(args)
 
 
 class Loader(_Loader):
@@ -102,7 +96,10 @@ class Loader(_Loader):
 
     def slices(self, data: Any, count: int, numbers: range, shuffle: bool, place: Place) -> Generator[Batch]:
         batches = super().slices(data, count, numbers, shuffle, place)
+        shapes = set()
         for batch in batches if self.device == CPU else one_ahead(batches, self.device):
+            shapes.add(tuple(tensor.shape[1:] for tensor in tensors(batch)))
+            torch.backends.cudnn.benchmark &= len(shapes) == 1  # it would search again at each new shape
             if self.rows and shuffle and batch.targets is not None:
                 self.rows.check(batch)
             yield batch

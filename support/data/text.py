@@ -71,8 +71,6 @@ def find_files(root: Path, out: str | None) -> tuple[list[Path], list[str]]:
     """The text files, and those that are left out: other kinds, __pycache__ and its like, and runs."""
     if root.is_file():
         return [root], []
-    if not root.is_dir():
-        raise UserError(f"--data-dir {root} does not exist: give a text file, or a folder of them")
 
     @functools.cache
     def is_left_out(folder: Path) -> bool:

@@ -62,7 +62,7 @@ class Watch:
         self.store = store
         self.timeout = timeout
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.clock: Clock | None = None
+        self.clock: Clock | None = None  # the job sets it, if only that can show a stall
         self.done = threading.Event()
         self.watcher = threading.Thread(target=self.exit_on_error, daemon=True)
         self.listener = threading.Thread(target=self.listen, daemon=True)
@@ -89,9 +89,6 @@ class Watch:
             with suppress(RuntimeError):
                 dist.send(torch.zeros(1), (self.rank - 1) % self.world_size, self.lifeline)
             self.listener.join(5)
-
-    def follow(self, clock: Clock) -> None:
-        self.clock = clock if self.lifeline else None
 
     def listen(self) -> None:
         """The next rank sends one message, as it ends well. If it dies, the connection closes."""

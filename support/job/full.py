@@ -57,8 +57,8 @@ class FullJob(SavableJob):
         self.saved_layout = origin.layout
         self.resumed = origin.resumed
         self.meter = Meter(world, self.loader, origin)
-        if self.watch:
-            self.watch.follow(self.meter.clock)
+        if self.watch and self.watch.lifeline:
+            self.watch.clock = self.meter.clock
 
     def build_model(self, cast: bool = False) -> nn.Module:
         """A pretrained model stays mapped from its file until each layer is cast and moved."""

@@ -22,6 +22,8 @@ class Masters:
         vars(optimizer).update(
             masters=list(self.masters.values()), _set_master=self.set_master
         )  # as ZeRO-1 has
+        if not self.masters:  # as on a stage that has only norms
+            return
         inner.register_step_pre_hook(self.before_step)
         inner.register_step_post_hook(self.after_step)
         inner.register_state_dict_post_hook(self.after_saving)
@@ -46,18 +48,30 @@ class Masters:
     def restore_params(self, *_: Any) -> None:
         self.replace({master: param for param, master in self.masters.items()})
 
+    @torch.no_grad()
     def before_step(self, *_: Any) -> None:
-        for param, master in self.masters.items():
-            weight = param.detach()  # where it was loaded or edited since the last step, it wins
-            torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
-            if param.grad is not None:
-                master.grad = param.grad.float()
-                self.stepped.add(param)
+        weights, masters = list(self.masters), list(self.masters.values())
+        # Where a master no longer rounds to its weight, someone has set the weight, and that wins.
+        edited = torch._foreach_mul(weights, 1)
+        torch._foreach_copy_(edited, masters)
+        torch._foreach_sub_(edited, weights)
+        torch._foreach_abs_(edited)
+        torch._foreach_sign_(edited)
+        torch._foreach_addcmul_(masters, masters, edited, value=-1)
+        torch._foreach_addcmul_(masters, weights, edited)
+        del edited
+        if used := [param for param in weights if param.grad is not None]:
+            wide = torch._foreach_mul([self.masters[param] for param in used], 0)
+            torch._foreach_copy_(wide, [param.grad for param in used])  # type: ignore[misc]
+            for param, grad in zip(used, wide, strict=True):
+                self.masters[param].grad = grad
+        self.stepped.update(used)
         self.replace(self.masters)
 
+    @torch.no_grad()
     def after_step(self, *_: Any) -> None:
-        for param, master in self.masters.items():
-            param.detach().copy_(master)
+        torch._foreach_copy_(list(self.masters), list(self.masters.values()))
+        for master in self.masters.values():
             master.grad = None
         self.restore_params()
 

@@ -4,7 +4,6 @@ The pipeline's class has to find this out with no other file, so the method is i
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import UserError, are_labels, each_tensor, script
+from ..core import are_labels, each_tensor, script
 from ..cut.layers import twin
 from ..data.collate import call
 from ..data.loader import Loader
@@ -62,11 +61,6 @@ class Denominator:
     def examine_model(self, model: nn.Module, loader: Loader) -> None:
         """For a model that takes its batch as keywords, and may compute its own loss."""
         inputs, targets, *_ = loader.short(model)
-        try:
-            inspect.signature(model.forward).bind(**inputs)
-        except TypeError as error:
-            problem = f"--model gets a dict's entries ({', '.join(inputs)}) as keywords, and cannot take them"
-            raise UserError(f"{problem}: {error}") from None
         device, trial = next(model.parameters()).device, twin(model).eval()
 
         def loss(inputs: Any, labels: Tensor) -> Tensor | None:

@@ -9,8 +9,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..core import UserError
-
 DEVIATION = 0.02
 HEAD_WIDTH = 64  # at most
 
@@ -32,8 +30,6 @@ class Embed(nn.Module):
         fill(self.seed, (self.tokens.weight, DEVIATION), (self.positions, DEVIATION))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if tokens.shape[1] > len(self.positions):
-            raise UserError(f"a batch has {tokens.shape[1]} tokens a row: give the longest as --seq-length")
         return self.tokens(tokens) + self.positions[: tokens.shape[1]]
 
 

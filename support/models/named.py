@@ -61,15 +61,7 @@ def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
     special: dict[str, dict[str, Any]] = {"vit": {"image_size": side}, "maxvit": {"input_size": (side, side)}}
     special["googlenet"] = special["inception"] = {"init_weights": True}
     options = special.get(name.split("_")[0], {})
-    try:
-        model = models.get_model(name, num_classes=num_classes, **options)
-        state = dict(model.named_parameters()) | dict(model.named_buffers())
-        shapes = {key: value.to("meta") for key, value in state.items()}
-        torch.func.functional_call(model, shapes, torch.empty(2, 3, side, side, device="meta"))
-    except (RuntimeError, AssertionError, ValueError):
-        usual = 299 if name == "inception_v3" else 224
-        raise UserError(f"--model {name} cannot take {side}-pixel images: try --image-size {usual}") from None
-    return model
+    return models.get_model(name, num_classes=num_classes, **options)
 
 
 def gpt_size(name: str) -> tuple[int, int]:
@@ -106,11 +98,12 @@ def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Mo
     model: Any
     if name.startswith("amoebanet"):
         match = re.fullmatch(r"amoebanet-d:([1-9]\d*),([1-9]\d*)", name)
-        if not match or int(match[1]) % 3 or int(match[2]) % 8 or side % 32:
-            raise UserError("--model amoebanet-d:L,D needs multiples: L of 3, D of 8, --image-size of 32")
-        if int(match[1]) > 999 or int(match[2]) > 8192:
-            raise UserError("--model amoebanet-d:L,D takes L up to 999 and D up to 8192")
-        model = amoebanet_d(int(match[1]), int(match[2]), num_classes)
+        depth, width = map(int, match.groups() if match else (0, 0))
+        if depth not in range(3, 1000, 3) or width not in range(8, 8193, 8) or side % 32:
+            raise UserError(
+                "--model amoebanet-d:L,D needs multiples: L of 3 up to 999, D of 8 up to 8192, --image-size of 32"
+            )
+        model = amoebanet_d(depth, width, num_classes)
         for layer in [] if lazy else model:
             layer.to_empty(device="cpu").reset_parameters()
         return model

@@ -2,19 +2,22 @@
 
 import argparse
 import math
+from collections import Counter
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core import PADDING, UserError, _Task, are_labels, cross_entropy, is_pair, length, tensors
+from ..core import PADDING, UserError, _Task, are_labels, cross_entropy, length, tensors
 from ..cut.layers import twin
 from ..data.loader import Loader
 from ..flags import model_kind
 from ..neighbours import load_function
 from . import named, pretrained
 from .denominator import Denominator, entry, own_loss
+
+HALF = (torch.bfloat16, torch.float16)
 
 
 class Task(_Task):
@@ -62,9 +65,7 @@ class Task(_Task):
             return named.build(name, loader.classes, loader.first(1).inputs, lazy)
         if name == "convnet" and (loader.text or loader.keywords):
             raise UserError("the default --model takes images: give gpt:4,256, hf:NAME or FILE.py:function")
-        if not isinstance(model := super().make_model(lazy), nn.Module):
-            raise UserError(f"--model {name} must return an nn.Module")
-        return model
+        return super().make_model(lazy)
 
     def cast(self, model: nn.Module, half: bool, device: torch.device | None = None) -> None:
         """Cast the weights to bfloat16 if `half`, and else widen any that are in half precision.
@@ -81,12 +82,23 @@ class Task(_Task):
                     if self.is_pretrained and tensor.requires_grad and tensor.dtype == torch.float32:
                         self.unrounded[tensor] = tensor.data
                     tensor.data = tensor.data.bfloat16()
-                elif tensor.dtype in (torch.bfloat16, torch.float16) and not may_stay:
+                elif tensor.dtype in HALF and not may_stay:
                     tensor.data = tensor.data.float()
             if device:
                 module.to(device)
 
+    def compile(self, model: nn.Module) -> None:  # type: ignore[override]
+        """Block by block. A model compiled whole completes all gradients at once, so nothing overlaps."""
+        torch._dynamo.config.recompile_limit = 64  # blocks of one class may have many shapes
+        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
+        blocks = [block for blocks in lists for block in blocks if block._modules]
+        kinds = Counter(map(type, blocks))
+        for part in [block for block in blocks if kinds[type(block)] > 1] or [model]:
+            part.compile()
+
     def mean_loss(self, outputs: Any, targets: Any) -> Any:
+        if isinstance(outputs, Tensor) and outputs.dtype in HALF:  # for a loss of the user's too
+            outputs = outputs.float()
         loss = own_loss(outputs) if self.loader.keywords and self.loss_fn is cross_entropy else None
         if loss is None:
             loss = super().mean_loss(outputs, targets)
@@ -97,9 +109,6 @@ class Task(_Task):
                 and entry(outputs, "aux_loss") is not None
             ):
                 loss = loss + self.router_weight * entry(outputs, "aux_loss")
-        mean, count = loss if is_pair(loss) else (loss, None)
-        if not isinstance(mean, Tensor) or mean.dim() or getattr(count, "ndim", 0):
-            raise UserError(f"--loss {self.args.loss} must return one number, the mean, or (mean, count)")
         return loss
 
     def count(self, outputs: Any, targets: Any) -> Tensor | int:
@@ -121,7 +130,9 @@ class Task(_Task):
             following = nn.functional.pad(targets[..., shift:], (0, shift), value=PADDING)
             logits, labels = self.by_label(outputs, following)
             scored = isinstance(logits, Tensor) and logits.dim() > 1
-            nll_sum = nn.functional.cross_entropy(logits, labels, reduction="sum") if scored else math.nan
+            nll_sum = (
+                nn.functional.cross_entropy(logits.float(), labels, reduction="sum") if scored else math.nan
+            )
         return [0, 0, 0, length(targets), (targets[..., shift:] != PADDING).sum(), nll_sum]
 
     def by_label(self, outputs: Any, targets: Any) -> tuple[Any, Any]:

@@ -8,13 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-import torch.distributed as dist
-
 from .. import core
 from ..core import UserError
 from ..data.loader import Loader
 from ..files import write_text
 from ..flags import check
+from ..job.launch import join_group
 from ..world import World
 from .footprints import Footprint, Sizes
 from .markdown import code, command, plain, size, table
@@ -67,8 +66,7 @@ def settings(sizes: Sizes, name: str, args: argparse.Namespace, cluster: Cluster
             flags += ["--precision", precision] if other else []
             for needs in getattr(sizes, name)(cluster.ranks):
                 compute = needs.flops / cluster.tflops / 1e12 * (1 + ACCUMULATION * math.log2(count))
-                hidden = compute / count / 2 if name in ("ddp", "oss") else 0  # behind the last backward
-                seconds = compute + max(0, 8 * needs.crossing / cluster.bits_per_second - hidden)
+                seconds = compute + 8 * needs.crossing / cluster.bits_per_second
                 fits = needs.peak <= (1 - MARGIN) * (cluster.memory or math.inf)
                 rows.append(Setting(name == "dgc", other, seconds, name, [*needs.flags, *flags], needs, fits))
         leanest = min(rows, key=lambda row: round(math.log(row.needs.peak, 1.02)))
@@ -104,9 +102,7 @@ def write(flags: dict[str, list[str]], cluster: Cluster, out: Path) -> None:
     rows: list[Setting] = []
     remarks = []
     with ExitStack() as cleanup:
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-            cleanup.callback(dist.destroy_process_group)
+        join_group(argparse.Namespace(**vars(args) | {"device": "cpu", "backend": "gloo"}), cleanup)
         loader = Loader(args, world := World(args, core.CPU, cleanup))
         try:
             sizes = Sizes(args, loader)

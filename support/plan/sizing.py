@@ -25,6 +25,7 @@ from ..job.memory import Extent, Tensors
 from ..models.task import Task
 
 ROWS = (2, 3)  # a tensor's size at any batch lies on the line through its sizes at these
+CUDA_AUTOCAST = 1.28  # at most, times the CPU's activations, as it leaves norms and softmax in float32
 SCAN_SECONDS = 5  # at most, are spent in looking for the longest sample
 
 
@@ -252,6 +253,9 @@ class ModelSizes:
         more_rows = math.ceil(args.batch_size / replicas / args.micro_batches) - ROWS[0]
         sizes = (trace.sizes + (larger.sizes - trace.sizes) * more_rows)[trace.sources]
         operations = trace.operations + np.subtract(larger.operations, trace.operations) * more_rows
+        if self.kind != "cpu" and args.precision != "fp32":
+            sizes[:, 0] *= CUDA_AUTOCAST
+            operations[:, 1] *= CUDA_AUTOCAST
         by_layer = [operations[operations[:, 0] == source] for source in trace.sources]
         spans = itertools.pairwise([0, *itertools.accumulate(balance)])
         return [self.portion(start, stop, sizes, by_layer) for start, stop in spans]

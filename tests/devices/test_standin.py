@@ -41,6 +41,50 @@ def test_a_stray_tensor_a_strided_send_and_crossed_sends_are_caught(ranks):
     ranks(2, "standin")(planted_faults)
 
 
+def read_before_the_wait():
+    total, arriving = torch.ones(3, device="standin"), torch.ones(3, device="standin")
+    works = [dist.all_reduce(total, async_op=True), dist.broadcast(arriving, 0, async_op=True)]
+    works[-1].future.result()  # the data has arrived, so no race is left to lose
+    assert total.isnan().all() and arriving.isnan().all().item() == bool(dist.get_rank())
+    for work in works:
+        work.wait()
+    assert (total.tolist(), arriving.tolist()) == ([2] * 3, [1] * 3)
+
+
+def test_a_missing_wait_shows_every_time(ranks):
+    ranks(2, "standin")(read_before_the_wait)
+
+
+def errors_of_the_loss():
+    torch.manual_seed(0)
+    logits, targets = (5 * torch.randn(4, 50_000)).bfloat16(), torch.arange(4)
+    with torch.autocast("standin", torch.bfloat16):
+        found = [
+            loss(logits.to("standin"), targets.to("standin"))
+            for loss in (cross_entropy, common.cross_entropy)
+        ]
+    return [abs(loss.item() - cross_entropy(logits.double(), targets).item()) for loss in found]
+
+
+def test_logits_are_widened_before_the_loss(ranks):
+    ((stock, ours),) = ranks(1, "standin")(errors_of_the_loss)
+    assert stock > 1e-3 and ours < 1e-4
+
+
+def order_on_a_card():
+    inputs, targets = pipelines.rows(8)
+    pipe, events = Pipeline(pipelines.noisy(), inputs, micro_batches=4, schedule="gpipe"), []
+    pipe.module.register_forward_pre_hook(lambda *_: events.append("F"))
+    receive = standin.Group.recv
+    mock.patch.object(standin.Group, "recv", lambda *args: (events.append("r"), receive(*args))[1]).start()
+    pipe.train_step(inputs, targets, cross_entropy)
+    return "".join(events)
+
+
+def test_a_receive_is_posted_before_the_computation_that_it_overlaps(ranks):
+    assert ranks(2, "standin")(order_on_a_card)[1] == "rrFrFrFF"
+
+
 def waits_of(action):
     before = standin.install().count_waits()
     action()
@@ -169,4 +213,4 @@ def test_the_check_for_cards_passes(tmp_path):
     start = ["torchrun", "--standalone", "--nproc_per_node=2", *FORK_WORKERS, standin.__file__, "check.py"]
     code, output = Forked(tmp_path, *start, *flags).wait()
     assert code == 0 and "2 x stand-in" in output, output
-    assert output.count(" ok ") == 7 and "\npipeline  " in output, output
+    assert output.count(" ok ") == 11 and "\npipeline  " in output, output

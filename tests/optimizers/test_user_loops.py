@@ -91,7 +91,7 @@ def changing_parameters(cls):
         torch.testing.assert_close(extra.detach(), torch.full((3,), -0.05))
     table = nn.Embedding(4, 4, sparse=True)
     optimizer = cls(table.parameters(), optim.SGD, lr=0.1)
-    with pytest.raises(ValueError, match="sparse=False"):
+    with pytest.raises(RuntimeError, match="(?i)sparse"):
         table(torch.tensor([1])).sum().backward()
         optimizer.step()
 

@@ -54,6 +54,7 @@ def finishes(plans, blocking=False):
 def test_no_deadlock_under_the_nccl_rule(schedule):
     for stages, count in itertools.product(range(1, 9), [*range(1, 10), 32]):
         assert finishes(plan(schedule, stages, count, "ordered"))
+        assert finishes(plan(schedule, stages, count, "ordered"), blocking=True)  # a host waits for headers
         assert finishes(plan(schedule, stages, count, "none"), blocking=True)
 
 

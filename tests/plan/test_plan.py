@@ -130,6 +130,14 @@ def test_identical_blocks_run_once(tmp_path):
     assert 0 < calls[0] == calls[1]
 
 
+def test_the_plan_allows_for_cudas_autocast(tmp_path):
+    flags = [*JOBS["gpt"], "--only", "ddp", "--precision", "bf16"]
+    cpu, card = (
+        plan(tmp_path, *flags, "--device", device)[0]["activation_bytes"] for device in ("cpu", "auto")
+    )
+    assert card == pytest.approx(1.28 * cpu, rel=0.01)
+
+
 @needs_links
 def test_the_traffic_between_machines_agrees_with_the_kernel(tmp_path):
     job = [*map(str, JOBS["gpt"]), "--model", "gpt:2,128", "--dataset-size", "64", "--device", "cpu"]

@@ -1,0 +1,150 @@
+"""What costs a GPU's host time, counted on the CPU: operations, buckets, overlap and kernel searches."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import user_job
+from jobs import ROOT, STRATEGIES, TABLE, USER
+from ranks import run_main
+from torch import nn
+
+import common
+import train_ddp
+import train_oss
+from bench import host
+from train_pipeline import Pipeline
+
+MOST_EXTRA_OPERATIONS = 150
+
+
+def extra_operations(name):
+    tokens = torch.randint(256, (host.MICRO_BATCHES, host.TOKENS))
+    ours, plain = (host.count(make(tokens)) for make in host.CONTENDERS[name])
+    assert ours.total() - plain.total() <= MOST_EXTRA_OPERATIONS, (ours - plain).most_common(9)
+
+
+@pytest.mark.parametrize("name", list(host.CONTENDERS)[1:])
+def test_a_class_adds_few_operations(ranks, name):
+    ranks(2)(extra_operations, name)
+
+
+def extra_in_a_script(strategy, precision, out):
+    half = precision == "bf16-weights"
+    model, (inputs, targets) = user_job.many_buffers(7), user_job.table()[0][:8]
+    for layer in model if half and strategy != "dgc" else []:
+        layer.to(torch.bfloat16 if isinstance(layer, nn.Linear) else torch.float32)
+
+    def backward():
+        with torch.autocast("cpu", enabled=half):
+            nn.functional.cross_entropy(model(inputs), targets).backward()
+
+    plain, totals = host.count(host.stock(model, backward)), []
+
+    def noting(job, end_step=common.Job.end_step):
+        end_step(job)
+        totals.append(operations.counts.copy())
+
+    mock.patch.object(common.Job, "end_step", noting).start()
+    flags = [*TABLE, "--model", f"{USER}:many_buffers", "--optimizer", "adamw", "--clip-grad", host.CLIP]
+    flags += ["--precision", precision, "--micro-batches", 1, "--batch-size", 8, "--max-steps", 5]
+    with host.Operations() as operations:
+        run_main(strategy, *flags, *["--dense-below", 0] * (strategy == "dgc"), "--out", out)
+    step = totals[3] - totals[2]
+    assert 0 < step.total() - plain.total() <= MOST_EXTRA_OPERATIONS, (step - plain).most_common(9)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16-weights"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_scripts_step_adds_few_operations(ranks, tmp_path, strategy, precision):
+    """On one rank a pipeline has the whole model, as the plain step has."""
+    ranks(1 if strategy == "pipeline" else 2)(extra_in_a_script, strategy, precision, tmp_path)
+
+
+def events_of_a_compiled_step(strategy, out):
+    torch.compiler.reset()
+    warnings.filterwarnings("ignore", "The .grad attribute")  # which dynamo hides, unless it is an error
+    events, compile_module = [], nn.Module.compile
+
+    def noting(event, function):
+        return lambda *args: (events.append(event), function(*args))[1]
+
+    def backward_compiler(graph, inputs):
+        return torch._functorch.aot_autograd.make_boxed_func(noting("backward", graph))
+
+    backend = torch._dynamo.backends.common.aot_autograd(
+        fw_compiler=lambda graph, _: torch._functorch.aot_autograd.make_boxed_func(graph),
+        bw_compiler=backward_compiler,
+    )
+    mock.patch.object(nn.Module, "compile", lambda self: compile_module(self, backend=backend)).start()
+    script, cls = {
+        "ddp": (train_ddp, train_ddp.AllReduceOptimizer),
+        "oss": (train_oss, train_oss.ShardedOptimizer),
+    }[strategy]
+    mock.patch.object(script, "FIRST_BUCKET_BYTES", 1024).start()
+    mock.patch.object(cls, "_send_bucket", noting("bucket", cls._send_bucket)).start()
+    flags = ["--dataset", "text", "--data-dir", ROOT / "LICENSE", "--model", "gpt:3,16", "--seq-length", 8]
+    run_main(
+        strategy, *flags, "--batch-size", 4, "--max-steps", 1, "--compile", "--device", "cpu", "--out", out
+    )
+    return events
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "oss"])
+def test_under_compile_a_bucket_leaves_before_backward_ends(ranks, tmp_path, strategy):
+    for events in ranks(2)(events_of_a_compiled_step, strategy, tmp_path):
+        assert events.count("backward") == 6 and "backward" in events[events.index("bucket") :], events
+
+
+def strides_after_a_cut():
+    class AddMask(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), torch.ones(5, 5).tril().expand(len(x), 2, 5, 5)
+
+    class SeeMask(nn.Module):
+        def forward(self, inputs):
+            seen.append(inputs[1].stride())
+            return inputs[0]
+
+    seen, inputs = [], torch.ones(4, 3)
+    Pipeline(nn.Sequential(AddMask(3, 3), SeeMask()), inputs, micro_batches=1, balance=[1, 1]).predict(inputs)
+    return seen
+
+
+def test_an_expanded_mask_crosses_a_cut_with_a_last_stride_of_1(ranks):
+    assert ranks(2)(strides_after_a_cut)[1] == [(50, 25, 5, 1)]
+
+
+def all_reduces_of_mixed_dtypes():
+    model = host.gpt()
+    for layer in model.modules():
+        layer.to(torch.bfloat16) if isinstance(layer, nn.Linear) else None
+    optimizer = train_ddp.AllReduceOptimizer(model, torch.optim.SGD)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        sum(param.sum() for param in model.parameters()).backward()
+    optimizer.close()
+    return all_reduce.call_count
+
+
+def test_buckets_do_not_multiply_with_the_dtypes(ranks):
+    """Vectors and matrices of two dtypes make four buckets. The step's own message is the fifth."""
+    assert ranks(1)(all_reduces_of_mixed_dtypes) == [5]
+
+
+def searches_after(*flags):
+    torch.backends.cudnn.benchmark = True
+    run_main("ddp", *flags, "--max-steps", 4, "--device", "cpu")
+    searches, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    return searches
+
+
+def test_cudnn_stops_searching_once_shapes_vary(ranks, tmp_path):
+    file = ROOT / "examples" / "job.py"
+    job = ["--dataset", f"{file}:data", "--model", f"{file}:model", "--batch-size", 4]
+    job += ["--dataset-size", 16]
+    assert ranks(1)(searches_after, *job, "--out", tmp_path / "same") == [True]
+    assert ranks(1)(searches_after, *job, "--collate", f"{file}:collate", "--out", tmp_path / "vary") == [
+        False
+    ]
