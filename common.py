@@ -78,7 +78,7 @@ def is_explained(error: BaseException) -> bool:
         if (package := frame.f_globals["__name__"].split(".")[0]) not in {*sys.stdlib_module_names, "torch"}:
             caller = package
     ours = re.fullmatch("common|support|fourways|filelock|train_.*|__main__", caller)
-    return isinstance(error, (OSError, ValueError) if ours else UserError)
+    return isinstance(error, (ImportError, OSError, ValueError) if ours else UserError)
 
 
 def _needs_support(flag: str) -> UserError:

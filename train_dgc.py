@@ -315,11 +315,10 @@ class DGCOptimizer(Optimizer):
         for param, view in self._flat_views.items():
             _rebind_to_flat(param, view)
         norm, self.step_skipped, used = self._all_reduce_step_info()
-        clip = 1.0
+        scale = 1 / self.loss_scale
         if self.local_grad_norm is not None:
             self.grad_norm = norm
-            clip = min(1.0, self.local_grad_norm / (norm + 1e-6))
-        scale = clip / self.loss_scale
+            scale *= min(1.0, self.local_grad_norm / (norm + 1e-6))
         if self.step_skipped:
             return loss
 
@@ -360,8 +359,11 @@ class DGCOptimizer(Optimizer):
             ).tolist()
         if highest_fingerprint + minus_lowest > DRIFT:
             raise RuntimeError(DRIFTED)
-        params = {param for param, anywhere in zip(self._params, used_anywhere, strict=True) if anywhere}
-        return own_norm / self.loss_scale, bool(overflow), params
+        return (
+            own_norm / self.loss_scale,
+            bool(overflow),
+            set(itertools.compress(self._params, used_anywhere)),
+        )
 
     def _send_uncompressed(self, used: set[Tensor], scale: float) -> tuple[dist.Work, Callable] | None:
         """Start to average the uncompressed gradients."""
@@ -513,7 +515,7 @@ class DGCOptimizer(Optimizer):
             raise ValueError("compress_ratio and sample_ratio must be above 0 and at most 1")
         if self.selection not in ("exact", "sampled"):
             raise ValueError(f"selection must be 'exact' or 'sampled', not {self.selection!r}")
-        kinds = sorted({f"{param.dtype} on {param.device}" for param in self._params})
+        kinds = {(param.dtype, param.device) for param in self._params}
         if len(kinds) != 1 or self._params[0].dtype not in (torch.float32, torch.float64):
             raise ValueError(
                 f"give DGCOptimizer trainable float32 parameters on one device, not the dtypes {kinds}: "
@@ -618,7 +620,7 @@ class DGCOptimizer(Optimizer):
         _barrier_with_timeout(self.group, "load_state_dict")
         saved: Any = {"state": {}} if self.rank else state_dict
         states = saved["state"]
-        head = [
+        head: list[Any] = [
             saved.get("param_groups"),
             saved.get("steps", 0),
             {n for n in states if "residual" in states[n]},
@@ -672,20 +674,15 @@ def select_exact(rows: Tensor, k: int) -> Tensor:
     They lie in the k blocks with the largest maxima, so only those are searched.
     """
     if 2 * k * BLOCK > rows.shape[1] or rows.shape[1] % BLOCK:
-        return _top_k(_magnitudes(rows), k)
+        return _top_k(rows.abs(), k)
     blocks = rows.view(-1, BLOCK)
     pieces = blocks.split(BLOCKS_AT_ONCE["cpu" if rows.is_cpu else "cuda"])
-    maxima = torch.cat([_magnitudes(piece).amax(1) for piece in pieces]).view(len(rows), -1)
+    maxima = torch.cat([piece.abs().amax(1) for piece in pieces]).view(len(rows), -1)
     best = _top_k(maxima, k)
     first = torch.arange(0, len(blocks), maxima.shape[1], device=rows.device)[:, None]
     candidates = blocks.index_select(0, (best + first).view(-1))
-    chosen = _top_k(_magnitudes(candidates).view(len(rows), -1), k)
+    chosen = _top_k(candidates.abs().view(len(rows), -1), k)
     return best.gather(1, chosen // BLOCK) * BLOCK + chosen % BLOCK
-
-
-def _magnitudes(values: Tensor) -> Tensor:
-    """The bits of |values| as integers, which sort in the same order and are quicker to compare."""
-    return values.abs().view(getattr(torch, f"int{8 * values.element_size()}"))
 
 
 def _top_k(rows: Tensor, k: int, fold: int = 8) -> Tensor:

@@ -1471,7 +1471,7 @@ def _walk(roots: list[Tensor], edges: Callable[[Node], list[Node | None]], ends:
 
 def _copy_buffers(model: nn.Module) -> list[tuple[tuple[nn.Module, str], Tensor]]:
     """Each buffer's module and name, with a copy of it."""
-    buffers = {
+    buffers: Any = {
         (module, name): buffer
         for module in model.modules()
         for name, buffer in module._buffers.items()

@@ -31,16 +31,17 @@ def writing(path: Path) -> Iterator[None]:
 def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
     """After a crash `path` is the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    with writing(path), ExitStack() as cleanup:
-        cleanup.callback(partial.unlink, missing_ok=True)
-        with partial.open("wb") as file:
+    try:
+        with writing(path), partial.open("wb") as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-        if sys.platform != "win32":  # which cannot open a folder
-            os.fsync(folder := os.open(path.parent, os.O_RDONLY))
-            os.close(folder)
+    finally:
+        partial.unlink(missing_ok=True)
+    if sys.platform != "win32":  # which cannot open a folder
+        os.fsync(folder := os.open(path.parent, os.O_RDONLY))
+        os.close(folder)
 
 
 def write_text(path: Path, text: str) -> None:

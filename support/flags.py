@@ -1,7 +1,6 @@
 """What each of the scripts' flags means for resuming, for comparing runs, and across machines."""
 
 import argparse
-import importlib.util
 
 from .core import UserError
 
@@ -49,5 +48,3 @@ def check(args: argparse.Namespace) -> None:
         raise UserError("--evaluate needs --init-from or --resume")
     if args.resume is True and not args.out:
         raise UserError("--resume needs a PATH or an --out")
-    if args.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise UserError("--tensorboard needs `pip install tensorboard`")

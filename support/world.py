@@ -105,9 +105,11 @@ class World(_World):
     def require_same(self, facts: dict[str, Any]) -> None:
         first, *others = self.everyone(facts)
         for rank, other in enumerate(others, 1):
-            for key in (key for key in first if first[key] != other.get(key)):
-                difference = f"{key} is {first[key]} on rank 0 but {other.get(key)} on rank {rank}"
-                raise UserError(f"{difference}: start all alike")
+            for key, value in first.items():
+                if value != (theirs := other.get(key)):
+                    raise UserError(
+                        f"{key} is {value} on rank 0 but {theirs} on rank {rank}: start all alike"
+                    )
 
     @contextmanager
     def first_rank_first(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import os
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -51,5 +52,5 @@ def weights_of(checkpoint: dict[str, Any], path: Path) -> dict[str, Tensor]:
 
 
 def keep_newest(folder: Path, count: int) -> None:
-    for old in sorted(folder.glob("frozen-*.pt"), key=lambda file: file.stat().st_mtime_ns)[:-count]:
+    for old in sorted(folder.glob("frozen-*.pt"), key=os.path.getmtime)[:-count]:
         old.unlink()

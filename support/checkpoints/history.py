@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core import to_json
-from ..files import writing
 
 LINES_SAVED = 100
 
@@ -31,11 +30,6 @@ def read(folder: Path) -> list[dict[str, Any]]:
         for line in file:
             lines.append(json.loads(line))
     return lines
-
-
-def extend(folder: Path, lines: list[dict[str, Any]], anew: bool) -> None:
-    with writing(path := folder / "metrics.jsonl"), path.open("w" if anew else "a") as file:
-        file.writelines(map(to_json, lines))
 
 
 def recall(checkpoint: dict[str, Any], path: Path, out: Path) -> Past:

@@ -22,7 +22,6 @@ from . import frozen, history, starting, weights
 from .finding import files_in, holds_a_run, identity, owners, read
 from .weights import SavableJob
 
-FORMAT = 1
 KEEP = 3
 LARGE = ("model", "optimizer", "per_rank")  # the entries that stay on rank 0
 
@@ -205,13 +204,12 @@ class Checkpoints:
 
     def load(self) -> None:
         """Load the checkpoint or --init-from."""
-        job = self.job
         with self.world.first_rank_first():
-            weights.require_plain_extra_state(job.trainee.model)
+            weights.require_plain_extra_state(self.job.trainee.model)
         if self.head:
             self.restore()
-        elif job.args.init_from:
-            starting.initialize(job)
+        elif self.job.args.init_from:
+            starting.initialize(self.job)
 
     def restore(self) -> None:
         job, head, saved = self.job, self.head, self.saved
@@ -222,7 +220,8 @@ class Checkpoints:
         if job.args.evaluate:
             return
         if (head["world_size"], head["layout"]) == (job.world_size, job.trainee.layout):
-            dist.scatter_object_list(box := [{}], saved.get("per_rank"), 0, group=self.world.control)
+            box: list[Any] = [None]
+            dist.scatter_object_list(box, saved.get("per_rank"), 0, group=self.world.control)
             weights.put(job, box[0]["buffers"].items())
 
         optimizer, extras = job.trainee.optimizer, head["optimizer_extras"]
@@ -234,7 +233,7 @@ class Checkpoints:
             )
         params = self.parameters()
         if not hasattr(optimizer, "_empty_like"):  # ZeRO-1 and DGC deal rank 0's state out themselves
-            entries = weights.scatter(job.world, whole_state)
+            entries = weights.scatter(self.world, whole_state)
             whole_state = {name: laid_out(state, params[name]) for name, state in entries if name in params}
         states = {number: whole_state[name] for number, name in enumerate(params) if name in whole_state}
         numbers = itertools.count()
@@ -267,18 +266,18 @@ class Checkpoints:
                 partial.unlink()
             mark()
             write_text(self.out / "model.json", to_json(description.describe(job.loader), indent=1))
-            if self.past.best_file and job.meter.best is not None and not (self.out / "best.pt").exists():
-                with self.past.best_file.open("rb") as source:
+            if job.meter.best is not None and not (self.out / "best.pt").exists():
+                with self.past.best_file.open("rb") as source:  # type: ignore[union-attr]
                     write_atomically(self.out / "best.pt", lambda file: shutil.copyfileobj(source, file))
         dist.barrier(world.control)
         # A job that torchrun may restart can lose any machine, so each disk gets the checkpoints.
-        restartable = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
+        restartable = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
         apart = world.everyone(self.keeper and restartable and attempt not in owners(self.out))
         self.mirrors = [rank for rank, wanted in enumerate(apart) if wanted]
         if world.rank in self.mirrors:
             mark()
 
-    def due(self) -> bool:
+    def due(self) -> object:
         job, step = self.job, self.job.progress.step
         every = job.steps_per_epoch if job.args.save_every is None else job.args.save_every
         return step == job.loader.last_step or job.meter.stopping or (every and step % every == 0)
@@ -290,13 +289,13 @@ class Checkpoints:
             self.world.say("the scores are in evaluation.json, as result.json is the training's")
             return "evaluation.json", result
         if job.args.evaluate or job.meter.timings:
-            return path.name, result
+            return "result.json", result
         earlier = json.loads(path.read_text()) if path.exists() else {}
         if earlier.get("steps") == job.progress.step and earlier["samples_per_second"]:
-            return path.name, earlier | {"validation": result["validation"]}
+            return "result.json", earlier | {"validation": result["validation"]}
         if timings := (measured := self.measured()).pop("timings", None):
             result |= summarize_timings(np.reshape(timings, (-1, job.world_size, 4)), job.args) | measured
-        return path.name, result
+        return "result.json", result
 
     def save(self) -> None:
         job, world = self.job, self.world
@@ -308,7 +307,7 @@ class Checkpoints:
         states = {names[number]: value for number, value in state.get("state", {}).items()}
         per_rank = world.gather({world.rank: {"buffers": self.own_state()}}, self.scratch)
         saved: dict[str, Any] = {
-            "format": FORMAT,
+            "format": 1,
             "step": job.progress.step,
             "strategy": job.strategy,
             "world_size": job.world_size,
@@ -333,7 +332,8 @@ class Checkpoints:
             saved, news = world.transfer((saved, news), 0, mirror, self.scratch)
         with world.first_rank_first():  # which may outlast --timeout
             if world.rank in self.mirrors:
-                history.extend(self.out, news, anew=not self.mirrored)
+                with job.meter.metrics_path.open("a" if self.mirrored else "w") as file:
+                    file.writelines(map(to_json, news))
             if world.rank in (0, *self.mirrors):
                 self.write(saved)
         self.mirrored += len(news)

@@ -42,10 +42,7 @@ def open_file(path: Path) -> Any:
         with torch.serialization.safe_globals([(type("Inert", (Inert,), {}), name) for name in others]):
             return torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError:
-        cause = (
-            f"only unpickling could read its {', '.join(others)}" if zipped else "torch.save did not write it"
-        )
-        raise ValueError(cause) from None
+        raise ValueError("only unpickling could read it, or torch.save did not write it") from None
 
 
 def read_with_classes(name: str) -> tuple[dict[str, Any], list[str] | None]:
@@ -53,8 +50,6 @@ def read_with_classes(name: str) -> tuple[dict[str, Any], list[str] | None]:
     path = Path(name).expanduser()
     try:
         content = open_file(path)
-        if isinstance(content, Inert):
-            raise ValueError("it is a pickled object, not a state_dict")
         entries = content if isinstance(content, dict) else {}
         nested = {key: value for key, value in entries.items() if is_state(value)}
         found = [nested[key] for key in USUAL_KEYS if key in nested][:1]
@@ -62,7 +57,7 @@ def read_with_classes(name: str) -> tuple[dict[str, Any], list[str] | None]:
         if len(found) != 1:
             raise ValueError(f"it has several: {', '.join(nested)}" if nested else "it is not a state_dict")
     except Exception as error:
-        cause = getattr(error, "strerror", None) or (first_line(error) if str(error) else "it is empty")
+        cause = first_line(error) if str(error) else "it is empty"
         remedy = "give a file from torch.save(model.state_dict())"
         raise UserError(f"--init-from {name}: {cause}; {remedy}") from None
     if "per_rank" in content:  # one of our checkpoints

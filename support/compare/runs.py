@@ -17,7 +17,7 @@ import torch
 from .. import core
 from ..core import UserError, script
 from ..files import write_text, writing
-from ..flags import check, spelling
+from ..flags import check
 from ..job.launch import accelerator
 from ..plan import advice
 from . import report
@@ -28,21 +28,17 @@ MOST_PLANNED_RANKS = 4096
 FAIR_MODEL = "plainnet"  # for the default job; the scripts' convnet has no even cut
 
 
+OWN_FLAGS = {  # a flag that ends in = takes a value
+    "ddp": "--stock",
+    "oss": "--no-overlap-forward",
+    "pipeline": "--schedule= --balance= --recompute= --stages= --deferred-batch-norm",
+    "dgc": "--compress-ratio= --compress-warmup-epochs= --dense-below= --selection= --sample-ratio= "
+    "--half-values --no-momentum-masking",
+}
+
+
 def shared_parser() -> core.Parser:
     return core.make_parser("", "")[0]
-
-
-def own_flags(strategy: str) -> str:
-    """What a script's parser has beyond the shared flags. A flag that ends in = takes a value."""
-    shared, own = (
-        vars(parser.parse_args([])) for parser in (shared_parser(), script(strategy).make_parser())
-    )
-    return " ".join(
-        spelling(key) + "=" * (value is not False) for key, value in own.items() if key not in shared
-    )
-
-
-OWN_FLAGS = {strategy: own_flags(strategy) for strategy in ("ddp", "oss", "pipeline", "dgc")}
 
 
 def strategy(text: str) -> str:
@@ -54,9 +50,9 @@ def strategy(text: str) -> str:
 def memory(text: str) -> float:
     """Bytes, from 24GB, 24 GiB, 80g, 11,264 MiB and the like."""
     amount = re.fullmatch(r"(\d+(?:,\d{3})*(?:\.\d+)?) ?([mgt])(i?)b?", text.strip().lower())
-    if not amount or not 0 < float(amount[1].replace(",", "")) < 1e9:
+    if not (amount and (count := float(amount[1].replace(",", "")))):
         raise UserError(f"--memory {text}: give a number and its unit, as 24GB or 1.5GiB")
-    return float(amount[1].replace(",", "")) * (1024 if amount[3] else 1000) ** (2 + "mgt".index(amount[2]))
+    return count * (1024 if amount[3] else 1000) ** (2 + "mgt".index(amount[2]))
 
 
 def make_parser() -> core.Parser:
@@ -116,12 +112,13 @@ def without(words: list[str], unwanted: list[str]) -> list[str]:
 def launch(command: list[str], log: Path, threads: int) -> str | None:
     """Run one job with its output on screen and in `log`. Returns why it failed, if it did."""
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    pipe: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     job: Any  # in a session of its own, so that a Ctrl-C reaches it once, from us
     with (
         writing(log),
         log.open("wb") as file,
-        subprocess.Popen(command, env=environment, start_new_session=True, **pipe) as job,
+        subprocess.Popen(
+            command, env=environment, start_new_session=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as job,
     ):
         try:
             for line in job.stdout:
@@ -184,7 +181,7 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[report.
                 write_text(folder / "absent.json", absence)
 
 
-def plan(options: argparse.Namespace, flags: list[str], memory: float | None) -> None:
+def plan(options: argparse.Namespace, flags: list[str]) -> None:
     if options.nproc % options.nnodes:
         raise UserError(
             f"--nproc counts the ranks of all machines, so --nnodes {options.nnodes} must divide it"
@@ -195,9 +192,8 @@ def plan(options: argparse.Namespace, flags: list[str], memory: float | None) ->
     for name in own.keys() - options.only:
         if own[name]:
             raise UserError(f"{own[name][0]} is for {name}, which --only leaves out")
-    rate = report.bits_per_second(options.link[0])
-    cluster = advice.Cluster(options.nproc, options.nnodes, memory, rate, options.tflops)
-    advice.write({name: shared + own[name] for name in options.only}, cluster, options.out)
+    options.bits_per_second = report.bits_per_second(options.link[0])
+    advice.write({name: shared + own[name] for name in options.only}, options)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -208,26 +204,26 @@ def main(argv: list[str] | None = None) -> None:
         options, flags = (parser := make_parser()).parse_known_args(argv)
         name = time.strftime(f"runs/{'plan' if options.plan else 'compare'}-%Y%m%d-%H%M%S-{os.getpid()}")
         options.out = (options.out or Path(name)).expanduser()
-        room = options.memory and memory(" ".join(options.memory))
+        options.memory = options.memory and memory(" ".join(options.memory))
         for key in ("report", "baseline", "repeat") if options.plan else ("nnodes", "tflops"):
             if getattr(options, key) != parser.get_default(key):
                 raise UserError(
                     f"--{key} has no use {'with' if options.plan else 'without'} --plan: leave it out"
                 )
         if options.plan:
-            return plan(options, flags, room)
+            return plan(options, flags)
         earlier = report.read([options.baseline]) if options.baseline else []
         if earlier:
             report.first_result(earlier)
         if options.report and flags:
             raise UserError(f"--report trains nothing, so leave out {flags[0]}")
         if not options.report:
-            if options.out.exists() and any(options.out.iterdir()):
+            if any(options.out.glob("*")):
                 raise UserError(f"--out {options.out} is not empty: give a new folder")
             run_all(options, flags, earlier)
         rows = report.read(options.report or [options.out])
-        passed = report.write(rows, earlier, options.out, room)
-    except (UserError, OSError) as error:
+        passed = report.write(rows, earlier, options.out, options.memory)
+    except (UserError, OSError, ImportError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

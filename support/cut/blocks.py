@@ -10,7 +10,6 @@ one tensor cannot come out nearly right.
 
 import copy
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -84,7 +83,7 @@ class Shell(nn.Module):
 
     def __init__(self, model: nn.Module, outline: Outline) -> None:
         super().__init__()
-        shared: dict[int, Any] = {id(t): t for t in itertools.chain(model.parameters(), model.buffers())}
+        shared: dict[int, Any] = {id(tensor): tensor for tensor in holdings(model).values()}
         shared |= {
             id(block): Stub(block, self.answer) for block in model.get_submodule(outline.name).children()
         }
@@ -231,8 +230,11 @@ class Uses(torch.overrides.TorchFunctionMode):
 
 
 def find_outline(model: nn.Module, sample: Any, keywords: bool) -> Outline:
-    lists = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
-    lists = [(name, blocks) for name, blocks in lists if name and len(set(map(type, blocks))) == 1]
+    lists = [
+        (name, module)
+        for name, module in model.named_modules()
+        if name and isinstance(module, nn.ModuleList | nn.Sequential) and len(set(map(type, module))) == 1
+    ]
     if not lists:
         raise ValueError("it has no list of blocks")
     name, blocks = max(lists, key=lambda pair: sum(param.numel() for param in pair[1].parameters()))
@@ -244,7 +246,7 @@ def find_outline(model: nn.Module, sample: Any, keywords: bool) -> Outline:
 
     trial = twin(model).eval()
     for path, module in trial.named_modules():
-        if path in names or (not path.startswith(f"{name}.") and any(True for _ in module.parameters())):
+        if path in names or (not path.startswith(f"{name}.") and list(module.parameters())):
             module.register_forward_hook(functools.partial(note, path))
     run(trial, sample, keywords)
     order = [path for path, _ in ended]
@@ -279,5 +281,6 @@ def layers_of(model: nn.Module, sample: Any, keywords: bool) -> list[nn.Module]:
 
 
 def holdings(module: nn.Module) -> dict[str, Tensor]:
-    weights = module.named_parameters(remove_duplicate=False)
-    return dict(itertools.chain(weights, module.named_buffers(remove_duplicate=False)))
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(
+        module.named_buffers(remove_duplicate=False)
+    )

@@ -22,11 +22,7 @@ def call(model: Callable[..., Any], inputs: Any) -> Any:
 def stack(samples: list[Any]) -> Any:
     if isinstance(samples[0], Mapping):  # torch would turn a list of tokens into a tensor for each position
         samples = [{key: as_tensor(value) for key, value in sample.items()} for sample in samples]
-    try:
-        return default_collate(samples)
-    except (RuntimeError, TypeError) as error:
-        remedy = "give --collate FILE.py:function, which pads a list of samples into a batch"
-        raise UserError(f"the samples cannot be stacked ({error}): {remedy}") from None
+    return default_collate(samples)
 
 
 def as_tensor(value: Any) -> Any:

@@ -24,19 +24,21 @@ MOST_PIXELS = 80_000_000
 
 
 class Photos:
+    notices: list[str]
+
     def __init__(self, samples: list[tuple[str, int]], classes: list[str], side: int, train: bool) -> None:
         # Arrays, as a forked loader worker would copy Python objects merely by reading them.
         self.paths = np.array([os.fsencode(path) for path, _ in samples])
         self.labels = np.array([label for _, label in samples])
         self.classes = classes
-        self.notices: list[str] = []
         resize = round(side * 256 / 224)
         self.description = {"image_size": side, "resize": resize, "mean": MEAN, "deviation": DEVIATION}
         crop = [transforms.Resize(resize), transforms.CenterCrop(side)]
         if train:
             crop = [transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip()]
-        normalize = transforms.Normalize(MEAN, DEVIATION)
-        self.transform = transforms.Compose([*crop, transforms.ToTensor(), normalize])
+        self.transform = transforms.Compose(
+            [*crop, transforms.ToTensor(), transforms.Normalize(MEAN, DEVIATION)]
+        )
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -1,6 +1,5 @@
 """The transformers library, which is optional, and its tokenizers."""
 
-import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +11,6 @@ from ..core import UserError, first_line
 @contextmanager
 def library(model: str) -> Iterator[tuple[Any, str]]:
     """transformers, and the name that it knows the model by."""
-    if not importlib.util.find_spec("transformers"):
-        raise UserError(f"--model {model} needs `pip install transformers`")
     import transformers
 
     transformers.logging.disable_progress_bar()

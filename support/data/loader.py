@@ -62,10 +62,9 @@ class Loader(_Loader):
         if args.collate and hasattr(self.train, "load_batch"):
             raise UserError(f"--dataset {args.dataset} makes its own batches: leave out --collate")
         self.keywords = isinstance(self.first(1).inputs, Keywords)
-        self.rows, self.unsplittable = None, ""
-        if args.micro_batches > 1 and (self.own_data or args.collate):
-            rows = Rows(self.first(2), self.first(3))
-            self.rows, self.unsplittable = (None, rows.unsplittable) if rows.unsplittable else (rows, "")
+        is_split = args.micro_batches > 1 and (self.own_data or args.collate)
+        self.rows = Rows(self.first(2), self.first(3)) if is_split else None
+        self.unsplittable = self.rows and self.rows.unsplittable
 
     def load_sets(self) -> tuple[Any, Any]:
         sets = load_data(self.args)
@@ -106,7 +105,7 @@ class Loader(_Loader):
 
     def split(self, batch: Batch, count: int) -> Iterator[Batch]:
         try:
-            if self.rows and count > 1:
+            if self.rows:
                 self.rows.check(batch)
         except UserError:  # a short last batch can be just as long as a table beside it
             count = 1

@@ -7,7 +7,7 @@ import sys
 import tarfile
 import urllib.request
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +49,15 @@ class Images:
             CLASSES[name].split(",") if name in CLASSES else range(100 if name == "cifar100" else 10)
         )
         self.side, self.augment = side or images.shape[-1], augment
-        mean, deviation = MOMENTS.get(name, CIFAR_MOMENTS)
+        mean, deviation = (values * 3 for values in MOMENTS[name]) if name in MOMENTS else CIFAR_MOMENTS
         self.mean, self.deviation = (
             255 * torch.tensor(values).view(-1, 1, 1) for values in (mean, deviation)
         )
         self.description = {
             "image_size": self.side,
             "resize": self.side,
-            "mean": mean * (3 // len(mean)),
-            "deviation": deviation * (3 // len(mean)),
+            "mean": mean,
+            "deviation": deviation,
         }
         if len(images) != len(labels) or labels.max() >= len(self.classes):
             raise ValueError("the labels do not fit the images")
@@ -72,10 +72,10 @@ class Images:
             crops = nn.functional.pad(images, [4] * 4).unfold(2, side, 1).unfold(3, side, 1)
             images = crops[torch.arange(len(indices)), :, draws % 9, draws // 9 % 9]
             images = torch.where((draws // 81 % 2 == 1).view(-1, 1, 1, 1), images.flip(3), images)
-        images = (images - self.mean) / self.deviation
+        images = (images - self.mean) / self.deviation  # which gives grey images three channels
         if self.side != images.shape[-1]:
             images = nn.functional.interpolate(images, self.side, mode="bilinear", antialias=True)
-        return images.expand(-1, 3, -1, -1).contiguous(), self.labels[indices]
+        return images.contiguous(), self.labels[indices]
 
 
 def fetch(name: str, data_dir: Path) -> list[Path]:
@@ -113,18 +113,14 @@ def read_idx(path: Path) -> Any:
     return np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3]).reshape(shape).copy()
 
 
-def read_cifar(path: Path, label_bytes: int) -> Sequence[tuple[Any, Any]]:
+def read_cifar(path: Path, label_bytes: int) -> Iterator[tuple[Any, Any]]:
     archive: Any  # a record is its labels, then 3 planes of 32 x 32
     with tarfile.open(path, "r|gz") as archive:
         members = {Path(m.name).name: archive.extractfile(m).read() for m in archive if m.name[-4:] == ".bin"}
-    splits = []
     for is_test in False, True:
         raw = b"".join(data for name, data in sorted(members.items()) if name.startswith("test") == is_test)
         records = np.frombuffer(raw, np.uint8).reshape(-1, label_bytes + 3072)
-        splits.append(
-            (records[:, label_bytes:].reshape(-1, 3, 32, 32).copy(), records[:, label_bytes - 1].copy())
-        )
-    return splits
+        yield records[:, label_bytes:].reshape(-1, 3, 32, 32).copy(), records[:, label_bytes - 1].copy()
 
 
 def load(args: argparse.Namespace) -> tuple[Any, Any]:

@@ -29,12 +29,12 @@ class Rows:
     def __init__(self, two: Batch, three: Batch) -> None:
         small, large = measure(two), measure(three)
         by_sample = [name for name in small if (small[name], large.get(name)) == (2, 3)]
-        self.tables = [name for name in small if name not in by_sample and not name.endswith("[]")]
         # Such as samples packed into one row, two rows for each sample, or a list of the samples' texts.
         odd = [name for name in small if name.endswith("[]") and name in by_sample]
         odd += [
             part for part in ("inputs", "targets") if not any(name.startswith(part) for name in by_sample)
         ]
+        self.tables = [name for name in small if not (odd or name in by_sample or name.endswith("[]"))]
         self.unsplittable = (
             odd and f"micro-batches cannot split {odd[0]}, which is no tensor with a row a sample"
         )

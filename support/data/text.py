@@ -15,7 +15,6 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from ..core import UserError
@@ -38,6 +37,9 @@ BINARY = {".zip", ".gz", ".tar", ".pdf", ".epub", ".docx", ".db", ".ini", ".pyc"
 class Text:
     """Runs of `length` tokens. The target of each token is the next one."""
 
+    notices: list[str]
+    description: dict[str, Any]
+
     def __init__(self, path: Path, runs: range, length: int, vocabulary: int, start: int | None) -> None:
         self.path = path
         self.file = path.open("rb")  # held open, so that the run survives a clean-up of the cache
@@ -46,8 +48,6 @@ class Text:
         self.length = length
         self.classes = range(vocabulary)
         self.start = start  # the token that the model expects first, if there is one
-        self.notices: list[str] = []
-        self.description: dict[str, Any] = {}
 
     def __len__(self) -> int:
         return len(self.runs)
@@ -167,9 +167,8 @@ def tokenize(files: list[Path], tokenizer: Any, dtype: np.dtype) -> Path:
                 append(text)
 
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / f"{name}.lock"):
-        if not (path := folder / f"{name}.tokens").exists():
-            write_atomically(path, write)
+    if not (path := folder / f"{name}.tokens").exists():
+        write_atomically(path, write)
     return path
 
 

@@ -50,8 +50,7 @@ def blame(store: dist.Store, error: Exception, rank: int, world_size: int) -> No
         store.set(f"present/{rank}", "")
         time.sleep(2)
         if absent := [peer for peer in range(world_size) if not store.check([f"present/{peer}"])]:
-            who = ", ".join(map(str, absent))
-            message = f"error: rank {who} died (out of memory?) or stalled for longer than --timeout"
+            message = f"error: rank {absent[0]} died (out of memory?) or stalled for longer than --timeout"
     store.compare_set("error", "", message)
 
 
@@ -61,7 +60,8 @@ class Watch:
     def __init__(self, store: dist.Store, timeout: float) -> None:
         self.store = store
         self.timeout = timeout
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
         self.clock: Clock | None = None  # the job sets it, if only that can show a stall
         self.done = threading.Event()
         self.watcher = threading.Thread(target=self.exit_on_error, daemon=True)

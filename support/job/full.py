@@ -62,10 +62,7 @@ class FullJob(SavableJob):
 
     def build_model(self, cast: bool = False) -> nn.Module:
         """A pretrained model stays mapped from its file until each layer is cast and moved."""
-        model = self.task.build(lazy=self.task.kind in ("hf", "file"))
-        self.half_weights = cast and self.args.precision == "bf16-weights"
-        self.task.cast(model, self.half_weights, self.device)
-        return model
+        return self.cast(self.task.build(lazy=self.task.kind in ("hf", "file")), cast, self.device)
 
     def cut(self, model: nn.Module, stages: int) -> nn.Sequential:
         self.world.say("cutting the model into layers, which rank 0 checks on a short sample")
@@ -78,25 +75,26 @@ class FullJob(SavableJob):
             return Layers(*blocks.layers_of(model, sample, keywords))
         return layers
 
-    def cast(self, model: nn.Module) -> nn.Module:
+    def cast(self, model: nn.Module, halve: bool = True, device: torch.device | None = None) -> nn.Module:
         """Cast the weights to the dtype that --precision asks for. Do this before making the optimizer."""
-        self.half_weights = self.args.precision == "bf16-weights"
-        self.task.cast(model, self.half_weights)
+        self.half_weights = halve and self.args.precision == "bf16-weights"
+        self.task.cast(model, self.half_weights, device)
         return model
 
     def open_run(self) -> None:
-        if self.half_weights and not getattr(self.trainee.optimizer, "master_weights", False):
-            Masters(self.trainee.optimizer)
+        optimizer = self.trainee.optimizer
+        if self.half_weights and not getattr(optimizer, "master_weights", False):
+            Masters(optimizer)
         while self.task.unrounded:
-            set_master(self.trainee.optimizer, *self.task.unrounded.popitem())
-        if self.loader.unsplittable and self.trainee.engine is not self.trainee.optimizer:  # a pipeline
+            set_master(optimizer, *self.task.unrounded.popitem())
+        if self.loader.unsplittable and self.trainee.engine is not optimizer:  # a pipeline
             raise UserError(f"{self.loader.unsplittable}: use --micro-batches 1, or another strategy")
         self.world.announce("loading the weights")
         self.checkpoints.load()
         self.checkpoints.take_folder()
         if not self.args.evaluate:
             self.checkpoints.claim()
-            self.cleanup.enter_context(signals.noting_signals(self.meter))
+            signals.note_signals(self.meter, self.cleanup)
             if self.world.rank == 0:
                 self.meter.open(self.progress.step, self.cleanup)
 
@@ -138,14 +136,15 @@ class FullJob(SavableJob):
     def between_steps(self) -> None:
         """Save, stop for a signal, or validate, when it is time."""
         self.task.denominator.warn_once(self.world)
+        last = self.progress.step == self.loader.last_step
         if self.progress.step % self.steps_per_epoch == 0 or self.checkpoints.due():
             self.meter.pause()
             if self.checkpoints.due():  # asked again, as the pause may have brought a signal
                 self.require_finite()
-                if self.progress.step == self.loader.last_step:  # a full disk must not cost the result
+                if last:  # a full disk must not cost the result
                     self.save_weights("model.pt")
                 self.checkpoints.save()
-            if self.meter.stopping and self.progress.step < self.loader.last_step:
+            if self.meter.stopping and not last:
                 signals.leave(self, self.meter.stopping)
             super().between_steps()
             self.meter.clock.restart()

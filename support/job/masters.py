@@ -16,8 +16,11 @@ class Masters:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = inner = getattr(optimizer, "inner", optimizer)
-        halves = [param for param in self.params() if param.dtype in (torch.bfloat16, torch.float16)]
-        self.masters = {param: param.detach().float() for param in halves if param.requires_grad}
+        self.masters = {
+            param: param.detach().float()
+            for param in self.params()
+            if param.requires_grad and param.itemsize == 2
+        }
         self.stepped: set[Tensor] = set()  # parameters whose masters may differ from their weights
         vars(optimizer).update(
             masters=list(self.masters.values()), _set_master=self.set_master

@@ -147,10 +147,9 @@ class Meter(_Meter):
             self.watching.enter_context(self.counter)
 
     def end_step(self, line: dict[str, Any], bytes_sent: float) -> None:
+        self.watching.close()
         if self.counter:
-            self.watching.close()
             self.peak_tensors = max(self.peak_tensors, self.counter.peak)
-            self.counter = self.counter if self.steps_watched < WATCHED_STEPS else None
         self.record()
         self.post()
         sums = self.sums.to(CPU, non_blocking=True, copy=True)

@@ -7,9 +7,7 @@ import os
 import shlex
 import signal
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -18,20 +16,15 @@ from ..core import PACKAGE, Job
 from .meter import Meter
 
 
-@contextmanager
-def noting_signals(meter: Meter) -> Iterator[None]:
+def note_signals(meter: Meter, cleanup: ExitStack) -> None:
     def note(number: int, _: Any) -> None:
         if meter.signal == signal.SIGINT:  # a second Ctrl-C; schedulers may send SIGTERM twice
             os._exit(130)
         meter.signal = number
 
-    allowed = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if allowed}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with suppress(ValueError):  # only the main thread may set handlers
+        for number in signal.SIGINT, signal.SIGTERM:
+            cleanup.callback(signal.signal, number, signal.signal(number, note))
 
 
 def leave(job: Job, number: int) -> NoReturn:

@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import UserError, are_labels
-from ..data.loader import Loader
+from ..core import UserError
 from .amoebanet import amoebanet_d
-from .gpt import gpt
 
 CIFAR_RESNETS = {f"resnet{depth}": depth for depth in (20, 32, 44, 56, 110)}
 
@@ -82,18 +80,8 @@ def require_room_for_gpt(name: str, stages: int) -> None:
         )
 
 
-def build_gpt(loader: Loader, lazy: bool) -> nn.Module:
-    args, sample = loader.args, loader.first(1).inputs
-    if not are_labels(sample) or sample.dim() != 2:
-        raise UserError(f"--model {args.model} takes a tensor of tokens: use --dataset text")
-    return gpt(*gpt_size(args.model), loader.classes, args.seq_length or sample.shape[1], lazy)
-
-
 def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Module:
     """With `lazy`, a model that can build its layers one by one is left on the meta device."""
-    if not isinstance(sample, Tensor) or sample.dim() != 4 or sample.shape[1] != 3:
-        remedy = f"for other data give gpt:L,D, hf:{name} or FILE.py:function"
-        raise UserError(f"--model {name} takes images of three channels: {remedy}")
     side = sample.shape[-1]
     model: Any
     if name.startswith("amoebanet"):
@@ -101,7 +89,8 @@ def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Mo
         depth, width = map(int, match.groups() if match else (0, 0))
         if depth not in range(3, 1000, 3) or width not in range(8, 8193, 8) or side % 32:
             raise UserError(
-                "--model amoebanet-d:L,D needs multiples: L of 3 up to 999, D of 8 up to 8192, --image-size of 32"
+                "--model amoebanet-d:L,D needs multiples: L of 3 up to 999, D of 8 up to 8192, and "
+                "--image-size of 32"
             )
         model = amoebanet_d(depth, width, num_classes)
         for layer in [] if lazy else model:

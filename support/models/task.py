@@ -16,6 +16,7 @@ from ..flags import model_kind
 from ..neighbours import load_function
 from . import named, pretrained
 from .denominator import Denominator, entry, own_loss
+from .gpt import gpt
 
 HALF = (torch.bfloat16, torch.float16)
 
@@ -59,13 +60,19 @@ class Task(_Task):
         name, loader = self.args.model, self.loader
         if self.kind == "hf":
             return pretrained.build(loader)
+        if self.kind == "file":
+            return super().make_model(lazy)
+        sample = loader.first(1).inputs
+        if getattr(sample, "ndim", 0) != (2 if self.kind == "gpt" else 4):
+            raise UserError(
+                f"--model {name} cannot take this data. Image models take images, and gpt:L,D takes "
+                f"--dataset text. For others give hf:{name} or FILE.py:function"
+            )
         if self.kind == "gpt":
-            return named.build_gpt(loader, lazy)
-        if self.kind == "image" and name != "convnet":
-            return named.build(name, loader.classes, loader.first(1).inputs, lazy)
-        if name == "convnet" and (loader.text or loader.keywords):
-            raise UserError("the default --model takes images: give gpt:4,256, hf:NAME or FILE.py:function")
-        return super().make_model(lazy)
+            return gpt(*named.gpt_size(name), loader.classes, self.args.seq_length or sample.shape[1], lazy)
+        return (
+            super().make_model(lazy) if name == "convnet" else named.build(name, loader.classes, sample, lazy)
+        )
 
     def cast(self, model: nn.Module, half: bool, device: torch.device | None = None) -> None:
         """Cast the weights to bfloat16 if `half`, and else widen any that are in half precision.
@@ -97,18 +104,16 @@ class Task(_Task):
             part.compile()
 
     def mean_loss(self, outputs: Any, targets: Any) -> Any:
-        if isinstance(outputs, Tensor) and outputs.dtype in HALF:  # for a loss of the user's too
-            outputs = outputs.float()
-        loss = own_loss(outputs) if self.loader.keywords and self.loss_fn is cross_entropy else None
+        if self.loss_fn is not cross_entropy:
+            return self.loss_fn(
+                outputs.float() if getattr(outputs, "dtype", None) in HALF else outputs, targets
+            )
+        loss = own_loss(outputs) if self.loader.keywords else None
         if loss is None:
             loss = super().mean_loss(outputs, targets)
             # Given no labels, a mixture of experts leaves its balancing loss for us to add.
-            if (
-                self.router_weight
-                and self.loss_fn is cross_entropy
-                and entry(outputs, "aux_loss") is not None
-            ):
-                loss = loss + self.router_weight * entry(outputs, "aux_loss")
+            if self.router_weight and (balancing := entry(outputs, "aux_loss")) is not None:
+                loss = loss + self.router_weight * balancing
         return loss
 
     def count(self, outputs: Any, targets: Any) -> Tensor | int:

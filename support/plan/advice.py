@@ -5,7 +5,6 @@ import math
 import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import NamedTuple
 
 from .. import core
@@ -33,14 +32,6 @@ RECORDED = (  # plan.json's names for the first fields of a Footprint
 )
 
 
-class Cluster(NamedTuple):
-    ranks: int
-    machines: int
-    memory: float | None  # of one device
-    bits_per_second: float  # between machines
-    tflops: float  # that one card sustains
-
-
 class Setting(NamedTuple):
     """Settings sort from the best. DGC and another precision change the result, so they come last."""
 
@@ -53,7 +44,9 @@ class Setting(NamedTuple):
     fits: bool
 
 
-def settings(sizes: Sizes, name: str, args: argparse.Namespace, cluster: Cluster) -> Iterator[Setting]:
+def settings(
+    sizes: Sizes, name: str, args: argparse.Namespace, cluster: argparse.Namespace
+) -> Iterator[Setting]:
     """At the given precision and in bf16: the plain job, and the quickest that fits or else the leanest."""
     fewest_rows = 2 if any(name.endswith(core.STATISTICS) for name, _ in sizes.whole.named_buffers()) else 1
     for precision in dict.fromkeys([args.precision, "bf16-weights"]):
@@ -61,20 +54,23 @@ def settings(sizes: Sizes, name: str, args: argparse.Namespace, cluster: Cluster
         for doublings in range(max(1, args.batch_size // args.micro_batches).bit_length()):
             count = args.micro_batches << doublings
             sizes.args = argparse.Namespace(**vars(args) | {"precision": precision, "micro_batches": count})
-            sizes.fewest_rows = fewest_rows if doublings else 0
             flags = ["--micro-batches", str(count)] if doublings else []
             flags += ["--precision", precision] if other else []
-            for needs in getattr(sizes, name)(cluster.ranks):
+            for needs in getattr(sizes, name)(cluster.nproc):
+                if args.batch_size < needs.replicas * (count * fewest_rows if doublings else 1):
+                    continue
                 compute = needs.flops / cluster.tflops / 1e12 * (1 + ACCUMULATION * math.log2(count))
                 seconds = compute + 8 * needs.crossing / cluster.bits_per_second
                 fits = needs.peak <= (1 - MARGIN) * (cluster.memory or math.inf)
                 rows.append(Setting(name == "dgc", other, seconds, name, [*needs.flags, *flags], needs, fits))
+        if not rows:
+            raise ValueError(f"--batch-size {args.batch_size} cannot feed {cluster.nproc} ranks")
         leanest = min(rows, key=lambda row: round(math.log(row.needs.peak, 1.02)))
         best = min((row for row in rows if row.fits), default=leanest)
         yield from [rows[0]] if best is rows[0] else [rows[0], best]
 
 
-def answer(best: Setting, cluster: Cluster, flags: list[str]) -> list[str]:
+def answer(best: Setting, cluster: argparse.Namespace, flags: list[str]) -> list[str]:
     if not cluster.memory:
         return ["Add `--memory 24GB`, say, to see what fits."]
     if not best.fits:
@@ -89,13 +85,13 @@ def answer(best: Setting, cluster: Cluster, flags: list[str]) -> list[str]:
     )
     if best.other_precision:
         text += " Nothing fits at the precision that you gave."
-    if cluster.machines > 1:
+    if cluster.nnodes > 1:
         text += " On each machine, with the first one's name for FIRST_HOST:"
-    return [text, code(command(best.strategy, cluster.ranks, [*flags, *best.flags], cluster.machines))]
+    return [text, code(command(best.strategy, cluster.nproc, [*flags, *best.flags], cluster.nnodes))]
 
 
-def write(flags: dict[str, list[str]], cluster: Cluster, out: Path) -> None:
-    """Print the plan, and save plan.json and plan.md. `flags` has each script's."""
+def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
+    """Print the plan, and save plan.json and plan.md. `flags` has each script's, and `cluster` ours."""
     parsed = {name: core.parse(core.script(name).make_parser(), flags[name]) for name in flags}
     args = next(iter(parsed.values()))
     check(args)
@@ -107,15 +103,13 @@ def write(flags: dict[str, list[str]], cluster: Cluster, out: Path) -> None:
         try:
             sizes = Sizes(args, loader)
             world.announce("planning")
-            model = sizes.model(cluster.ranks)
-        except UserError:
-            raise
-        except (RuntimeError, ValueError) as error:
+            model = sizes.model(cluster.nproc)
+        except RuntimeError as error:
             remedy = "measure it with --max-steps 2, and no --plan"
             raise UserError(
                 f"--model {args.model} cannot run on shapes alone ({core.first_line(error)}): {remedy}"
             ) from None
-        sizes.machines = cluster.machines
+        sizes.machines = cluster.nnodes
         for name in flags:
             try:
                 rows += settings(sizes, name, parsed[name], cluster)
@@ -133,7 +127,7 @@ def write(flags: dict[str, list[str]], cluster: Cluster, out: Path) -> None:
         amounts = needs.weights, needs.state, needs.gradients + needs.activations, needs.peak, needs.crossing
         seconds = f"{row.seconds:.3g}" if row.fits else "does not fit"
         cells.append([row.strategy, " ".join(row.flags), *map(size, amounts), seconds])
-    host = sizes.built_bytes * (1 if sizes.task.is_pretrained else cluster.ranks // cluster.machines)
+    host = sizes.built_bytes * (1 if sizes.task.is_pretrained else cluster.nproc // cluster.nnodes)
     parts = [
         "# Plan",
         *answer(shown[0], cluster, flags[shown[0].strategy]),
@@ -152,17 +146,18 @@ def write(flags: dict[str, list[str]], cluster: Cluster, out: Path) -> None:
     ]
     records = [
         {"strategy": row.strategy, "flags": row.flags, "peak_bytes": round(row.needs.peak)}
-        | dict(zip(RECORDED.split(), map(round, row.needs), strict=False))
+        | dict(zip(RECORDED.split(), map(round, row.needs), strict=False))  # type: ignore[arg-type]
         | {"step_seconds": row.seconds, "fits": cluster.memory and bool(row.fits)}
         for row in rows
     ]
     plan = {
         "format": 1,
-        "world_size": cluster.ranks,
+        "world_size": cluster.nproc,
         "memory_bytes": cluster.memory,
         "margin": MARGIN,
         "rows": records,
     }
+    out = cluster.out
     out.mkdir(parents=True, exist_ok=True)
     write_text(out / "plan.json", core.to_json(plan, indent=1))
     write_text(out / "plan.md", "\n\n".join(parts) + "\n")

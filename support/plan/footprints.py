@@ -1,6 +1,7 @@
 """What each strategy's worst rank holds at its peak, and what a rank sends."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Footprint(NamedTuple):
     sent: float = 0  # a step
     crossing: float = 0  # what the busiest machine sends to others in a step
     flops: float = 0  # in a step, with idle time counted as if it computed
+    replicas: int = 1
     flags: tuple[str, ...] = ()  # the script's own, that make this setting
 
     @property
@@ -39,16 +41,9 @@ class Sizes(ModelSizes):
     ) -> Iterator[Footprint]:
         """For the strategies in which each rank has the whole model. A ring leaves each machine once."""
         held, activations = model.worst(gradients, at_step)
-        if self.divides(ranks):
-            yield Footprint(
-                model.weights,
-                held,
-                state,
-                activations + self.batch_bytes(ranks),
-                sent,
-                sent * (self.machines > 1),
-                model.flops * self.args.micro_batches,
-            )
+        activations += self.batch_bytes(ranks)
+        crossing, flops = sent * (self.machines > 1), model.flops * self.args.micro_batches
+        yield Footprint(model.weights, held, state, activations, sent, crossing, flops, ranks)
 
     def ddp(self, ranks: int) -> Iterator[Footprint]:
         model = self.model(ranks)
@@ -82,18 +77,15 @@ class Sizes(ModelSizes):
             p.numel() for p in model.params if p.dim() > 1 and p.numel() >= least and args.compress_ratio < 1
         ]
         entries, whole = sum(lengths), model.trainable - 4 * sum(lengths)
-        state = 4 * (3 * entries if args.optimizer == "sgd" else 2 * entries) + whole * max(1, self.states)
+        state = entries * (12 if args.optimizer == "sgd" else 8) + whole * max(1, self.states)
         state += 4 * max(lengths, default=0)  # the zero gradient
 
         # The most is chosen in the warm-up's first phase. An entry is several indices and values for a while.
         ratio = args.compress_ratio ** (
             1 if args.compress_warmup_epochs == 0 else 1 / (dgc.WARMUP_PHASES + 1)
         )
-        as_dense = ranks * ratio > 1
-        in_flight = entries * (4 if as_dense else ratio * (20 + 8 * ranks))
-        stack = max((length * lengths.count(length) for length in lengths), default=0)
-        message = max(stack, min(entries, max(dgc.MESSAGE_ENTRIES, entries / 3)))
-        choosing = max(message * ratio * (40 if as_dense else 20), stack * 4 * min(1, 2 * dgc.BLOCK * ratio))
+        in_flight = entries * (4 if ranks * ratio > 1 else ratio * (20 + 8 * ranks))
+        choosing = min(entries, max(dgc.MESSAGE_ENTRIES, entries / 3)) * max(4, 30 * ratio)  # one message
         at_step = model.trainable + whole + in_flight + choosing
         sent = traffic.sparse_exchange(4 * entries, ranks, args.compress_ratio, args.half_values)
         sent += traffic.all_reduce(whole, ranks)
@@ -114,9 +106,7 @@ class Sizes(ModelSizes):
             raise ValueError(f"the stages must divide {ranks} ranks, and be {layers} at most")
         for recompute, stages in itertools.product(dict.fromkeys([args.recompute, "always"]), depths):
             replicas = ranks // stages
-            if not self.divides(replicas):
-                continue
-            count = min(args.micro_batches, args.batch_size // replicas)
+            count = min(args.micro_batches, math.ceil(args.batch_size / replicas))
             held = [
                 pipeline._most_held(pipeline.SCHEDULES[args.schedule](stage, stages, count))
                 for stage in range(stages)
@@ -141,6 +131,7 @@ class Sizes(ModelSizes):
                 sent=sum(self.sent(parts, [stage], replicas) for stage in range(stages)) / stages,
                 crossing=max(self.sent(parts, machine, replicas) for machine in machines),
                 flops=slots * max(part.flops for part in parts),
+                replicas=replicas,
                 flags=tuple(flags),
             )
 

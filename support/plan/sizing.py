@@ -153,7 +153,7 @@ def drop_memory(module: nn.Module, name: str, param: nn.Parameter) -> None:
 
 def keep_longest(loader: Loader) -> int:
     """Make the longest sample the loader's only one. Returns how many there was time to read."""
-    if hasattr(loader.train, "load_batch"):
+    if not loader.own_data or hasattr(loader.train, "load_batch"):
         return loader.samples
     sizes, deadline = {}, time.monotonic() + SCAN_SECONDS
     for index in map(int, np.random.default_rng(0).permutation(len(loader.train))):
@@ -170,10 +170,9 @@ class ModelSizes:
     def __init__(self, args: argparse.Namespace, loader: Loader) -> None:
         self.args = args
         self.kind = "cpu" if args.device == "cpu" else "cuda"  # which of a script's bucket sizes apply
-        self.fewest_rows = 0  # that a micro-batch may have
         self.states = {"sgd": bool(args.momentum), "rmsprop": 1 + bool(args.momentum)}.get(args.optimizer, 2)
         self.loader = loader
-        self.samples_read = keep_longest(loader) if loader.own_data or args.collate else loader.samples
+        self.samples_read = keep_longest(loader)
         self.sample = loader.first(1)
         self.task = Task(args, loader)
         self.task.denominator.examined = True  # examining it would need the loss's value
@@ -214,12 +213,6 @@ class ModelSizes:
             for param, dtype in self.dtypes.items():
                 param.data = param.data.to(dtype)
             self.task.cast(self.whole, half)
-
-    def divides(self, replicas: int) -> bool:
-        """Whether the batch has enough rows for the setting."""
-        if self.args.batch_size < replicas:
-            raise ValueError(f"--batch-size {self.args.batch_size} cannot feed {replicas} ranks")
-        return self.args.batch_size // replicas // self.args.micro_batches >= self.fewest_rows
 
     def batch_bytes(self, replicas: int) -> float:
         return size_of(self.sample) * math.ceil(self.args.batch_size / replicas)

@@ -35,6 +35,14 @@ def test_run_all_gives_each_script_its_own_flags():
     }
 
 
+def test_the_table_of_own_flags_is_the_parsers():
+    shared = vars(common.make_parser("", "")[0].parse_args([]))
+    for strategy, listed in compare.OWN_FLAGS.items():
+        own = vars(compare.script(strategy).make_parser().parse_args([]))
+        flags = [f"--{key}{'' if own[key] is False else '='}" for key in own if key not in shared]
+        assert listed == " ".join(flags).replace("_", "-")
+
+
 def test_equal_values_stay_with_their_flags():
     shared, found = compare.sort_flags(["--epochs", "2", "--stages", "2", "--lr", "2", "--dense-below", "2"])
     assert shared == ["--epochs", "2", "--lr", "2"]
