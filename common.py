@@ -270,7 +270,8 @@ def learning_rate(args: argparse.Namespace, step: int, steps_per_epoch: int) -> 
 
 def _choose_device(args: argparse.Namespace) -> tuple[torch.device, str]:
     """A CUDA GPU for each of this machine's ranks if there are enough, and else the CPU."""
-    (index, ranks), gpus = _World.find_local_rank(), torch.cuda.device_count()
+    index, ranks = _World.find_local_rank()
+    gpus = torch.cuda.device_count()
     if args.device == "cpu" or (args.device == "auto" and gpus < ranks):
         return CPU, "gloo"
     torch.cuda.set_device(device := torch.device("cuda", index % max(1, gpus)))
@@ -310,9 +311,9 @@ class _World:
         """This rank's number on its machine, and how many ranks that has."""
         return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, end: str = "\n") -> None:
         if self.rank == 0:
-            print(text, flush=True)
+            print(text, end=end, flush=True)
 
     def everyone(self, value: Any) -> list[Any]:
         """All-gather a Python value."""

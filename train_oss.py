@@ -341,7 +341,7 @@ class ShardedOptimizer(Optimizer):
         if padding := len(bucket.weights) - end:
             pieces.append(bucket.weights.new_zeros(padding))
         self._record_or_free_gradients(finished)
-        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0].contiguous()
 
     def _average_shards(self, keep: int = 0) -> None:
         """Complete the oldest reductions, until only `keep` are in flight."""
@@ -701,9 +701,8 @@ class ShardedOptimizer(Optimizer):
 
         def fill(tensor: Tensor) -> Tensor:
             tensor = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
-            dist.broadcast(
-                (tensor := tensor.contiguous()).view(torch.uint8), group=self.group, group_src=owner
-            )
+            tensor = tensor.contiguous()
+            dist.broadcast(tensor.ravel().view(torch.uint8), group=self.group, group_src=owner)
             return tensor
 
         return tree_map_only(_is_dense, fill, value if self.rank == owner else box[0])
@@ -856,8 +855,8 @@ def _rebind_to_flat(param: Tensor, view: Tensor) -> None:
 def _flatten_like(tensor: Tensor, param: Tensor) -> Tensor:
     """The elements of `tensor` in the parameter's memory order."""
     if param.is_contiguous():
-        return tensor.ravel()
-    return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).ravel()
+        return tensor.flatten()
+    return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).flatten()
 
 
 def _settings(param_group: dict[str, Any]) -> dict[str, Any]:

@@ -56,6 +56,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 if TYPE_CHECKING:
@@ -279,7 +280,7 @@ class Pipeline:
                     deferred.enter_context(_defer_statistics(self, module))
             run.execute()
 
-        with torch.no_grad():
+        with torch.no_grad(), _no_autocast(self.device):
             # Each micro-batch's loss had a weight. Divide by their sum, which is known only now.
             loss, total = self._network.sum(run.sums)
             total = torch.where(total > 0, total, 1)
@@ -630,7 +631,12 @@ class _Link:
                     work.wait()
 
     def post(
-        self, call: Callable[..., Any], tensors: list[Tensor], group: _Group, peer: int, i: int
+        self,
+        call: Callable[..., Any],
+        tensors: list[Tensor],
+        group: dist.ProcessGroup | None,
+        peer: int,
+        i: int,
     ) -> list[dist.Work]:
         tag = i if self.network.sends_from_cpu else 0  # NCCL has no tags: its messages match by order
         batch = [dist.P2POp(call, t, group=group, tag=tag, group_peer=peer) for t in tensors if t.numel()]
@@ -671,7 +677,8 @@ def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[A
     while any(queues):
         heads = [(stage, queue[0]) for stage, queue in enumerate(queues) if queue]
         ready = [pair for pair in heads if neighbour(*pair, -1) is None or pair in arrived]
-        assert ready, "the schedule deadlocks"
+        if not ready:
+            raise ValueError("the schedule deadlocks: every stage waits for another, so reorder its actions")
         for stage, action in ready:
             kind, i = queues[stage].popleft()
             peer = neighbour(stage, action, 1)
@@ -683,9 +690,6 @@ def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[A
                 arrived.add((peer, action))
         tick += 1
     return [[action for _, _, action in sorted(actions)] for actions in timed]
-
-
-_Group = dist.ProcessGroup | None
 
 
 class _Network:
@@ -723,7 +727,7 @@ class _Network:
         for group in self.directions.values():  # under NCCL, a group's first call must be everyone's
             dist.all_reduce(torch.zeros(1, device=self.comm_device), group=group)
 
-    def new_group(self, members: Sequence[int], backend: str | None = None) -> _Group:
+    def new_group(self, members: Sequence[int], backend: str | None = None) -> dist.ProcessGroup | None:
         ranks = dist.get_process_group_ranks(self.pipe.group or dist.group.WORLD)
         local = self.pipe.group is not None  # other ranks of the world may not be here to join in
         # torch names a group by how many this rank has made, so a rank that is left out makes one too.
@@ -735,7 +739,7 @@ class _Network:
             use_local_synchronization=local,
         )
 
-    def sum(self, tensor: Tensor, group: _Group = None) -> Tensor:
+    def sum(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         tensor = tensor.to(self.comm_device)
         with self.pipe.timer("wait"):
             dist.all_reduce(tensor, group=group or self.world_group)
@@ -752,7 +756,7 @@ class _SharedWeights(NamedTuple):
 
     params: list[nn.Parameter]
     holders: int  # the number of those ranks
-    group: _Group
+    group: dist.ProcessGroup | None
 
 
 def _find_shared_weights(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_SharedWeights]:
@@ -806,7 +810,6 @@ def _average_shared(pipe: Pipeline, copies: _SharedWeights) -> Tensor | int:
 
 # --------------------------------- Zero-bubble's split backward ---------------------------------
 
-Node = torch.autograd.graph.Node
 # For each backward that we can split: which of its edges leads to the weight, and what it calls its input.
 PRODUCTS = {"MmBackward0": (1, "self"), "AddmmBackward0": (2, "mat1"), "ConvolutionBackward0": (1, "input")}
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)

@@ -45,11 +45,12 @@ class World(_World):
         local_rank = os.environ.get("LOCAL_RANK", hosts[: self.rank].count(host))
         return int(local_rank), int(os.environ.get("LOCAL_WORLD_SIZE", hosts.count(host)))
 
-    def say(self, text: str, passing: bool = False) -> None:
-        """On a terminal, the next line replaces a `passing` one."""
-        terminal = sys.stdout.isatty()
-        if self.rank == 0:
-            print("\r\033[K" * terminal + text, end="" if passing and terminal else "\n", flush=True)
+    def say(self, text: str, end: str = "\n") -> None:
+        super().say("\r\033[K" * sys.stdout.isatty() + text, end)
+
+    def show_progress(self, text: str) -> None:
+        """On a terminal, the next line replaces this one."""
+        self.say(text, "" if sys.stdout.isatty() else "\n")
 
     def announce(self, doing: str = "") -> None:
         """Say what we are doing every few seconds, until the next call."""
@@ -59,7 +60,7 @@ class World(_World):
 
         def report() -> None:
             while doing and not done.wait(QUIET_SECONDS):
-                self.say(f"{doing}: {time.monotonic() - start:.0f} s", passing=True)
+                self.show_progress(f"{doing}: {time.monotonic() - start:.0f} s")
 
         threading.Thread(target=report, daemon=True).start()
 

@@ -2,11 +2,9 @@
 
 import copy
 from collections.abc import Collection, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 class Named(nn.Module):
@@ -46,7 +44,7 @@ def run(model: nn.Module, inputs: Any, keywords: bool) -> Any:
     return model(**inputs) if keywords else model(inputs)
 
 
-def twin(model: Module, trainable: Collection[Tensor] = ()) -> Module:
+def twin(model: nn.Module, trainable: Collection[Tensor] = ()) -> nn.Module:
     """A copy to try out, which leaves the model as it is. Its weights take no memory of their own."""
     weights = {id(param): nn.Parameter(param.detach(), param in trainable) for param in model.parameters()}
     return copy.deepcopy(model, weights)

@@ -202,7 +202,7 @@ class Meter(_Meter):
             pace = statistics.median(past["seconds"] for past in self.history[-20:] if "seconds" in past)
             left = timedelta(seconds=round(pace * (self.loader.last_step - step)))
             text = f"step {step}/{self.loader.last_step}  loss {scores['loss']:.4f}"
-            self.world.say(f"{text}  {scores['samples'] / pace:,.0f} samples/s  {left} left", passing=True)
+            self.world.show_progress(f"{text}  {scores['samples'] / pace:,.0f} samples/s  {left} left")
 
     def log(self, line: dict[str, Any]) -> None:
         with writing(self.metrics_path):

@@ -65,8 +65,8 @@ class Task(_Task):
         sample = loader.first(1).inputs
         if getattr(sample, "ndim", 0) != (2 if self.kind == "gpt" else 4):
             raise UserError(
-                f"--model {name} cannot take this data. Image models take images, and gpt:L,D takes "
-                f"--dataset text. For others give hf:{name} or FILE.py:function"
+                f"--model {name} cannot take this data: give an image model for images, gpt:4,256 or "
+                "a pretrained model such as hf:gpt2 for text, or else FILE.py:function"
             )
         if self.kind == "gpt":
             return gpt(*named.gpt_size(name), loader.classes, self.args.seq_length or sample.shape[1], lazy)

@@ -10,6 +10,7 @@ import random
 import re
 import shlex
 import shutil
+import sys
 from unittest import mock
 
 import pytest
@@ -20,6 +21,7 @@ from jobs import EVERY, ROOT, assert_same
 from ranks import refusal, run_main
 from torch.nn.functional import cross_entropy
 
+import common
 from common import UserError, derive_seed
 from support.data import text
 from support.models import gpt
@@ -119,13 +121,14 @@ def test_a_folder_is_read_in_order_without_what_is_not_text(tmp_path):
 
 @pytest.mark.parametrize(("saved", "why"), [
     ("some text".encode("utf-16"), "a.txt is not UTF-8"), ("café au lait".encode("latin-1"), "not UTF-8"),
-    (b"", "0 tokens, too few"), (None, "does not exist"),
+    (b"", "0 tokens, too few"), (None, "No such file .*a.txt"),
 ])  # fmt: skip
 def test_text_that_cannot_be_used_is_named(tmp_path, saved, why):
     if saved is not None:
         (tmp_path / "a.txt").write_bytes(saved)
-    with pytest.raises(UserError, match=why):
+    with pytest.raises((UserError, OSError), match=why) as caught:
         tokens_of(tmp_path / "a.txt")
+    assert common.is_explained(caught.value)
 
 
 def test_text_is_tokenized_in_pieces_as_if_whole(tmp_path, monkeypatch):
@@ -137,17 +140,18 @@ def test_text_is_tokenized_in_pieces_as_if_whole(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("words", "why"), [
-    ([], "give gpt:4,256"), (["--model", "gpt:2"], "gpt:L,D"), (["--model", "resnet18"], "takes images"),
+    ([], "gpt:4,256"), (["--model", "gpt:2"], "gpt:L,D"), (["--model", "resnet18"], "for images"),
     (["--model", "gpt2"], "hf:gpt2"), (["--model", "hf:/nowhere"], "a folder from save_pretrained"),
 ])  # fmt: skip
 def test_a_model_that_does_not_suit_text_is_refused(ranks, book, tmp_path, words, why):
     assert why in ranks(1)(refusal, "ddp", *book, *words, "--out", tmp_path / "run")[0]
 
 
-def test_without_transformers_the_remedy_is_one_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(UserError, match="^--model hf:gpt2 needs `pip install transformers`$"):
+def test_without_transformers_the_error_is_one_line(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ImportError, match="transformers") as caught:
         tokens_of(ROOT / "LICENSE", "hf:gpt2")
+    assert common.is_explained(caught.value)
 
 
 def example_flags(name):

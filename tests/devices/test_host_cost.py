@@ -10,6 +10,7 @@ import user_job
 from jobs import ROOT, STRATEGIES, TABLE, USER
 from ranks import run_main
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 import common
 import train_ddp
@@ -74,7 +75,7 @@ def events_of_a_compiled_step(strategy, out):
     def backward_compiler(graph, inputs):
         return torch._functorch.aot_autograd.make_boxed_func(noting("backward", graph))
 
-    backend = torch._dynamo.backends.common.aot_autograd(
+    backend = aot_autograd(
         fw_compiler=lambda graph, _: torch._functorch.aot_autograd.make_boxed_func(graph),
         bw_compiler=backward_compiler,
     )
@@ -83,7 +84,7 @@ def events_of_a_compiled_step(strategy, out):
         "ddp": (train_ddp, train_ddp.AllReduceOptimizer),
         "oss": (train_oss, train_oss.ShardedOptimizer),
     }[strategy]
-    mock.patch.object(script, "FIRST_BUCKET_BYTES", 1024).start()
+    mock.patch.object(script, "BUCKET_BYTES", {"cpu": 8192}).start()  # which a few blocks fill
     mock.patch.object(cls, "_send_bucket", noting("bucket", cls._send_bucket)).start()
     flags = ["--dataset", "text", "--data-dir", ROOT / "LICENSE", "--model", "gpt:3,16", "--seq-length", 8]
     run_main(

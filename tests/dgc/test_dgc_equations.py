@@ -73,7 +73,7 @@ def test_ratio_one_is_dense_sgd(ranks, nesterov):
 
 def refusals():
     for options, reason in [
-        ({"optimizer_class": torch.optim.RMSprop}, "only, not RMSprop"),
+        ({"optimizer_class": torch.optim.RMSprop}, "only, not .*RMSprop"),
         ({"optimizer_class": torch.optim.Adam, "amsgrad": True}, "amsgrad"),
         ({"max_grad_norm": 1}, "local_grad_norm"),
         ({"dampening": 0.5}, "dampening"),

@@ -41,14 +41,19 @@ def job(tmp_path):
 
 
 class Widenings(TorchDispatchMode):
-    """Counts the casts to float32 of the feed-forward layers' matrices."""
+    """Notes which of the feed-forward layers' matrices are cast to float32."""
 
-    count = 0
+    def __init__(self):
+        super().__init__()
+        self.sources = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._to_copy.default and result.shape == (24, 16):
-            self.count += result.dtype == torch.float32
+        if func is torch.ops.aten._to_copy.default and (result.shape, result.dtype) == (
+            (24, 16),
+            torch.float32,
+        ):
+            self.sources.add(args[0].data_ptr())
         return result
 
 
@@ -65,7 +70,7 @@ def widenings_before_the_optimizer(strategy, *flags):
     for name in "build_model", "build_layers", "cast":
         mock.patch.object(Job, name, watched(getattr(Job, name))).start()
     run_main(strategy, *flags)
-    return mode.count
+    return len(mode.sources)
 
 
 @EVERY

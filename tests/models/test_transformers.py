@@ -90,7 +90,7 @@ def test_a_checkpoint_without_its_frozen_weights_says_so(ranks, train):
     out = train("ddp", 1, "run", *flags("lora"), "--max-steps", 1).out
     next(out.glob("checkpoints/frozen-*.pt")).unlink()
     (why,) = ranks(1)(refusal, "ddp", *flags("lora"), "--out", out, "--resume")
-    assert "put that file beside it" in why
+    assert "with the frozen weights, is missing" in why
 
 
 def test_a_cut_that_would_differ_is_refused():

@@ -99,7 +99,7 @@ def mixed_dtypes(cls):
 
     ours = run(lambda params: cls(params, optim.SGD, **SGD[1]), [dist.get_rank()])
     torch.testing.assert_close(ours, run(lambda p: optim.SGD(p, **SGD[1]), range(3)), atol=1e-6, rtol=0)
-    with pytest.raises(ValueError, match="torch.float32 on cpu.*torch.float64 on cpu"):
+    with pytest.raises(ValueError, match="not the dtypes .*torch.float64"):
         DGCOptimizer(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2).double()))
 
 

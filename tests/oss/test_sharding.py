@@ -73,3 +73,19 @@ def equal_shards():
 @pytest.mark.parametrize("size", [3, 4])
 def test_shards_are_equal_with_one_huge_tensor(ranks, size):
     ranks(size)(equal_shards)
+
+
+def start_from_rank_0_in_channels_last():
+    """A 1 x 1 kernel is then contiguous too, but its last stride is not 1."""
+    models = []
+    for seed in dist.get_rank(), 0:
+        torch.manual_seed(seed)
+        models.append(
+            nn.Sequential(nn.Conv2d(4, 6, 1), nn.Conv2d(6, 2, 3)).to(memory_format=torch.channels_last)
+        )
+    ShardedOptimizer(models[0], torch.optim.SGD)
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
+def test_weights_in_channels_last_start_from_rank_0(ranks):
+    ranks(2)(start_from_rank_0_in_channels_last)
