@@ -2,9 +2,11 @@
 
 import itertools
 import random
+import re
 from collections import deque
 
 import pytest
+from jobs import ROOT
 
 from train_pipeline import SCHEDULES, forward_only, partition, plan
 
@@ -60,6 +62,20 @@ def test_no_deadlock_under_the_nccl_rule(schedule):
 
 def test_the_simulator_sees_that_gloos_plan_would_deadlock_nccl():
     assert not finishes(plan(SCHEDULES["1f1b"], 2, 4, "free"))
+
+
+def test_the_manuals_own_schedule_is_planned_and_one_that_deadlocks_is_refused():
+    (example,) = re.findall(r"^def pairs.*\n.*\n.*", (ROOT / "docs" / "pipeline.md").read_text(), re.M)
+    exec(example, names := {})
+    assert names["pairs"](0, 2, 3) == [("F", 0), ("F", 1), ("B", 0), ("B", 1), ("F", 2), ("B", 2)]
+    assert finishes(plan(names["pairs"], 4, 5, "ordered"))
+    with pytest.raises(ValueError, match="deadlocks"):
+        plan(
+            lambda stage, *rest: SCHEDULES["gpipe"](stage, *rest) if stage else names["pairs"](0, *rest),
+            2,
+            4,
+            "none",
+        )
 
 
 def test_receives_are_posted_before_the_computation_that_they_overlap():

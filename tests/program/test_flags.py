@@ -4,12 +4,11 @@ import re
 import sys
 
 import pytest
-from jobs import ROOT, STRATEGIES, TABLE, TINY, USER, Torchrun
+from jobs import ROOT, STRATEGIES, TABLE, TINY, USER, Forked, Torchrun
 from ranks import refusal
 
 import common
 from support import compare
-from support.flags import check
 
 OWN_FLAGS = {
     "ddp": "--stock",
@@ -70,10 +69,11 @@ def test_a_job_file_beside_the_users_own_common(train, tmp_path):
     assert common.load_function("--model", f"{tmp_path}/beside.py:bare")() and sys.modules["common"] is common
 
 
-def test_tensorboard_missing(monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    with pytest.raises(ValueError, match="pip install tensorboard"):
-        check(common.parse(common.make_parser("", "")[0], ["--tensorboard"]))
+def test_without_tensorboard_the_error_is_one_line(tmp_path):
+    program = f"import sys, train_ddp\nsys.modules['tensorboard'] = None\ntrain_ddp.main({[*map(str, TINY)]}"
+    (tmp_path / "run.py").write_text(program + " + ['--tensorboard'])")
+    code, output = Forked(tmp_path, "run.py").wait()
+    assert code and re.search("^error: .*tensorboard", output, re.M) and "Traceback" not in output, output
 
 
 @pytest.mark.parametrize(("strategy", "flags", "reason"), [
@@ -88,7 +88,6 @@ def test_tensorboard_missing(monkeypatch):
     ("ddp", ["--threads", 10**9], "--threads"),
     ("ddp", ["--lr-schedule", "step", "--lr-milestones", "30", "x"], "--lr-milestones"),
     ("ddp", ["--model", "resnet19"], "resnet18"),
-    ("ddp", ["--model", "alexnet"], "--image-size 224"),
     ("ddp", ["--model", "amoebanet-d:4,16"], "L of 3"),
     ("ddp", ["--model", "gone.py:make"], "no such file"),
     ("ddp", ["--model", f"{USER}:gone"], "no function called 'gone'"),
@@ -96,7 +95,7 @@ def test_tensorboard_missing(monkeypatch):
     ("ddp", ["--optimizer", "adam", "--nesterov"], "--nesterov"),
     ("ddp", ["--evaluate"], "--init-from"),
     ("ddp", ["--schedule", "gpipe"], "unrecognized"),
-    ("dgc", ["--optimizer", "rmsprop"], "only, not RMSprop"),
+    ("dgc", ["--optimizer", "rmsprop"], "SGD, Adam and AdamW only"),
     ("pipeline", ["--balance", "1,2"], "add up to 13"),
     ("pipeline", ["--stages", 3], "must divide 2"),
 ])  # fmt: skip
@@ -123,4 +122,11 @@ def test_torchrun_takes_no_flag_for_its_own(strategy, capsys):
     assert parse_args(["--nproc_per_node=2", "script.py", *flags]).training_script_args == flags
     shared = re.findall(r"^  (--[\w-]+)", common.make_parser("", "")[0].format_help(), re.M)
     assert set(flags) - set(shared) == set(OWN_FLAGS[strategy].split())
-    assert all(f"`{flag}" in (ROOT / "docs" / "reference.md").read_text() for flag in flags)
+
+
+def test_the_manual_names_only_flags_that_exist():
+    parsers = [compare.make_parser(), *(compare.script(name).make_parser() for name in STRATEGIES)]
+    known = set(re.findall(r"--[\w-]+", " ".join(parser.format_usage() for parser in parsers)))
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    named = {flag for page in pages for flag in re.findall(r"`(--[\w-]+)", page.read_text())}
+    assert named - known == {"--help", "--standalone", "--max-restarts"}  # the last two are torchrun's

@@ -39,7 +39,7 @@ WHERE = pytest.mark.parametrize(
 CLASSES = {"ddp": "AllReduceOptimizer", "oss": "ShardedOptimizer", "dgc": "DGCOptimizer"}
 
 
-def launch(folder, strategy, program, where):
+def launch(folder, strategy, program, where, *arguments):
     """Run it beside a copy of the script alone, and return the number of ranks."""
     size = min(2, torch.cuda.device_count()) if where == "cuda" else 2
     shutil.copy(ROOT / f"train_{strategy}.py", folder)
@@ -47,20 +47,18 @@ def launch(folder, strategy, program, where):
     start = ["torchrun", "--standalone", f"--nproc_per_node={size}", *FORK_WORKERS]
     start += [standin.__file__] if where == "standin" else []
     hidden = {} if where == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}
-    code, output = Forked(folder, *start, "loop.py", path=[folder], environment=hidden).wait()
+    code, output = Forked(folder, *start, "loop.py", *arguments, path=[folder], environment=hidden).wait()
     assert code == 0, output
     return size
 
 
 def readme_example(strategy):
     """As printed. For the other two optimizers, it has the change of name that the README describes."""
-    sharded, staged = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    if strategy == "pipeline":
-        return staged
+    (sharded,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     return sharded.replace("train_oss", f"train_{strategy}").replace(CLASSES["oss"], CLASSES[strategy])
 
 
-@EVERY
+@pytest.mark.parametrize("strategy", CLASSES)
 @WHERE
 def test_a_readme_program_trains_as_one_process_does(tmp_path, strategy, where):
     example = readme_example(strategy)
@@ -82,6 +80,53 @@ def test_a_readme_program_trains_as_one_process_does(tmp_path, strategy, where):
     else:
         dense_weights(model, batches, torch.optim.AdamW(model.parameters(), lr=1e-3))
     assert_same(torch.load(tmp_path / "model.pt", "cpu", weights_only=True), model.state_dict(), 1e-5)
+
+
+def ported(strategy):
+    """examples/torch_ddp.py, with the diffs of docs/porting.md that lead to this strategy."""
+    diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "docs" / "porting.md").read_text(), re.S)
+    program = (ROOT / "examples" / "torch_ddp.py").read_text()
+    for number in {"ddp": [0], "oss": [0, 1], "dgc": [0, 1, 2], "pipeline": [0, 1, 3]}[strategy]:
+        for hunk in diffs[number].split("\n\n"):
+            old, new = ("\n".join(re.findall(rf"^[{sign}](.*)", hunk, re.M)) for sign in "-+")
+            assert program.count(old) == 1, old
+            program = program.replace(old, new)
+    if strategy == "pipeline":
+        program = re.sub(r"optimizer\.(loss_scale|step_skipped)", r"pipe.\1", program)
+    return program
+
+
+def weights_of_ported(folder, strategy, program, where, *stops):
+    folder.mkdir()
+    for epoch in stops:
+        launch(folder, strategy, program, where, epoch)
+    stages = [torch.load(path, "cpu", weights_only=True)["model"] for path in folder.glob("checkpoint*.pt")]
+    return {key.removeprefix("module."): value for stage in stages for key, value in stage.items()}
+
+
+@pytest.fixture(scope="module")
+def torchs_weights(tmp_path_factory):
+    program = (ROOT / "examples" / "torch_ddp.py").read_text().replace("float16", "float16, enabled=False")
+    return weights_of_ported(tmp_path_factory.mktemp("torch") / "run", "ddp", program, "cpu", 2)
+
+
+@EVERY
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_ported_loop_resumes_and_equals_torchs(tmp_path, torchs_weights, strategy, where):
+    program = ported(strategy).replace("float16", "float16, enabled=False")
+    if strategy == "dgc":  # it changes the result, so it is held to its own uninterrupted run
+        torchs_weights = weights_of_ported(tmp_path / "whole", strategy, program, where, 2)
+    assert_same(weights_of_ported(tmp_path / "run", strategy, program, where, 1, 2), torchs_weights, 1e-5)
+
+
+@EVERY
+def test_a_ported_loop_halves_a_loss_scale_that_overflows(tmp_path, strategy):
+    program = ported(strategy).replace("65536.0", "2.0**24")
+    program = program.replace("GradScaler(device.type", "GradScaler(device.type, 2.0**24")
+    launch(tmp_path, strategy, program, "cpu", 2)
+    saved = torch.load(min(tmp_path.glob("checkpoint*.pt")), weights_only=True)
+    assert 2**14 <= (saved["scale"]["scale"] if strategy == "ddp" else saved["scale"]) <= 2**20
+    assert saved["optimizer"]["state"][0]["step"] >= 10
 
 
 def docstring_example(strategy):
