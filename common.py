@@ -71,7 +71,8 @@ class UserError(ValueError):
 def is_explained(error: BaseException) -> bool:
     """Whether the message is enough. A bug in the user's own code needs its traceback too.
 
-    The strategies import only torch, so they refuse a model or a setting with a plain ValueError.
+    It is enough for a UserError, and for an ImportError, OSError or ValueError that comes from our own
+    code. The strategies import only torch, so they refuse a setting with a plain ValueError.
     """
     caller = ""  # the innermost, other than torch and Python's own library
     for frame, _ in traceback.walk_tb(error.__traceback__):
@@ -127,7 +128,10 @@ def listing(parse_item: Callable[[str], Any]) -> type[argparse.Action]:
 
 
 def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._ArgumentGroup]:
-    """The shared flags, and an empty group for the script's own."""
+    """The shared flags, and an empty group for the script's own.
+
+    support/flags.py says which flags a resumed run must keep, and which must match for a comparison.
+    """
     parser = Parser(description=(doc or "").split("\n")[0], formatter_class=Help, allow_abbrev=False)
     own = parser.add_argument_group(strategy)
     count = number(int, least=1)
@@ -167,7 +171,7 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
         "a torchvision classifier or FILE.py:function",
     )
     add("--init-from", help="starting weights: a state_dict or a checkpoint")
-    add("--loss", default="cross-entropy", help="or FILE.py:function of outputs and targets")
+    add("--loss", default="cross-entropy", help="cross-entropy or FILE.py:function(outputs, targets)")
     add("--compile", action="store_true", help="torch.compile the model, or the stage")
     add = parser.add_argument_group("recipe").add_argument
     add("--epochs", type=count, default=3, help="the schedule's length")
@@ -176,13 +180,13 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     add("--micro-batches", type=count, default=1, help="accumulation steps, or pipeline chunks")
     add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="sgd", help="the update rule")
     add("--lr", type=amount, help="used as given (default: 0.05 for sgd, else 0.001)")
-    add("--momentum", type=number(float, least=0, most=1), default=0.9, help="or Adam's beta 1")
+    add("--momentum", type=number(float, least=0, most=1), default=0.9, help="momentum, or Adam's beta 1")
     add("--nesterov", action="store_true", help="for sgd")
     add("--weight-decay", type=amount, default=5e-4, help="as the optimizer defines it")
     add("--no-decay-norm", action="store_true", help="no weight decay on norms and biases")
     add("--lr-schedule", choices=["cosine", "step", "constant"], default="cosine", help="after warm-up")
     add("--lr-milestones", nargs="+", action=listing(amount), help="epochs (default: 50%%, 75%%)")
-    add("--warmup-epochs", type=amount, default=0.0, help="of linear rise in the rate")
+    add("--warmup-epochs", type=amount, default=0.0, help="epochs of linear learning-rate warm-up")
     add("--clip-grad", type=number(float, above=0), help="largest global gradient norm")
     add(
         "--precision",
@@ -489,8 +493,8 @@ class Slices:
 
     def __getitem__(self, step: int) -> Any:
         size, seed = self.args.batch_size, self.args.seed
-        epoch, place = divmod(step, self.count // size) if self.shuffle else (None, step)
-        whole = epoch_order(self.count, seed, epoch)[place * size : (place + 1) * size]
+        epoch, number = divmod(step, self.count // size) if self.shuffle else (None, step)
+        whole = epoch_order(self.count, seed, epoch)[number * size : (number + 1) * size]
         generator = torch.Generator().manual_seed(derive_seed(seed, self.shuffle, step))
         draws = torch.randint(1 << 31, whole.shape, generator=generator)  # a seed for each sample
         indices, draws = (tensor.tensor_split(self.replicas)[self.replica] for tensor in (whole, draws))
@@ -681,7 +685,9 @@ class _Task:
         """The mean loss, and the count that it divides by. Adds to `sums`: see `_Meter.mean_scores`."""
         mean, count = loss if is_pair(loss := self.mean_loss(outputs, targets)) else (loss, None)
         count = torch.as_tensor(self.count(outputs, targets) if count is None else count).detach()
-        if not count.is_cpu or not count:  # padding alone has the mean 0 / 0, and must add nothing
+        # A batch of padding alone has the mean 0 / 0, so zero its loss and gradients. On a GPU we always
+        # mask, because reading the count would wait for the device.
+        if not count.is_cpu or not count:
             counts = (count != 0).to(mean.device)
             mean = mean.where(counts, 0)
             for tensor in tensors(outputs):
@@ -1192,20 +1198,22 @@ class Job:
         with self.autocast():
             mean, count = self.counted_loss(self.loader.call(model, micro_batch.inputs), micro_batch.targets)
         loss = mean * self.slice_weight
-        # Only the user's own code can make the counts differ from the usual ones.
+        # The built-in data has no padding, so only the user's own code needs this correction.
         if self.counts is not None and (
             self.loader.own_data or self.args.collate or self.task.loss_fn is not cross_entropy
         ):
-            usual = micro_batch.share * self.slice_size * self.loader.labels_a_sample
+            unpadded = micro_batch.share * self.slice_size * self.loader.labels_a_sample
             self.counts.append(count.to(self.device, torch.float64, non_blocking=True))
-            loss = loss * self.counts[-1] / usual * (self.correct_for(self.counts) if micro_batch.last else 1)
+            loss = (
+                loss * self.counts[-1] / unpadded * (self.correct_for(self.counts) if micro_batch.last else 1)
+            )
         return loss * (micro_batch.share * self.progress.loss_scale)
 
     def correct_for(self, counts: list[Tensor]) -> Tensor:
         """Rescale the gradients so far by the batch's true count, and return the factor.
 
         A micro-batch's weight is its count over the whole batch's, which is known only before the last
-        backward. The earlier micro-batches assumed the usual total: that of a batch without padding.
+        backward. The earlier micro-batches assumed the count of a batch without padding.
         """
         total = torch.stack(counts).sum()
         with self.meter.clock("wait"):
@@ -1231,8 +1239,8 @@ class Job:
         }
         self.meter.end_step(line, engine.bytes_sent)
         progress.advance(engine.step_skipped, scaling=self.args.precision == "fp16")
-        learnt_nothing = progress.skipped == self.loader.last_step and progress.loss_scale == 1
-        if learnt_nothing or progress.skipped >= MOST_SKIPPED_STEPS:
+        every_step_skipped = progress.skipped == self.loader.last_step and progress.loss_scale == 1
+        if every_step_skipped or progress.skipped >= MOST_SKIPPED_STEPS:
             raise UserError(
                 f"the loss or its gradient was not finite for {progress.skipped} steps in a row: "
                 "lower --lr, or check the data"
@@ -1328,9 +1336,9 @@ class Job:
             object.__setattr__(vars(self).get(_JOB_ATTRIBUTES.get(name), self), name, value)
 
 
-# ------------------------------- Names that earlier releases had here -------------------------------
+# ------------------------------- Forwarding, and the way to support/ -------------------------------
 
-# Which part of a job holds each attribute that the job offers as its own.
+# Which part of a job holds each attribute: `job.rank` is `job.world.rank`, and so on.
 _JOB_ATTRIBUTES = {
     name: part
     for part, names in {

@@ -124,7 +124,7 @@ BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # "cuda" stands for any accel
 FIRST_BUCKET_BYTES = 1 << 19
 DRIFT = 1e-5  # the most that rounding can make the replicas' fingerprints differ by
 
-# These methods of the wrapper are the inner optimizer's own, if it has them.
+# These methods of the class are the inner optimizer's own, if it has them.
 _DELEGATED = (
     "train eval state_dict register_state_dict_pre_hook register_state_dict_post_hook "
     "register_load_state_dict_pre_hook register_load_state_dict_post_hook"
@@ -186,6 +186,7 @@ class AllReduceOptimizer(Optimizer):
         self._sync = True
         self._reduction: _Reduction | None = None  # in flight, or finished and not yet stepped
         super().__init__(self.inner.param_groups, self.inner.defaults)  # calls add_param_group
+        # They are the same objects, so a scheduler's changes reach the inner optimizer.
         self.param_groups, self.state = self.inner.param_groups, self.inner.state
         for name in _DELEGATED.split():
             if hasattr(self.inner, name):
@@ -207,23 +208,23 @@ class AllReduceOptimizer(Optimizer):
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
         if not self._sync:
-            self._reduction = None
+            self._reduction = None  # param.grad has changed, so any earlier average is stale
             return
         if not self._reduction or self._reduction.finished:
             self._reduction = self._begin_reduction()
             _after_backward(self._finish_reduction)
-            _after_backward(self._queue_wrapper_check)
+            _after_backward(self._queue_check_for_torch_ddp)
         reduction = self._reduction
-        if param in reduction.views:
+        if param in reduction.sent_grads:
             raise RuntimeError("a gradient accumulated after it was sent: use use_reentrant=False")
         reduction.ready.add(param)
-        # All ranks must start their collectives in the same order, so a full bucket may wait its turn.
+        # Send the next bucket while all its gradients are ready. Every rank must keep the same order.
         while reduction.unsent and reduction.unsent[-1].members <= reduction.ready:
             self._send_bucket(reduction)
 
     def _begin_reduction(self) -> _Reduction:
         layout = [(param.requires_grad, param.data_ptr()) for param in self._params]
-        if layout != self._layout:
+        if layout != self._layout:  # at first, and after freezing, unfreezing or moving a parameter
             self._layout = layout
             self._buckets = _make_buckets([param for param in self._params if param.requires_grad])
         return _Reduction(self._buckets)
@@ -237,7 +238,7 @@ class AllReduceOptimizer(Optimizer):
             if (grad := param.grad) is None:
                 reduction.unused.add(param)
             grads.append(torch.zeros_like(param) if grad is None else grad)
-            param.grad = reduction.views[param] = view = flat.as_strided(*place)
+            param.grad = reduction.sent_grads[param] = view = flat.as_strided(*place)
             views.append(view)
         torch._foreach_copy_(views, grads)
         reduction.flat_grads.append(flat.div_(self.world_size))
@@ -253,20 +254,20 @@ class AllReduceOptimizer(Optimizer):
         reduction: Any = self._reduction
         while reduction.unsent:
             self._send_bucket(reduction)
-        params = list(reduction.views)
+        params = list(reduction.sent_grads)
         # The ranks' MAX of [f, -f, used] is [highest f, minus the lowest f, used on any rank].
         if params:
             fingerprint = _fingerprint([column for bucket in self._buckets for column in bucket.columns])
             used = torch.tensor([param not in reduction.unused for param in params])
             step_info = torch.cat([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
             self._all_reduce(reduction, step_info, dist.ReduceOp.MAX)
-            reduction.extremes = step_info[:2]
+            reduction.max_and_minus_min = step_info[:2]
         self._wait(reduction)
-        if reduction.unused:
+        if reduction.unused:  # only then are the flags worth a wait for the device
             for param, used_anywhere in zip(params, step_info[2:].tolist(), strict=True):
                 if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
                     param.grad = None
-                    del reduction.views[param]
+                    del reduction.sent_grads[param]
 
     def _wait(self, reduction: _Reduction) -> None:
         reduction.finished = True
@@ -283,7 +284,7 @@ class AllReduceOptimizer(Optimizer):
             self._finish_reduction()
         reduction, self._reduction = self._reduction, None
         grads = reduction.flat_grads  # the same memory as each `param.grad`, unless one has been replaced
-        if any(param.grad is not reduction.views.get(param) for param in self._params):
+        if any(param.grad is not reduction.sent_grads.get(param) for param in self._params):
             grads = [param.grad for param in self._params if param.grad is not None]
         if grads and self.loss_scale != 1:
             torch._foreach_div_(grads, self.loss_scale)
@@ -292,7 +293,7 @@ class AllReduceOptimizer(Optimizer):
         norm = nn.utils.get_total_norm(grads)
         with self.timer("wait"):  # the step's one wait for the device
             norm_value, spread = torch.stack(
-                [norm, reduction.extremes.sum().to(norm.device, non_blocking=not norm.is_cpu)]
+                [norm, reduction.max_and_minus_min.sum().to(norm.device, non_blocking=not norm.is_cpu)]
             ).tolist()
         if spread > DRIFT:
             raise RuntimeError(
@@ -320,13 +321,13 @@ class AllReduceOptimizer(Optimizer):
 
     # Guards.
 
-    def _queue_wrapper_check(self) -> None:
+    def _queue_check_for_torch_ddp(self) -> None:
         """A DistributedDataParallel wrapper would write its own averages, later in the same backward."""
         reduction: Any = self._reduction
         versions = [flat._version for flat in reduction.flat_grads]
 
         def check() -> None:
-            replaced = any(param.grad is not view for param, view in reduction.views.items())
+            replaced = any(param.grad is not view for param, view in reduction.sent_grads.items())
             if replaced or versions != [flat._version for flat in reduction.flat_grads]:
                 raise RuntimeError(
                     "the model is wrapped in DistributedDataParallel, or has a second optimizer that "
@@ -379,9 +380,9 @@ class _Reduction:
         self.unsent = list(buckets)  # they leave from the end of this list
         self.ready: set[Tensor] = set()  # parameters whose gradient is complete
         self.unused: set[Tensor] = set()  # parameters that this rank sent as zeros, for lack of a gradient
-        self.views: dict[Tensor, Tensor] = {}  # each sent parameter's part of `flat_grads`
+        self.sent_grads: dict[Tensor, Tensor] = {}  # each sent parameter's part of `flat_grads`
         self.flat_grads: list[Tensor] = []  # the flat gradients of each sent bucket
-        self.extremes = torch.zeros(2)  # the replicas' highest fingerprint, and minus their lowest
+        self.max_and_minus_min = torch.zeros(2)  # of the replicas' fingerprints; the sum is their spread
         self.works: list[dist.Work] = []
         self.finished = False
 

@@ -188,7 +188,7 @@ LARGEST_HALF = torch.finfo(torch.float16).max
 class Stack(NamedTuple):
     """Compressed tensors of one size. They are the rows of a matrix, so one call selects from all of them."""
 
-    group: int  # the number of their parameter group
+    group: int  # an index into `param_groups`
     params: list[Tensor]
     start: int  # in the flat buffers
     stop: int
@@ -270,28 +270,26 @@ class DGCOptimizer(Optimizer):
         # Each wait runs inside `timer("wait")`, for a loop that wants to time it.
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
-        self._adam = optimizer_class is not torch.optim.SGD
+        self._is_adam = optimizer_class is not torch.optim.SGD
         self._params = [param for param in self._all_params() if param.requires_grad]
         self._check_arguments()
         model = nn.Module() if model is None else model
         _broadcast_from_rank_0([*self._all_params(), *model.parameters()], [*model.buffers()], group)
         stacks = self._make_stacks()
         size = stacks[-1].stop if stacks else 0
-        entries = max(MESSAGE_ENTRIES, size // 3 + 1)
+        weights_a_message = max(MESSAGE_ENTRIES, size // 3 + 1)
         self._stacks_by_message = [
-            list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // entries)
+            list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // weights_a_message)
         ]
         # The buffers end with a dummy entry. If sampled selection finds too few, it adds that one's index.
         self._weights = self._params[0].new_zeros(size + 1)
-        self._velocity = self._weights.new_zeros(0 if self._adam else size + 1)
+        self._velocity = self._weights.new_zeros(0 if self._is_adam else size + 1)
         self._residual = torch.zeros_like(self._weights)
         self._flat_views: dict[Tensor, Tensor] = {}  # each compressed parameter's place in `_weights`
         self._zeros: dict[Tensor, Tensor] = {}  # and a zero gradient for it, all views of one tensor
         self._lay_out(stacks)
         self._has_decayed = False  # whether weight decay has ever been on; its momentum outlasts it
-        self._grad_versions: dict[
-            Tensor, tuple[int, int] | None
-        ] = {}  # of the gradients, as backward left them
+        self._grad_versions: dict[Tensor, object] = {}  # `_version_of` each gradient, as backward left it
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 
         def hook(param: Tensor) -> None:
@@ -322,7 +320,7 @@ class DGCOptimizer(Optimizer):
         if self.step_skipped:
             return loss
 
-        accumulate = self._accumulate_adam if self._adam else self._accumulate
+        accumulate = self._accumulate_adam if self._is_adam else self._accumulate
         # Each send returns its work, and the function that applies what arrives to the weights.
         in_flight = [self._send_uncompressed(used, scale)]
         for stacks in self._stacks_by_message:
@@ -384,7 +382,7 @@ class DGCOptimizer(Optimizer):
         residuals = [self.state[param]["residual"] for param in params]
         velocities = [{"momentum_buffer": self.state[param]["velocity"]} for param in params]
         settings = settings | {"lr": -1.0, "weight_decay": 0.0}
-        _sgd(residuals, list(map(self._gradient, params)), velocities, settings, scale)
+        _fused_sgd(residuals, list(map(self._gradient, params)), velocities, settings, scale)
 
     def _gradient(self, param: Tensor) -> Tensor:
         """A compressed parameter's gradient, or zeros."""
@@ -418,13 +416,13 @@ class DGCOptimizer(Optimizer):
         unrounded = self._residual[indices]
         values = unrounded.clamp(-LARGEST_HALF, LARGEST_HALF).half() if self.half_values else unrounded
         self._residual[indices] = unrounded - values  # v[I] = 0, or the rounding error
-        if self.momentum_masking and not self._adam:
+        if self.momentum_masking and not self._is_adam:
             self._velocity.index_fill_(0, indices, 0)  # u[I] = 0
 
         positions = indices.int() if len(self._weights) < 2**31 else indices  # 4 bytes each, if they fit
         rates = [-self.param_groups[stack.group]["lr"] / self.world_size for stack in stacks]
         span = self._weights[stacks[0].start : stacks[-1].stop]
-        if self.world_size * (positions.nbytes + values.nbytes) > 2 * span.nbytes:
+        if self.world_size * (positions.nbytes + values.nbytes) > 2 * span.nbytes:  # dense would send less
             return self._send_as_dense(stacks, rates, indices, values)
         payload = torch.cat([positions.view(torch.uint8), values.view(torch.uint8)])
         payloads = [torch.empty_like(payload) for _ in range(self.world_size)]
@@ -448,7 +446,9 @@ class DGCOptimizer(Optimizer):
             params = [param for param in settings["params"] if param in zero_grads]
             if params and settings.get("decoupled_weight_decay") and self._has_decayed:  # AdamW
                 torch._foreach_mul_(params, 1 - settings["lr"] * settings["weight_decay"])
-        if self._has_decayed and not self._adam:  # SGD on zero gradients leaves the decay, with its momentum
+        if (
+            self._has_decayed and not self._is_adam
+        ):  # SGD on zero gradients leaves the decay, with its momentum
             self._stock_step(zero_grads)
 
     def _stock_step(self, grads: dict[Tensor, Tensor]) -> None:
@@ -456,7 +456,9 @@ class DGCOptimizer(Optimizer):
         for settings in self.param_groups:
             params = [param for param in settings["params"] if param in grads]
             states = [self.state[param] for param in params]
-            (_adam if self._adam else _sgd)(params, [grads[param] for param in params], states, settings)
+            (_fused_adam if self._is_adam else _fused_sgd)(
+                params, [grads[param] for param in params], states, settings
+            )
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -484,7 +486,7 @@ class DGCOptimizer(Optimizer):
             torch._foreach_add_(grads, params, alpha=settings["weight_decay"] / sqrt_world_size)
         # With β1 = 0, the first moment is the gradient.
         states = [self.state[param] | {"exp_avg": grad} for param, grad in zip(params, grads, strict=True)]
-        _adam([state["residual"] for state in states], grads, states, settings | residual_settings)
+        _fused_adam([state["residual"] for state in states], grads, states, settings | residual_settings)
 
     # Fast paths.
 
@@ -494,7 +496,7 @@ class DGCOptimizer(Optimizer):
         """The same sum by an all-reduce, which is cheaper early in the warm-up or on many ranks."""
         start, stop = stacks[0].start, stacks[-1].stop
         total = self._weights.new_zeros(stop - start + 1)
-        total[indices.clamp(max=stop) - start] = values.to(total.dtype)
+        total[indices.clamp(max=stop) - start] = values.to(total.dtype)  # the dummy index lands at the end
         work = self._all_reduce(total)
 
         def apply() -> None:
@@ -566,12 +568,12 @@ class DGCOptimizer(Optimizer):
                 self._flat_views[param] = _view_in_flat(self._weights, start, param)
                 _rebind_to_flat(param, self._flat_views[param])
                 self._zeros[param] = _view_like(zeros, param)
-                if not self._adam:
+                if not self._is_adam:
                     self.state[param]["velocity"] = _view_like(self._velocity[start:], param)
                 self.state[param]["residual"] = _view_like(self._residual[start:], param)
         for param in self._params:
             keys = ["momentum_buffer"]  # for a compressed tensor, it is the momentum of weight decay alone
-            if self._adam:
+            if self._is_adam:
                 self.state[param]["step"] = torch.zeros((), device=param.device, dtype=torch.float32)
                 keys = ["exp_avg_sq"] if param in self._flat_views else ["exp_avg", "exp_avg_sq"]
             self.state[param].update({key: torch.zeros_like(param) for key in keys})
@@ -641,6 +643,7 @@ class DGCOptimizer(Optimizer):
         self._has_decayed = True  # the loaded momentum of weight decay may not be zero
         for number, param in params.items():
             for key, value in own.get(param, {}).items():
+                # Missing state becomes 0. The other ranks have none, and pass only that placeholder.
                 self._scatter(states.get(number, {}).get(key, torch.zeros(())), value)
 
     def _scatter(self, saved: Tensor, value: Tensor) -> None:
@@ -679,8 +682,8 @@ def select_exact(rows: Tensor, k: int) -> Tensor:
     pieces = blocks.split(BLOCKS_AT_ONCE["cpu" if rows.is_cpu else "cuda"])
     maxima = torch.cat([piece.abs().amax(1) for piece in pieces]).view(len(rows), -1)
     best = _top_k(maxima, k)
-    first = torch.arange(0, len(blocks), maxima.shape[1], device=rows.device)[:, None]
-    candidates = blocks.index_select(0, (best + first).view(-1))
+    first_of_row = torch.arange(0, len(blocks), maxima.shape[1], device=rows.device)[:, None]
+    candidates = blocks.index_select(0, (best + first_of_row).view(-1))
     chosen = _top_k(candidates.abs().view(len(rows), -1), k)
     return best.gather(1, chosen // BLOCK) * BLOCK + chosen % BLOCK
 
@@ -693,6 +696,7 @@ def _top_k(rows: Tensor, k: int, fold: int = 8) -> Tensor:
     best = columns.amax(1).topk(k, sorted=False).indices
     candidates = columns.gather(2, best[:, None].expand(-1, fold, -1)).flatten(1)
     chosen = candidates.topk(k, sorted=False).indices
+    # `chosen` indexes a grid of fold x k candidates. Map it back to the whole row.
     return chosen // k * columns.shape[2] + best.gather(1, chosen % k)
 
 
@@ -700,7 +704,7 @@ def select_sampled(rows: Tensor, k: int, sample_ratio: float, seed: int) -> Tens
     """The paper's way: up to k positions a row above a threshold from a sample. -1 fills the rest."""
     magnitudes = rows.abs()
     size = rows.shape[1]
-    samples = max(sample_ratio * size, 2 * size / k)
+    samples = max(sample_ratio * size, 2 * size / k)  # enough to expect two of the k largest
     stride = max(1, int(size / samples))
     sample = magnitudes[:, random.Random(seed).randrange(stride) :: stride]
     threshold = sample.topk(math.ceil(sample.shape[1] * k / size)).values[:, -1:]
@@ -719,7 +723,7 @@ def select_sampled(rows: Tensor, k: int, sample_ratio: float, seed: int) -> Tens
 # ------------------------------- Fused steps on flat buffers ---------------------------------
 
 
-def _sgd(
+def _fused_sgd(
     params: list[Tensor],
     grads: list[Tensor],
     states: list[dict[str, Any]],
@@ -728,13 +732,13 @@ def _sgd(
 ) -> None:
     """Torch's fused SGD step on `scale * grads`. A parameter, its gradient and its state share a layout."""
     if params:
-        inverse = None if scale == 1 else torch.full((), 1 / scale, device=params[0].device)
+        divisor = None if scale == 1 else torch.full((), 1 / scale, device=params[0].device)
         options = {key: settings[key] for key in ("lr", "momentum", "weight_decay", "nesterov")}
         buffers = [state["momentum_buffer"] for state in states if settings["momentum"]]
-        sgd(params, grads, buffers, fused=True, grad_scale=inverse, dampening=0, maximize=False, **options)
+        sgd(params, grads, buffers, fused=True, grad_scale=divisor, dampening=0, maximize=False, **options)
 
 
-def _adam(
+def _fused_adam(
     params: list[Tensor], grads: list[Tensor], states: list[dict[str, Any]], settings: dict[str, Any]
 ) -> None:
     """Torch's fused Adam step."""

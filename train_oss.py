@@ -285,7 +285,7 @@ class ShardedOptimizer(Optimizer):
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
         if not (self._in_backward or self.free_gradients):
-            self._discard_reductions()  # param.grad has accumulated, so it is all sent again
+            self._discard_reductions()  # a new backward has added to param.grad, so it is all sent again
         if param in self._ready:
             self._check_not_yet_sent(param)
         if not self._sync:
@@ -396,8 +396,8 @@ class ShardedOptimizer(Optimizer):
         step_info = torch.cat([own_square.view(1), counts.to(own_square, non_blocking=True)])
         with self.timer("wait"):  # the step's one wait for the device
             dist.all_reduce(step_info, group=self.group)
-            total_square, checksums, checksum_squares, *use_counts = step_info.tolist()
-        if checksums**2 != self.world_size * checksum_squares:  # only equal checksums have no variance
+            total_square, checksum_sum, sum_of_squares, *use_counts = step_info.tolist()
+        if checksum_sum**2 != self.world_size * sum_of_squares:  # (Σc)² = WΣc² only if all c are equal
             raise RuntimeError(DRIFTED)
         return math.sqrt(total_square), set(itertools.compress(self._params, use_counts))
 
@@ -438,7 +438,7 @@ class ShardedOptimizer(Optimizer):
 
     def _all_gather_weights(self) -> None:
         """Start each bucket's all-gather."""
-        # gloo tells the sender of each receive, and that word would queue behind our own sends.
+        # Post all receives first, or gloo's ready-to-receive notices would queue behind our own sends.
         for bucket in self._buckets if self._use_sends else []:
             self._arriving += self._post(dist.irecv, bucket.shards)
         for bucket in self._buckets:
@@ -455,7 +455,7 @@ class ShardedOptimizer(Optimizer):
         torch.autograd.graph.increment_version(self._params)
 
     def wait(self, param: Tensor | None = None) -> None:
-        """Wait for the all-gathers of the last step. They bring every weight, `param` included."""
+        """Wait for the all-gathers of the last step. They bring every weight, so `param` is ignored."""
         works, self._arriving = self._arriving, []
         self._wait_for(works)
 
@@ -515,8 +515,8 @@ class ShardedOptimizer(Optimizer):
                 work.wait()
 
     def _check_not_yet_sent(self, param: Tensor) -> None:
-        left = self._members[self._unsent :] if self._in_backward else []
-        if any(param in members for members in [self._sent, *left]):
+        sent_buckets = self._members[self._unsent :] if self._in_backward else []
+        if any(param in members for members in [self._sent, *sent_buckets]):
             raise RuntimeError(
                 "a gradient changed after it was sent: accumulate under no_sync(), drop gradients with "
                 "optimizer.zero_grad(), and checkpoint with use_reentrant=False"
@@ -525,6 +525,7 @@ class ShardedOptimizer(Optimizer):
     def _record_or_free_gradients(self, params: list[Tensor]) -> None:
         if self.free_gradients:  # small ones become zeros, so that we notice if stock clipping edits them
             small = [param for param in params if param.dim() < 2 or param is self._smallest]
+            # Times 0 makes all those zeros in one call, which refuses an empty list.
             zeros = dict(zip(small, small and torch._foreach_mul(small, 0), strict=True))
             for param in params:
                 param.grad = zeros.get(param)
@@ -615,6 +616,7 @@ class ShardedOptimizer(Optimizer):
     ) -> Optimizer:
         if self._whole_tensors:
             inner = optimizer_class(params, **options)
+            # As deepcopy's memo, `small` replaces each parameter with its stand-in.
             _require_separate_tensors(
                 inner, lambda small: optimizer_class(copy.deepcopy(params, small), **options)
             )
@@ -672,7 +674,7 @@ class ShardedOptimizer(Optimizer):
             self.state = self.inner.state
 
     def _gather_state(self, param: Tensor, states: dict[Tensor, dict[str, Any]]) -> dict[str, Any]:
-        """Join the state of a parameter's shards on rank 0."""
+        """Join the state of a parameter's shards on rank 0. `source` is None for a whole tensor."""
         own = []
         for source, view in self._shard_views[param]:
             master = {"master": view} if view.dtype != param.dtype and param in self._stepped else {}
@@ -721,6 +723,7 @@ class ShardedOptimizer(Optimizer):
             if "master" in saved:
                 self._set_master(param, saved.pop("master"))
             for source, _ in self._shard_views[param]:
+                # The inner optimizer numbers slices consecutively. A whole tensor keeps its number.
                 states[len(states) if source else number] = _slice_state(saved, param, source)
         template = head if self._whole_tensors else self.inner.state_dict()
         with self._shards_as_params():  # or torch would cast the state to half precision
@@ -908,7 +911,7 @@ def _require_separate_tensors(inner: Optimizer, make: Callable[[dict[int, Any]],
                 small = {id(p): torch.randn([min(4, n) for n in p.shape], device=device) for p in params}
                 tensors = [tensor.requires_grad_() for tensor in small.values()]
                 trial = make(small)
-                getattr(trial, "train", bool)()
+                getattr(trial, "train", bool)()  # a schedule-free optimizer needs it; bool() does nothing
                 for _ in range(3):
                     for number, tensor in enumerate(tensors):
                         tensor.grad = torch.randn_like(tensor) * scale ** (number % 2)

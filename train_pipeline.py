@@ -258,7 +258,7 @@ class Pipeline:
         self.module: nn.Module = pieces[self.stage]
         _materialize(self.module, self.device, start=sum(self.balance[: self.stage]))
         self._accumulation = _Accumulation(self.module)
-        self._shared_weights = _find_shared_weights(self, pieces)
+        self._weights_by_holders = _find_shared_weights(self, pieces)
         self._placeholder = nn.Parameter(torch.zeros(1, device=self.device))
 
         self._sync = True
@@ -269,7 +269,8 @@ class Pipeline:
         """Add the batch's gradients to the parameters, and return its mean loss on every rank.
 
         Only the first stage reads `inputs`, and only the last `targets`. `loss_fn` returns a mean
-        over samples or over the targets other than -100, or else `(mean, count)`.
+        over samples or over the targets other than -100, or else `(mean, count)`. Replicas count
+        equally under a mean over samples, so return the count if their batches differ in size.
         """
         accumulation = self._accumulation
         run = _Run(self, SCHEDULES[self.schedule], inputs, targets, loss_fn)
@@ -284,7 +285,8 @@ class Pipeline:
             # Each micro-batch's loss had a weight. Divide by their sum, which is known only now.
             loss, total = self._network.sum(run.sums)
             total = torch.where(total > 0, total, 1)
-            for copies in self._shared_weights:  # `holders` cancels the later division by it
+            # These sets cover all weights, unshared ones too. `holders` cancels the later division by it.
+            for copies in self._weights_by_holders:
                 _scale_gradients(copies.params, copies.holders / (total * self.loss_scale))
             while accumulation.earlier:
                 param, grad = accumulation.earlier.popitem()
@@ -297,13 +299,15 @@ class Pipeline:
     def _finish_gradients(self) -> None:
         """Average the copies, then clip by one norm over all stages, or skip the step."""
         accumulation = self._accumulation
+        # `squares` and `drift` are views of `sums`.
         squares, drift = sums = torch.zeros(2, dtype=torch.float64, device=self.device)
-        for copies in self._shared_weights:
+        for copies in self._weights_by_holders:
             if copies.holders > 1:
                 drift += _average_shared(self, copies)
             grads = [param.grad for param in copies.params if param.grad is not None]
-            if grads and copies.params is not accumulation.loss_params:
-                squares += nn.utils.get_total_norm(grads).double().square() / copies.holders
+            if grads:  # the loss's own weights are not clipped, but times 0 they still show an overflow
+                square = nn.utils.get_total_norm(grads).double().square()
+                squares += square * (copies.params is not accumulation.loss_params) / copies.holders
         sums = self._network.sum(sums)
         with self.timer("wait"):  # the step's one wait for the device
             square, drifted = sums.tolist()
@@ -392,7 +396,7 @@ class Pipeline:
         from_rank_0 = self._network.from_rank_0
         shapes = {key: shape for stage in self._shapes for key, shape in stage.items()}
         given = from_rank_0(None if self.rank else _shapes(weights))
-        for key, _ in sorted(shapes.items() ^ given.items(), key=str):
+        for key, _ in sorted(shapes.items() ^ given.items(), key=str):  # the first key that differs
             raise ValueError(
                 f"{key} has shape {given.get(key)}, not {shapes.get(key)}: load this model's own state"
             )
@@ -440,7 +444,7 @@ def zero_bubble(stage: int, stages: int, count: int) -> list[Action]:
 
 def zero_bubble_h2(stage: int, stages: int, count: int) -> list[Action]:
     """ZB-H2: twice the warm-up, for less idle time. A stage holds up to 2 * stages - 1 micro-batches."""
-    return zero_bubble(2 * stage, 2 * stages - 1, count)
+    return zero_bubble(2 * stage, 2 * stages - 1, count)  # as if another stage lay between each two
 
 
 def forward_only(stage: int, stages: int, count: int) -> list[Action]:
@@ -512,6 +516,7 @@ class _Run:
                 return pipe.module(_map(Tensor.clone, inputs))  # a first layer may work in place
 
         keeps_graph = pipe.recompute == "except-last" and i == len(self.sizes) - 1
+        # It is False, or a function. It is made before the call, to capture the random state.
         recompute = self.training and pipe.recompute != "never" and not keeps_graph and _replay(pipe, call)
         outputs = call()
         if self.training:
@@ -682,7 +687,8 @@ def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[A
         for stage, action in ready:
             kind, i = queues[stage].popleft()
             peer = neighbour(stage, action, 1)
-            order = 2 * (stages if peer is None else stage)  # a message sorts at 2 * its sender + 1
+            # A message sorts at 2 * its sender + 1. A computation goes just before its send, or else last.
+            order = 2 * (stages if peer is None else stage)
             timed[stage].append((tick, -1 if ahead == "none" else order, action))
             if peer is not None:
                 timed[stage].append((tick, order + 1, (f"send {kind}", i)))
@@ -855,6 +861,7 @@ def _weight_of(node: Any) -> tuple[nn.Parameter, bool] | None:
         return None
     edge, name = PRODUCTS[node.name()]
     checkpointed = getattr(node, f"_raw_saved_{name}").unpack_hook is not None  # it can be read only once
+    # The edge before the weight's leads to the input. If that needs no gradient, B never runs this node.
     if checkpointed or node.next_functions[edge - 1][0] is None:
         return None
     source, transposed = node.next_functions[edge][0], False
@@ -1052,7 +1059,7 @@ DRIFTED = (
 )
 _OTHER_BATCH = (
     "the first stage was given other targets than the last, so inputs may meet another batch's labels: "
-    "give all stages the same batches, without a DistributedSampler"
+    "give all stages the same batches, and do not let a DistributedSampler divide them"
 )
 UNKNOWN_MEAN = (
     "the loss is no mean over samples, nor over the targets other than -100, so the result depends "
@@ -1065,7 +1072,7 @@ def _check_arguments(pipe: Pipeline, layers: nn.Module, world_size: int) -> nn.S
         warnings.warn("Pipeline cuts the model uncompiled: call pipe.module.compile()", stacklevel=3)
         layers = next(layers.children())
     if not isinstance(layers, nn.Sequential):
-        raise TypeError("give Pipeline an nn.Sequential: support.cut.cut makes one of most models")
+        raise TypeError("give Pipeline an nn.Sequential: list the layers in one, or use support.cut.cut")
     if pipe.schedule not in SCHEDULES or pipe.recompute not in RECOMPUTE:
         raise ValueError(f"schedule must be one of {[*SCHEDULES]}, and recompute one of {RECOMPUTE}")
     if pipe.micro_batches < 1 or pipe.stages < 1 or world_size % pipe.stages:
@@ -1132,7 +1139,7 @@ def _exchange_batch_info(pipe: Pipeline, inputs: Values, targets: Values, loss_f
     """All-gather what each rank knows, on the CPU. Replicas train together, but may evaluate apart."""
     labels = _tensors(targets)[:1]
     checked = [] if pipe._loss_count.loss_fn else labels  # the first call compares the stages' batches
-    glimpse = [str(tensor.flatten()[:: 1 + tensor.numel() // 64].tolist()) for tensor in checked]
+    target_sample = [str(tensor.flatten()[:: 1 + tensor.numel() // 64].tolist()) for tensor in checked]
     inputs, targets = inputs if pipe.first else None, targets if pipe.last else None
     own = (
         (loss_fn is None, pipe._sync, pipe.schedule, pipe.micro_batches, pipe.loss_scale, *pipe.balance),
@@ -1141,19 +1148,24 @@ def _exchange_batch_info(pipe: Pipeline, inputs: Values, targets: Values, loss_f
         sum(map(Tensor.numel, labels)) * pipe.last,
         pipe._loss_count.find_padding(loss_fn, targets) if loss_fn else -1,
         pipe._accumulation.is_over(),
-        glimpse,
+        target_sample,
     )
     group = pipe._network.cpu_group if loss_fn else pipe._network.stages_group
     everyone: list[Any] = [None] * dist.get_world_size(group)
     with pipe.timer("wait"):
         dist.all_gather_object(everyone, own, group)
-    settings, input_rows, target_rows, elements, padded, ended, glimpses = zip(*everyone, strict=True)
+    settings, input_rows, target_rows, elements, padded, ended, target_samples = zip(*everyone, strict=True)
 
     if len(set(settings)) > 1:
         raise ValueError(
             "the ranks differ in the call, no_sync(), schedule, micro_batches, loss_scale or balance"
         )
-    if loss_fn and pipe.first and glimpse and glimpse != glimpses[pipe.rank + pipe.stages - 1]:
+    if (
+        loss_fn
+        and pipe.first
+        and target_sample
+        and target_sample != target_samples[pipe.rank + pipe.stages - 1]
+    ):
         warnings.warn(_OTHER_BATCH, stacklevel=3)
     all_rows = input_rows[:: pipe.stages]  # of each replica
     for rows, labelled in zip(all_rows, target_rows[pipe.stages - 1 :: pipe.stages], strict=True):
@@ -1291,14 +1303,15 @@ class _LossCount:
         self.count_known |= count is not None
         padded = run.batch.padded_index >= 0
         if not self.count_known and (padded or any(map(_may_not_be_row_mean, nodes))):
-            self.count_known, self.place, fits = padded, max(0, run.batch.padded_index), False
+            # Only a padded batch can tell a mean over rows from one over labels.
+            self.count_known, self.labels_index, fits = padded, max(0, run.batch.padded_index), False
             with suppress(Exception):  # the loss may refuse made-up values
-                self.shift, fits = _probe_loss(run.loss_fn, outputs, targets, padded, self.place)
+                self.shift, fits = _probe_loss(run.loss_fn, outputs, targets, padded, self.labels_index)
             if self.may_warn and not fits:
                 self.may_warn = False
                 warnings.warn(UNKNOWN_MEAN, stacklevel=1)
         if self.shift is not None:
-            count = _count_labels(_tensors(targets)[self.place], self.shift)
+            count = _count_labels(_tensors(targets)[self.labels_index], self.shift)
         return mean, count if count is None else torch.as_tensor(count, dtype=torch.float64).detach()
 
 
@@ -1480,6 +1493,7 @@ def _copy_buffers(model: nn.Module) -> list[tuple[tuple[nn.Module, str], Tensor]
         for name, buffer in module._buffers.items()
         if buffer is not None
     }
+    # Times True clones them all in one call, and keeps each dtype. That call refuses an empty list.
     return list(zip(buffers, buffers and torch._foreach_mul([*buffers.values()], True), strict=True))
 
 

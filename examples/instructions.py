@@ -1,9 +1,10 @@
 """Fine-tune on instructions, with the loss on the answers alone. It needs transformers.
 
 A line of instructions.jsonl is {"prompt": ..., "answer": ...}, or {"messages": [...]} with a "role" and a
-"content" in each message.
+"content" in each message. The model learns the plain format "user: ...\\nassistant:", not its chat template.
 
-torchrun --nproc_per_node=2 train_oss.py --model hf:distilbert/distilgpt2 --optimizer adamw --lr 1e-4 \\
+export MODEL=distilbert/distilgpt2
+torchrun --nproc_per_node=2 train_oss.py --model hf:$MODEL --optimizer adamw --lr 1e-4 \\
     --dataset examples/instructions.py:data --collate examples/instructions.py:collate --batch-size 8
 """
 
@@ -15,7 +16,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 FILE = os.environ.get("INSTRUCTIONS", "instructions.jsonl")
-TOKENIZER = os.environ.get("TOKENIZER", "distilbert/distilgpt2")  # it must be the model's
+TOKENIZER = os.environ["MODEL"]  # it has no default, as another model's tokenizer would fail silently
 LONGEST = 512  # tokens
 
 

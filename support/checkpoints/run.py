@@ -137,7 +137,7 @@ class Checkpoints:
                     )
             if old != new and key not in flags.having("unannounced"):
                 changes.append(f"{flags.spelling(key)} {new} (was {old})")
-                self.same_memory &= key in flags.having("harmless")
+                self.same_memory &= key in flags.having("same_memory")
         if head["samples"] != loader.samples and not args.evaluate:
             raise UserError(
                 f"--resume: the data had {head['samples']} samples and now has {loader.samples}; "

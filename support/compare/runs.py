@@ -51,7 +51,7 @@ def memory(text: str) -> float:
     """Bytes, from 24GB, 24 GiB, 80g, 11,264 MiB and the like."""
     amount = re.fullmatch(r"(\d+(?:,\d{3})*(?:\.\d+)?) ?([mgt])(i?)b?", text.strip().lower())
     if not (amount and (count := float(amount[1].replace(",", "")))):
-        raise UserError(f"--memory {text}: give a number and its unit, as 24GB or 1.5GiB")
+        raise UserError(f"--memory {text}: give one number and its unit, as 24GB or 1.5GiB")
     return count * (1024 if amount[3] else 1000) ** (2 + "mgt".index(amount[2]))
 
 

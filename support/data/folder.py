@@ -64,7 +64,7 @@ def read_image(path: str) -> Image.Image:
         raise UserError(f"cannot use the image {path} ({error}): replace or remove it") from None
 
 
-def named(root: Tree, words: tuple[str, ...]) -> list[Tree]:
+def folders_called(root: Tree, words: tuple[str, ...]) -> list[Tree]:
     """The folders called as `Train`, `seg_train`, `trainset` or `train2017` are, the plainest first."""
     exact = [tree for word in words for name, tree in root.folders.items() if name.lower() == word]
     patterns = [rf"(?<![a-z]){word}(set|data|images|imgs)?(?![a-z])" for word in words]
@@ -75,7 +75,7 @@ def named(root: Tree, words: tuple[str, ...]) -> list[Tree]:
 
 def find_splits(root: Tree) -> tuple[Tree, Tree | None]:
     """The folders that hold the classes, for training and for validation."""
-    training, validation = named(root, TRAINING_NAMES), named(root, VALIDATION_NAMES)
+    training, validation = folders_called(root, TRAINING_NAMES), folders_called(root, VALIDATION_NAMES)
     # A split holds classes. A folder called train that holds none is a class.
     splits = [tree for tree in training if len(tree.unwrapped().folders) > 1]
     if len(splits) > 1 and splits[0].path.name.lower() not in TRAINING_NAMES:

@@ -107,7 +107,7 @@ class Loader(_Loader):
         try:
             if self.rows:
                 self.rows.check(batch)
-        except UserError:  # a short last batch can be just as long as a table beside it
+        except UserError:  # a short last batch can match an unbatched tensor's length, so leave it whole
             count = 1
         return super().split(batch, 1 if self.unsplittable else count)
 

@@ -1,4 +1,7 @@
-"""The small named datasets. They stay tensors, and are augmented a batch at a time."""
+"""`load` picks a data set by its name. MNIST and CIFAR stay tensors, and are augmented a batch at a time.
+
+A new set like those needs its entries in SOURCES, MOMENTS and CLASSES. Other kinds need a branch in `load`.
+"""
 
 import argparse
 import gzip
@@ -67,7 +70,7 @@ class Images:
 
     def load_batch(self, indices: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         images = self.images[indices]
-        if self.augment:  # pad by 4, crop, and flip, as each sample's draw says
+        if self.augment:  # pad by 4; each sample's seed then picks the crop's row and column, and a flip
             side = images.shape[-1]
             crops = nn.functional.pad(images, [4] * 4).unfold(2, side, 1).unfold(3, side, 1)
             images = crops[torch.arange(len(indices)), :, draws % 9, draws // 9 % 9]

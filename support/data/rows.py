@@ -24,7 +24,7 @@ def measure(batch: Batch) -> dict[str, int]:
 
 
 class Rows:
-    """What a batch of two samples and one of three show."""
+    """Compares batches of two and three samples, to find which tensors grow with the batch."""
 
     def __init__(self, two: Batch, three: Batch) -> None:
         small, large = measure(two), measure(three)
@@ -34,7 +34,7 @@ class Rows:
         odd += [
             part for part in ("inputs", "targets") if not any(name.startswith(part) for name in by_sample)
         ]
-        self.tables = [name for name in small if not (odd or name in by_sample or name.endswith("[]"))]
+        self.unbatched = [name for name in small if not (odd or name in by_sample or name.endswith("[]"))]
         self.unsplittable = (
             odd and f"micro-batches cannot split {odd[0]}, which is no tensor with a row a sample"
         )
@@ -42,7 +42,7 @@ class Rows:
     def check(self, batch: Batch) -> None:
         rows = length(batch.targets)
         for name, size in measure(batch).items():
-            if name in self.tables and size == rows > 1:
+            if name in self.unbatched and size == rows > 1:
                 raise UserError(
                     f"{name} has no batch dimension, but its length equals the batch size, {rows}, so "
                     "micro-batches would slice it: give it a first dimension of 1"

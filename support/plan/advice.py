@@ -23,7 +23,8 @@ LEFT_OUT = (
     "The memory is that of tensors, as the CPU's kernels make them. It leaves out a device's context, "
     "fragmentation, workspace and the backend's buffers, so a setting fits if it leaves {:.0%} free. The "
     "seconds are an estimate from matrix products at {:g} TFLOP/s a card (--tflops), idle time, and the "
-    "traffic between machines."
+    "traffic between machines. They ignore the precision, although most cards are several times as fast "
+    "with --precision bf16. DGC and another precision change the result, so their rows come last."
 )
 HEADINGS = "strategy,flags,weights,optimizer,gradients and activations,peak,between machines,seconds a step"
 RECORDED = (  # plan.json's names for the first fields of a Footprint
@@ -80,9 +81,7 @@ def answer(best: Setting, cluster: argparse.Namespace, flags: list[str]) -> list
             f"{size(best.needs.peak / (1 - MARGIN))}. More ranks shrink the weights and the optimizer's "
             "state. Shorter samples and activation checkpointing shrink the activations."
         ]
-    text = (
-        f"**Run {best.strategy}.** It fits, with {size(best.needs.peak)} a rank, and should be the quickest."
-    )
+    text = f"**Run {best.strategy}.** It fits, with {size(best.needs.peak)} of tensors a rank."
     if best.other_precision:
         text += " Nothing fits at the precision that you gave."
     if cluster.nnodes > 1:
@@ -138,8 +137,9 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
             f"{tuple(core.tensors(sizes.sample)[0].shape)}. Each row is the worst rank, at its peak."
         ),
         table(cells),
-        f"A machine needs up to {size(host)} of host memory for the model, and about 1 GB more a rank. A "
-        f"checkpoint takes {size(model.weights + model.state)}, and the run's folder up to "
+        f"A machine needs up to {size(host)} of host memory for the model, and about 1 GB more a rank. At "
+        f"the precision that you gave, the weights and the optimizer's state take "
+        f"{size(model.weights + model.state)}, and the run's folder needs up to "
         f"{size(5 * (model.trainable + model.state) + 4 * model.weights)} of disk.",
         LEFT_OUT.format(MARGIN, cluster.tflops),
         *remarks,

@@ -92,7 +92,7 @@ class Sizes(ModelSizes):
         return self.replicated(model, ranks, model.accumulated, at_step, state, sent)
 
     def pipeline(self, ranks: int) -> Iterator[Footprint]:
-        """The worst rank at each depth, cut to even out memory, and recomputing too."""
+        """The worst rank at each depth, cut to even out memory or else time, and recomputing too."""
         if self.cannot_cut:
             raise self.cannot_cut
         pipeline = script("pipeline")
@@ -104,7 +104,8 @@ class Sizes(ModelSizes):
         depths = [args.stages or len(fixed)] if args.stages or fixed else depths
         if not depths or ranks % depths[0] or depths[0] > layers:
             raise ValueError(f"the stages must divide {ranks} ranks, and be {layers} at most")
-        for recompute, stages in itertools.product(dict.fromkeys([args.recompute, "always"]), depths):
+        recomputes = dict.fromkeys([args.recompute, "always"])
+        for by_time, recompute, stages in itertools.product((False, True), recomputes, depths):
             replicas = ranks // stages
             count = min(args.micro_batches, math.ceil(args.batch_size / replicas))
             held = [
@@ -115,7 +116,13 @@ class Sizes(ModelSizes):
                 each = self.stages([1] * layers, replicas)
                 live = held if recompute == "never" else [1] * stages
                 balance = pipeline.partition(
-                    [[p.weights + p.trainable + p.state + many * p.kept for p in each] for many in live]
+                    [
+                        [
+                            p.flops if by_time else p.weights + p.trainable + p.state + many * p.kept
+                            for p in each
+                        ]
+                        for many in live
+                    ]
                 )
             parts = self.stages(pipeline._check_balance(balance, stages, layers), replicas)
             needs = [self.stage(parts, stage, held[stage], recompute, replicas) for stage in range(stages)]

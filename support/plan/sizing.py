@@ -179,7 +179,7 @@ class ModelSizes:
         self.whole = self.build()
         self.dtypes = {param: param.dtype for param in self.whole.parameters()}
         self.built_bytes = size_of(list(self.dtypes))
-        self.half: bool | None = None  # as the weights are cast now
+        self.cast_for: object = None  # the arguments of the last `cast`
         self.traces: dict[object, list[Trace]] = {}
         # The layers as the pipeline's script numbers them, or else the model as one layer, and why.
         self.layers: list[nn.Module] = list(self.whole._modules.values())  # type: ignore[arg-type]
@@ -208,8 +208,10 @@ class ModelSizes:
         return model
 
     def cast(self, half: bool) -> None:
-        if half != self.half:
-            self.half = half
+        """The precision matters even without `half`, as it decides whether frozen weights are widened."""
+        if (half, self.args.precision) != self.cast_for:
+            self.cast_for = half, self.args.precision
+            self.task.args = self.args
             for param, dtype in self.dtypes.items():
                 param.data = param.data.to(dtype)
             self.task.cast(self.whole, half)
@@ -220,7 +222,6 @@ class ModelSizes:
     def trace(self, rows: int) -> Trace:
         inputs, targets, *_ = self.loader.first(rows)
         layers = [functools.partial(call, self.whole)] if self.cannot_cut else self.layers
-        self.task.args = self.args
         trace = Trace(
             [*layers, lambda outputs: self.task.counted_loss(outputs, targets, None)[0]],
             inputs,
@@ -240,9 +241,9 @@ class ModelSizes:
         """Without `half`, the weights stay in float32 under any --precision."""
         args = self.args
         self.cast(half and args.precision == "bf16-weights")
-        if (key := (self.half, args.precision)) not in self.traces:
-            self.traces[key] = [self.trace(rows) for rows in ROWS]
-        trace, larger = self.traces[key]
+        if self.cast_for not in self.traces:
+            self.traces[self.cast_for] = [self.trace(rows) for rows in ROWS]
+        trace, larger = self.traces[self.cast_for]
         more_rows = math.ceil(args.batch_size / replicas / args.micro_batches) - ROWS[0]
         sizes = (trace.sizes + (larger.sizes - trace.sizes) * more_rows)[trace.sources]
         operations = trace.operations + np.subtract(larger.operations, trace.operations) * more_rows

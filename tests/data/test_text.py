@@ -17,7 +17,7 @@ import pytest
 import torch
 import transformer_jobs
 import transformers
-from jobs import EVERY, ROOT, assert_same
+from jobs import EVERY, ROOT, assert_same, read_run
 from ranks import refusal, run_main
 from torch.nn.functional import cross_entropy
 
@@ -260,19 +260,21 @@ def test_a_pretrained_folder_may_move_and_its_float32_weights_reach_the_masters(
     assert_same(masters, {name: original[name] for name in masters})
 
 
-def set_environment(**values):
-    os.environ.update(values)
+def run_with_environment(values, *flags):
+    with mock.patch.dict(os.environ, values):
+        run_main(*flags)
 
 
 @EVERY
-def test_the_instructions_example_learns_from_the_answers_alone(train, ranks, tmp_path, strategy):
+def test_the_instructions_example_learns_from_the_answers_alone(ranks, tmp_path, strategy):
     hub = transformer_jobs.save_word_model(tmp_path / "hub")
     chat = [{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7"}]
     records = [{"prompt": "w3", "answer": "w8 w9"}, {"messages": chat * 2}] * 5
     (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, records)))
-    ranks(2)(set_environment, INSTRUCTIONS=str(tmp_path / "own.jsonl"), TOKENIZER=hub[3:])
+    environment = {"INSTRUCTIONS": str(tmp_path / "own.jsonl"), "MODEL": hub[3:]}
     job = [*example_flags("instructions.py"), "--model", hub, "--batch-size", 9, "--device", "cpu"]
-    run = train(strategy, 2, "run", *job, "--max-steps", 1)
+    ranks(2)(run_with_environment, environment, strategy, *job, "--max-steps", 1, "--out", tmp_path / "run")
+    run = read_run(tmp_path / "run")
     # This tokenizer reads "user", "assistant" and ":" as w0. w1 starts a text, and w2 ends an answer.
     pair, turn = [1, 0, 0, 3, 0, 0, 8, 9, 2], [0, 0, 5, 6, 0, 0, 7, 2]
     tokens = torch.tensor([pair + [0] * 8] * 4 + [[1, *turn, *turn]] * 5)

@@ -137,6 +137,11 @@ def learnt_temperature(schedule):
             torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-12, rtol=0)
     pipe.train_step(inputs, inputs, lambda outputs, labels: by_token(outputs * ours, labels) * torch.inf)
     assert pipe.step_skipped and ours.grad is None
+    # The root of 0 is finite, but its gradient is not, and only the loss's own weights get that.
+    pipe.train_step(
+        inputs, inputs, lambda outputs, labels: by_token(outputs, labels) + (ours * 0).sqrt().mean()
+    )
+    assert pipe.step_skipped and ours.grad is None
 
 
 @pytest.mark.parametrize(("size", "schedule"), [(2, "1f1b"), (4, "zero-bubble")])

@@ -121,6 +121,18 @@ def test_lora_is_planned_from_the_config_alone(llama, tmp_path):
     assert row["optimizer_state_bytes"] == 28 * 2 * 8 * 3072 * 12 and 6e9 < row["weight_bytes"] < 6.1e9
 
 
+def test_a_frozen_bf16_base_is_widened_in_every_row_of_fp32(llama, tmp_path):
+    for row in plan(tmp_path, *llama("lora"), "--precision", "fp32", "--only", "ddp,oss,dgc"):
+        expected = 6.03e9 if "bf16-weights" in row["flags"] else 12.06e9
+        assert row["weight_bytes"] == pytest.approx(expected, rel=0.01), row
+
+
+def test_a_pipeline_with_room_is_cut_for_time(tmp_path):
+    flags = [*JOBS["gpt"], "--model", "gpt:16,64", "--only", "pipeline", "--nproc", 4, "--stages", 4]
+    for_memory, best, *_ = plan(tmp_path, *flags, "--memory", "80GB")
+    assert best["flags"][:2] == ["--balance", "9,8,8,9"] != for_memory["flags"][:2]
+
+
 def test_identical_blocks_run_once(tmp_path):
     calls = []
     for blocks in 2, 6:
