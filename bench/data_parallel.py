@@ -95,6 +95,7 @@ RACES = {
         "FSDP2": fsdp2,
     },
     "dgc": {
+        "one rank's whole step": lambda model: (model, torch.optim.SGD(model.parameters(), **SGD)),
         "ours": partial(ours, cls=DGCOptimizer),
         "ours, half values": partial(ours, cls=DGCOptimizer, half_values=True),
         "ours, with weight decay": partial(ours, cls=DGCOptimizer, weight_decay=1e-4),
@@ -159,6 +160,8 @@ def main():
         if isinstance(optimizer, DGCOptimizer) and dense
     }
     harness.show(times, "floor", "ours", remarks)
+    if args.race == "dgc":
+        harness.show(times, "floor", "one rank's whole step")
     if args.race == "oss":
         harness.show(times, "floor", "ours, overlap_forward")
     dist.destroy_process_group()

@@ -1,22 +1,19 @@
 """What each fast path buys: the step without it, over the step with it.
 
-python -m bench.fast_paths {dgc,oss,pipeline,pages} [--link 100mbit]
+python -m bench.fast_paths {dgc,oss,pipeline} [--link 100mbit]
 """
 
 import argparse
-import ctypes
 import pickle
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-import train_ddp
 import train_dgc
 import train_oss
 import train_pipeline
 from bench import data_parallel, harness, pipeline
-from support.job import launch
 
 
 def patched(step, owner, name, value):
@@ -51,18 +48,6 @@ def oss(device):
     return {"ours": ours, "the backend's collectives": collectives}
 
 
-def pages(device):
-    """By itself, glibc raises its threshold for returning memory to 64 MB at most."""
-    step = data_parallel.stepper(
-        *data_parallel.ours(harness.build("resnet18", device), train_ddp.AllReduceOptimizer),
-        *harness.batch(32, 64, device, dist.get_rank()),
-    )
-    return {
-        "ours": lambda: (launch.keep_freed_pages(), step()),
-        "glibc's own threshold": lambda: (ctypes.CDLL(None).mallopt(-1, 64 << 20), step()),
-    }
-
-
 def post_header_only(link, i):
     """Without a thread, the tensors can be asked for only when the stage needs them."""
     header = torch.empty(train_pipeline.HEADER_BYTES, dtype=torch.uint8)
@@ -92,7 +77,7 @@ def staged(device):
 
 
 if __name__ == "__main__":
-    races = {"dgc": dgc, "oss": oss, "pipeline": staged, "pages": pages}
+    races = {"dgc": dgc, "oss": oss, "pipeline": staged}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("race", choices=races)
     args, device = harness.start("bench.fast_paths", parser, rounds=21)

@@ -109,7 +109,7 @@ def main():
         first = sum(seconds[: pipe.balance[0]])
         remarks[f"ours, {name}"] = f"cut {pipe.balance[0]}, stages {first / (sum(seconds) - first):.2f} to 1"
 
-    # A heat picks torch's best. It may use our fine layers, and our measurements, to cut.
+    # A short race finds torch's best schedules and cuts. It may use our fine layers and our measurements.
     middle, quarters = pipe.balance[0], partition([seconds] * 4)
     quarters = [sum(quarters[: i + 1]) for i in range(3)]
     shifts = (-1, 0, 1) if args.model == "gpt" else (-4, -2, -1, 0, 1, 2, 4)
@@ -123,9 +123,9 @@ def main():
         f"torch {kind.__name__[8:]} {cuts}": peer(args.model, kind, cuts, device, inputs, targets)
         for kind, cuts in entries
     }
-    heat = harness.race(steps | peers, 4, device, lead_in=0, timed=1)
-    harness.show(heat, "one rank", "ours, zero-bubble")
-    finalists = sorted(peers, key=lambda name: sorted(heat[name])[1])[: args.finalists]
+    trial = harness.race(steps | peers, 4, device, lead_in=0, timed=1)
+    harness.show(trial, "one rank", "ours, zero-bubble")
+    finalists = sorted(peers, key=lambda name: sorted(trial[name])[1])[: args.finalists]
     times = harness.race(
         steps | {name: peers[name] for name in finalists}, args.rounds, device, lead_in=0, timed=1
     )

@@ -89,8 +89,7 @@ def read(folders: list[Path]) -> list[Row]:
                 alone = found["world_size"] == 1 and found["strategy"] == "ddp" and path.parent.name != "ddp"
                 name, link = ALONE if alone else found["strategy"], found["environment"]["link"]
                 if not found["samples_per_second"]:
-                    what = "only evaluated" if found["args"]["evaluate"] else "timed no step"
-                    rows[str(path), link, 0] = Row(name, link, why=f"{path.parent} {what}")
+                    rows[str(path), link, 0] = Row(name, link, why=f"{path.parent} timed no step")
                     continue
                 rows.setdefault((name, link, found["world_size"]), Row(name, link)).results.append(found)
             except (ValueError, KeyError, TypeError) as error:

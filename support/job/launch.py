@@ -106,7 +106,7 @@ def join_group(args: argparse.Namespace, cleanup: ExitStack) -> tuple[torch.devi
 
 
 def keep_freed_pages() -> None:
-    """Stop glibc from returning freed tensors' memory, as the page faults can cost a third of a step."""
+    """Stop glibc from returning freed tensors' memory, as the page faults can cost a tenth of a step."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD

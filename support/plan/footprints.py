@@ -101,7 +101,8 @@ class Sizes(ModelSizes):
             stages for stages in range(min(ranks, layers), min(ranks, 2) - 1, -1) if ranks % stages == 0
         ]
         fixed = args.balance if isinstance(args.balance, list) else []
-        depths = [args.stages or len(fixed)] if args.stages or fixed else depths
+        if asked := args.stages or len(fixed):
+            depths = [asked]
         if not depths or ranks % depths[0] or depths[0] > layers:
             raise ValueError(f"the stages must divide {ranks} ranks, and be {layers} at most")
         recomputes = dict.fromkeys([args.recompute, "always"])
