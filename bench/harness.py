@@ -17,6 +17,7 @@ import torchvision
 
 import common
 from support import compare
+from support.job.launch import keep_freed_pages
 
 
 def launch(module: str, ranks: int, link: str, flags: list[str]) -> None:
@@ -89,6 +90,7 @@ def race(steps: dict, rounds: int, device: torch.device, lead_in: int = 1, timed
 
     A turn's lead-in is not timed: it fills the caches, and whatever overlaps the next step.
     """
+    keep_freed_pages()  # as the scripts do; otherwise one contender pays for the pages that another freed
     times = {name: [] for name in steps}
     for number in range(-2, rounds):
         names = list(steps)
