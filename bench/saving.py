@@ -81,11 +81,11 @@ def racing(save, times):
     return both
 
 
-def make_model(folder, blocks, width):
+def make_model(folder, blocks, width, tokens=256):
     import transformers
 
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 64}
-    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=blocks, **sizes)
+    config = transformers.LlamaConfig(vocab_size=tokens, num_hidden_layers=blocks, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(folder / "base")
     (folder / "job.py").write_text(
         "import transformers\n"

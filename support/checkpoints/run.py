@@ -301,8 +301,8 @@ class Checkpoints:
         job, world = self.job, self.world
         world.announce("saving a checkpoint")
         optimizer, names = job.trainee.optimizer, list(self.parameters())
-        if world.rank == 0 and hasattr(optimizer, "_empty_like"):
-            optimizer._empty_like = self.scratch
+        if world.rank == 0:  # ZeRO-1 and DGC gather their state into what this allocates
+            optimizer._empty_like = self.scratch  # type: ignore[attr-defined]
         state = optimizer.state_dict()
         states = {names[number]: value for number, value in state.get("state", {}).items()}
         per_rank = world.gather({world.rank: {"buffers": self.own_state()}}, self.scratch)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import statistics
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,7 @@ def read(folders: list[Path]) -> list[Row]:
                 raise UserError(f"cannot read {path} ({error!r}): remove it, or update fourways") from None
     for row in rows.values():
         for result in row.results:
-            require_same_job(first_result(list(rows.values()))["args"], result["args"], "one of the runs")
+            require_same_job(first_result(rows.values())["args"], result["args"], "one of the runs")
             require_same_job(row.results[0]["args"], result["args"], f"one {row.name} run", own=True)
     return sorted(
         rows.values(),
@@ -104,7 +105,7 @@ def read(folders: list[Path]) -> list[Row]:
     )
 
 
-def first_result(rows: list[Row]) -> dict[str, Any]:
+def first_result(rows: Collection[Row]) -> dict[str, Any]:
     for row in rows:
         if row.results:
             return row.results[0]

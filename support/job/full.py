@@ -143,7 +143,9 @@ class FullJob(SavableJob):
                 self.require_finite()
                 if last:  # a full disk must not cost the result
                     self.save_weights("model.pt")
+                launch.keep_freed_pages(65536)  # or the temporaries of a save fragment the heap, and add up
                 self.checkpoints.save()
+                launch.keep_freed_pages()
             if self.meter.stopping and not last:
                 signals.leave(self, self.meter.stopping)
             super().between_steps()

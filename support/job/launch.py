@@ -105,8 +105,9 @@ def join_group(args: argparse.Namespace, cleanup: ExitStack) -> tuple[torch.devi
     return device, Watch(store, args.timeout) if watched else None
 
 
-def keep_freed_pages() -> None:
-    """Stop glibc from returning freed tensors' memory, as the page faults can cost a tenth of a step."""
+def keep_freed_pages(largest: int = 32 << 20) -> None:
+    """Make glibc keep freed tensors of up to `largest` bytes, as page faults can cost a tenth of a step."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        mallopt(-3, largest)  # M_MMAP_THRESHOLD

@@ -83,7 +83,6 @@ def require_room_for_gpt(name: str, stages: int) -> None:
 def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Module:
     """With `lazy`, a model that can build its layers one by one is left on the meta device."""
     side = sample.shape[-1]
-    model: Any
     if name.startswith("amoebanet"):
         match = re.fullmatch(r"amoebanet-d:([1-9]\d*),([1-9]\d*)", name)
         depth, width = map(int, match.groups() if match else (0, 0))
@@ -92,7 +91,7 @@ def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Mo
                 "--model amoebanet-d:L,D needs multiples: L of 3 up to 999, D of 8 up to 8192, and "
                 "--image-size of 32"
             )
-        model = amoebanet_d(depth, width, num_classes)
+        model: Any = amoebanet_d(depth, width, num_classes)
         for layer in [] if lazy else model:
             layer.to_empty(device="cpu").reset_parameters()
         return model

@@ -1,5 +1,7 @@
 """Saving, resuming and exporting a model that would not fit twice."""
 
+import ctypes
+import platform
 import subprocess
 import sys
 import time
@@ -66,6 +68,29 @@ def test_no_rank_holds_or_pickles_much_of_a_checkpoint(ranks, train, tmp_path, s
     assert_same(
         read_run(tmp_path / "run").weights, train(strategy, 2, "whole", *flags, "--max-steps", 2).weights
     )
+
+
+def heap_grows():
+    """Whether tensors for which the heap has no room extend it. They are never written, so they are free."""
+    sbrk = ctypes.CDLL(None).sbrk
+    sbrk.restype = ctypes.c_size_t
+    before = sbrk(0)
+    held = [torch.empty(30 << 20, dtype=torch.uint8) for _ in range(100)]
+    return sbrk(0) - before >= held[0].nbytes
+
+
+def heap_growth_in_and_after_saves(*flags):
+    found = []
+    mock.patch.object(Checkpoints, "save", lambda _: found.append(heap_grows())).start()
+    run_main("dgc", *flags)
+    return *found, heap_grows()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+def test_the_temporaries_of_a_save_cannot_add_up_in_the_heap(ranks, tmp_path):
+    """A fragmented heap can grow by every tensor that a save passes on, as `bench.saving` shows for DGC."""
+    found = ranks(2)(heap_growth_in_and_after_saves, *GPT, "--max-steps", 1, "--out", tmp_path)
+    assert found == [(False, True)] * 2
 
 
 FULL_DISK = """
