@@ -146,6 +146,7 @@ def one_case(seed):
         torch.testing.assert_close(value, expected[key], atol=1e-10, rtol=0, msg=f"seed {seed}: {key}")
 
 
+@pytest.mark.timeout(max(180, 2 * CASES))
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_random_models_and_loops_equal_one_process(ranks, size):
     for seed in range(CASES):
