@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from transformers import LlamaForCausalLM  # noqa: F401 - importing it is no part of the model's memory
+from transformers import ByT5Tokenizer, LlamaForCausalLM  # noqa: F401 - so that the import is not measured
 
 import train_pipeline
 from bench import harness, saving
@@ -36,8 +36,6 @@ def run(model, text):
 
 
 def main():
-    from transformers import ByT5Tokenizer
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, default=16)
     parser.add_argument("--width", type=int, default=960)
