@@ -122,7 +122,7 @@ def main(argv: list[str] | None = None) -> None:
 
 BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # "cuda" stands for any accelerator
 FIRST_BUCKET_BYTES = 1 << 19
-DRIFT = 1e-5  # the most that rounding can make the replicas' fingerprints differ by
+DRIFT = 1e-5  # the replicas' fingerprints may differ by this much, to allow for rounding
 
 # These methods of the class are the inner optimizer's own, if it has them.
 _DELEGATED = (
@@ -141,9 +141,9 @@ class AllReduceOptimizer(Optimizer):
     - Overlap. A hook sends each bucket once backward has filled it, and backward goes on.
     - Any update rule. `optimizer_class` steps, and gets the keywords that are not named here.
 
-    The result is one process's if the loss is a sum over samples or tokens divided by their count, and
-    the layers treat samples apart. BatchNorm, a contrastive loss or a router's balancing loss sees only
-    one rank's slice.
+    The result equals single-process training if the loss is a sum over samples or tokens divided by their
+    count, and the layers treat each sample independently. BatchNorm, a contrastive loss or a router's
+    balancing loss sees only one rank's slice.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
@@ -181,7 +181,7 @@ class AllReduceOptimizer(Optimizer):
 
         self._params: list[Tensor] = []
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self._layout: list[tuple[bool, int]] = []  # of the parameters, when the buckets were made
+        self._param_signature: list[tuple[bool, int]] = []  # each one's requires_grad and address
         self._buckets: list[_Bucket] = []
         self._sync = True
         self._reduction: _Reduction | None = None  # in flight, or finished and not yet stepped
@@ -223,9 +223,9 @@ class AllReduceOptimizer(Optimizer):
             self._send_bucket(reduction)
 
     def _begin_reduction(self) -> _Reduction:
-        layout = [(param.requires_grad, param.data_ptr()) for param in self._params]
-        if layout != self._layout:  # at first, and after freezing, unfreezing or moving a parameter
-            self._layout = layout
+        signature = [(param.requires_grad, param.data_ptr()) for param in self._params]
+        if signature != self._param_signature:  # at first, and after freezing, unfreezing or moving one
+            self._param_signature = signature
             self._buckets = _make_buckets([param for param in self._params if param.requires_grad])
         return _Reduction(self._buckets)
 
@@ -234,11 +234,12 @@ class AllReduceOptimizer(Optimizer):
         """Pack the next bucket's gradients, make them views of the pack, and start to average it."""
         bucket = reduction.unsent.pop()
         flat, grads, views = bucket.params[0].new_empty(bucket.size), [], []
-        for param, place in zip(bucket.params, bucket.places, strict=True):
+        for param, view_args in zip(bucket.params, bucket.view_args, strict=True):
             if (grad := param.grad) is None:
                 reduction.unused.add(param)
-            grads.append(torch.zeros_like(param) if grad is None else grad)
-            param.grad = reduction.sent_grads[param] = view = flat.as_strided(*place)
+                grad = torch.zeros_like(param)
+            grads.append(grad)
+            param.grad = reduction.sent_grads[param] = view = flat.as_strided(*view_args)
             views.append(view)
         torch._foreach_copy_(views, grads)
         reduction.flat_grads.append(flat.div_(self.world_size))
@@ -255,15 +256,16 @@ class AllReduceOptimizer(Optimizer):
         while reduction.unsent:
             self._send_bucket(reduction)
         params = list(reduction.sent_grads)
-        # The ranks' MAX of [f, -f, used] is [highest f, minus the lowest f, used on any rank].
+        # To detect drift, the ranks compare a fingerprint f of their weights. One MAX all-reduce of
+        # [f, -f, used] gives the highest f, minus the lowest f, and whether any rank used each parameter.
         if params:
-            fingerprint = _fingerprint([column for bucket in self._buckets for column in bucket.columns])
+            fingerprint = _fingerprint(self._buckets)
             used = torch.tensor([param not in reduction.unused for param in params])
             step_info = torch.cat([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
             self._all_reduce(reduction, step_info, dist.ReduceOp.MAX)
-            reduction.max_and_minus_min = step_info[:2]
+            reduction.fingerprint_bounds = step_info[:2]
         self._wait(reduction)
-        if reduction.unused:  # only then are the flags worth a wait for the device
+        if reduction.unused:  # `tolist` waits for the device, so we read the flags only if we must
             for param, used_anywhere in zip(params, step_info[2:].tolist(), strict=True):
                 if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
                     param.grad = None
@@ -291,15 +293,15 @@ class AllReduceOptimizer(Optimizer):
 
         # Every rank holds the same gradients, so all get the same norm without communicating.
         norm = nn.utils.get_total_norm(grads)
-        with self.timer("wait"):  # the step's one wait for the device
+        with self.timer("wait"):  # an ordinary step's only wait for the device
             norm_value, spread = torch.stack(
-                [norm, reduction.max_and_minus_min.sum().to(norm.device, non_blocking=not norm.is_cpu)]
+                [norm, reduction.fingerprint_bounds.sum().to(norm.device, non_blocking=not norm.is_cpu)]
             ).tolist()
         if spread > DRIFT:
             raise RuntimeError(
                 "the ranks' weights have drifted apart: give every rank the same learning rate, as many "
                 "backwards, and the same edits of weights and gradients; "
-                "clip with max_grad_norm= if some rank may have no backward"
+                "if a rank can skip backward, clip with max_grad_norm= and not with clip_grad_norm_"
             )
         self.step_skipped = not math.isfinite(norm_value)
         if self.max_grad_norm is not None:
@@ -382,7 +384,7 @@ class _Reduction:
         self.unused: set[Tensor] = set()  # parameters that this rank sent as zeros, for lack of a gradient
         self.sent_grads: dict[Tensor, Tensor] = {}  # each sent parameter's part of `flat_grads`
         self.flat_grads: list[Tensor] = []  # the flat gradients of each sent bucket
-        self.max_and_minus_min = torch.zeros(2)  # of the replicas' fingerprints; the sum is their spread
+        self.fingerprint_bounds = torch.zeros(2)  # the replicas' max and -min, so the sum is their spread
         self.works: list[dist.Work] = []
         self.finished = False
 
@@ -405,20 +407,21 @@ class _Bucket:
         self.params = params
         self.members = set(params)
         self.columns = list(map(_middle_column, params))
-        self.places = []  # of each gradient in the flat tensor, as arguments of `as_strided`
+        self.view_args = []  # each gradient's shape, strides and offset in the flat tensor
         self.size = 0
         for param in params:  # fused optimizers need a gradient in its parameter's memory order
-            self.places.append((param.shape, torch.empty_like(param, device="meta").stride(), self.size))
+            self.view_args.append((param.shape, torch.empty_like(param, device="meta").stride(), self.size))
             self.size += param.numel()
 
 
 def _make_buckets(params: list[Tensor]) -> list[_Bucket]:
     """Group the parameters, first layers first: backward fills them from the end."""
     # Buckets are reduced in reverse order, so bucket 0 leaves when backward ends and overlaps nothing.
-    # Hence the first buckets are small. Biases and norms go first too, or a parameter group of their own
-    # would keep every other bucket waiting.
+    # Hence the first buckets are small. Biases and norms go into them too: they come from every layer,
+    # so they are complete last, and in any other bucket they would hold up the rest.
     buckets: list[list[Tensor]] = []
-    bytes_left, kind = 0, None
+    bytes_left = 0
+    kind = None
     for param in sorted(params, key=lambda param: (param.dim() > 1, str(param.dtype))):
         if param.nbytes > bytes_left or kind != (param.dtype, param.device):
             cap = BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
@@ -448,10 +451,10 @@ def _broadcast_from_rank_0(
             buffer.copy_(value)
 
 
-def _fingerprint(columns: list[Tensor]) -> Tensor:
-    """A number that changes with the weights. To be cheap, it reads one column of each."""
-    device = columns[0].device
-    sample = torch.cat([column.to(device) for column in columns]).real.float()
+def _fingerprint(buckets: list[_Bucket]) -> Tensor:
+    """A number that depends on the weights' direction. To be cheap, it reads one column of each."""
+    device = buckets[0].params[0].device
+    sample = torch.cat([torch.cat(bucket.columns).to(device) for bucket in buckets]).real.float()
     projection = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
     return ((sample * projection).sum() / (sample.norm() + 1e-30)).view(1)
 

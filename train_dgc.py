@@ -138,7 +138,7 @@ def main(argv: list[str] | None = None) -> None:
         warmup = min(4, args.epochs / 4) if warmup is None else warmup
         dense_below = args.dense_below
         if dense_below is None:
-            # A resumed run keeps its value. DGC saves none if that was 0.
+            # A resumed run keeps its value. A checkpoint leaves `dense_below` out if it was 0.
             dense_below = job.saved_layout.get("dense_below", 0 if job.resumed == "dgc" else DENSE_BELOW)
         # The paper clips g / W at C / √W. Our gradients are not divided by W, so the bound is C √W.
         optimizer = DGCOptimizer(
@@ -178,10 +178,11 @@ def main(argv: list[str] | None = None) -> None:
 
 BLOCK = 64  # entries; `select_exact` looks first at the maximum of each such run
 BLOCKS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}  # few enough for their magnitudes to stay in cache
-MESSAGE_ENTRIES = 1 << 22  # a larger model sends up to three messages, and selects the next during each
+# The fewest weights that one message covers. A larger model sends up to three messages a step.
+MESSAGE_ENTRIES = 1 << 22
 WARMUP_PHASES = 4
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
-DRIFT = 1e-5  # the most that rounding can make the replicas' fingerprints differ by
+DRIFT = 1e-5  # the replicas' fingerprints may differ by this much, to allow for rounding
 LARGEST_HALF = torch.finfo(torch.float16).max
 
 
@@ -210,21 +211,21 @@ class DGCOptimizer(Optimizer):
     - Beyond the paper: Adam (`_accumulate_adam`), and tensors with fewer elements than
       `dense_below` are not compressed, as one or two entries a step would starve them.
 
-    At `compress_ratio=1` the result is one process's, if the loss is a sum over samples or tokens divided
-    by their count and the layers treat samples apart. BatchNorm, a contrastive loss or a router's balancing
-    loss sees only one rank's slice.
+    At `compress_ratio=1` the result equals single-process training if the loss is a sum over samples or
+    tokens divided by their count, and the layers treat each sample independently. BatchNorm, a contrastive
+    loss or a router's balancing loss sees only one rank's slice.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
-    `param.grad` stays this rank's own gradient, and must not be edited. `step` divides it by the
-    attribute `loss_scale`, and then clips it to `local_grad_norm`. With clipping on, `grad_norm` is the
-    norm before clipping. If any rank's gradient is not finite, `step` updates nothing and sets
-    `step_skipped`.
+    `param.grad` stays this rank's own gradient, and must not be edited. `step` uses it divided by the
+    attribute `loss_scale` and clipped to `local_grad_norm`, and may overwrite it. With clipping on,
+    `grad_norm` is the norm before clipping. If any rank's gradient is not finite, `step` updates nothing
+    and sets `step_skipped`.
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
-    _empty_like: Any = torch.empty_like  # allocates `state_dict()`; the job sets one that maps a file
+    _empty_like: Any = torch.empty_like  # allocates `state_dict()`'s tensors; checkpoints map them to disk
 
     def __init__(
         self,
@@ -277,17 +278,19 @@ class DGCOptimizer(Optimizer):
         _broadcast_from_rank_0([*self._all_params(), *model.parameters()], [*model.buffers()], group)
         stacks = self._make_stacks()
         size = stacks[-1].stop if stacks else 0
-        weights_a_message = max(MESSAGE_ENTRIES, size // 3 + 1)
+        weights_per_message = max(MESSAGE_ENTRIES, size // 3 + 1)
         self._stacks_by_message = [
-            list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // weights_a_message)
+            list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // weights_per_message)
         ]
-        # The buffers end with a dummy entry. If sampled selection finds too few, it adds that one's index.
+        # The buffers end with a dummy entry. Sampled selection pads its k indices with the dummy's.
         self._weights = self._params[0].new_zeros(size + 1)
         self._velocity = self._weights.new_zeros(0 if self._is_adam else size + 1)
         self._residual = torch.zeros_like(self._weights)
         self._flat_views: dict[Tensor, Tensor] = {}  # each compressed parameter's place in `_weights`
         self._zeros: dict[Tensor, Tensor] = {}  # and a zero gradient for it, all views of one tensor
         self._lay_out(stacks)
+        # For the fingerprint. A column of the flat buffer stays valid, so it is made only once.
+        self._sampled_weights = [_middle_column(p) if p in self._flat_views else p for p in self._params]
         self._has_decayed = False  # whether weight decay has ever been on; its momentum outlasts it
         self._grad_versions: dict[Tensor, object] = {}  # `_version_of` each gradient, as backward left it
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
@@ -343,14 +346,14 @@ class DGCOptimizer(Optimizer):
     def _all_reduce_step_info(self) -> tuple[float, bool, set[Tensor]]:
         """This rank's norm, whether any rank's overflowed, and the parameters that any rank used."""
         grads = [param.grad for param in self._params if param.grad is not None]
-        norm = nn.utils.get_total_norm(grads).view(1).to(self._weights, non_blocking=True)
-        fingerprint = _fingerprint(self._params)
+        norm = torch.stack(torch._foreach_norm(grads or [self._weights.new_zeros(1)])).norm().view(1)
+        fingerprint = _fingerprint(self._sampled_weights)
         used = torch.tensor([param.grad is not None for param in self._params])
         # MAX turns a flag into "on any rank", and (f, -f) into the highest f and minus the lowest.
         step_info = torch.cat(
             [~norm.isfinite(), fingerprint, -fingerprint, used.to(norm.device, non_blocking=True)]
         )
-        with self.timer("wait"):  # the step's one wait for the device
+        with self.timer("wait"):  # the only wait for the device, under exact selection
             self._all_reduce(step_info, dist.ReduceOp.MAX).wait()
             own_norm, overflow, highest_fingerprint, minus_lowest, *used_anywhere = torch.cat(
                 [norm, step_info]
@@ -362,6 +365,10 @@ class DGCOptimizer(Optimizer):
             bool(overflow),
             set(itertools.compress(self._params, used_anywhere)),
         )
+
+    def _all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> dist.Work:
+        self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
+        return dist.all_reduce(tensor, op, group=self.group, async_op=True)
 
     def _send_uncompressed(self, used: set[Tensor], scale: float) -> tuple[dist.Work, Callable] | None:
         """Start to average the uncompressed gradients."""
@@ -378,7 +385,7 @@ class DGCOptimizer(Optimizer):
         return work, apply
 
     def _accumulate(self, settings: dict[str, Any], params: list[Tensor], scale: float) -> None:
-        """u = momentum * u + g, then v = v + u. That is SGD at rate -1 on v, in one fused pass."""
+        """u = momentum * u + g, then v = v + u. Fused SGD does both, with v as the weight and lr = -1."""
         residuals = [self.state[param]["residual"] for param in params]
         velocities = [{"momentum_buffer": self.state[param]["velocity"]} for param in params]
         settings = settings | {"lr": -1.0, "weight_decay": 0.0}
@@ -399,7 +406,7 @@ class DGCOptimizer(Optimizer):
     def _select(self, stack: Stack, used: set[Tensor]) -> Tensor:
         """I: the flat indices of the k largest |v| in each of a stack's tensors."""
         size = stack.params[0].numel()
-        k = max(1, math.ceil(round(size * self.ratio, 9)))  # 3000 * 0.001 must not round up to 4
+        k = max(1, math.ceil(round(size * self.ratio, 9)))  # 100 * 0.07 is just above 7 in floats
         rows = self._residual[stack.start : stack.stop].view(-1, stack.width)
         starts = torch.arange(stack.start, stack.stop, stack.width, device=rows.device)[:, None]
         if self.selection == "exact":
@@ -420,36 +427,37 @@ class DGCOptimizer(Optimizer):
             self._velocity.index_fill_(0, indices, 0)  # u[I] = 0
 
         positions = indices.int() if len(self._weights) < 2**31 else indices  # 4 bytes each, if they fit
-        rates = [-self.param_groups[stack.group]["lr"] / self.world_size for stack in stacks]
+        step_sizes = [-self.param_groups[stack.group]["lr"] / self.world_size for stack in stacks]
         span = self._weights[stacks[0].start : stacks[-1].stop]
         if self.world_size * (positions.nbytes + values.nbytes) > 2 * span.nbytes:  # dense would send less
-            return self._send_as_dense(stacks, rates, indices, values)
+            return self._send_as_dense(stacks, step_sizes, indices, values)
         payload = torch.cat([positions.view(torch.uint8), values.view(torch.uint8)])
         payloads = [torch.empty_like(payload) for _ in range(self.world_size)]
         work = dist.all_gather(payloads, payload, group=self.group, async_op=True)
         self.bytes_sent += payload.nbytes * (self.world_size - 1)
-        scales = torch.cat([unrounded.new_ones(len(c)) * rate for c, rate in zip(chosen, rates, strict=True)])
+        entry_step_sizes = torch.cat(
+            [unrounded.new_ones(len(c)) * size for c, size in zip(chosen, step_sizes, strict=True)]
+        )
 
         def apply() -> None:
             for received in payloads:  # rank by rank, so that a GPU rounds alike on all replicas
-                where = received[: positions.nbytes].view(positions.dtype)
-                what = received[positions.nbytes :].clone().view(values.dtype)  # the copy is aligned
-                self._weights.index_add_(0, where, what * scales)  # w[I] = w[I] - lr * v[I] / W
+                their_indices = received[: positions.nbytes].view(positions.dtype)
+                their_values = received[positions.nbytes :].clone().view(values.dtype)  # a copy is aligned
+                # w[I] = w[I] - lr * v[I] / W
+                self._weights.index_add_(0, their_indices, their_values * entry_step_sizes)
 
         return work, apply
 
     def _decay(self, used: set[Tensor]) -> None:
-        """Weight decay of the compressed tensors is the same on all ranks, so it is never sent."""
+        """SGD's and AdamW's decay of the compressed tensors is the same on all ranks, so it is not sent."""
         zero_grads = {param: zeros for param, zeros in self._zeros.items() if param in used}
         for settings in self.param_groups:
             self._has_decayed |= bool(settings["weight_decay"])
             params = [param for param in settings["params"] if param in zero_grads]
             if params and settings.get("decoupled_weight_decay") and self._has_decayed:  # AdamW
                 torch._foreach_mul_(params, 1 - settings["lr"] * settings["weight_decay"])
-        if (
-            self._has_decayed and not self._is_adam
-        ):  # SGD on zero gradients leaves the decay, with its momentum
-            self._stock_step(zero_grads)
+        if self._has_decayed and not self._is_adam:
+            self._stock_step(zero_grads)  # with zero gradients, SGD applies only the decay and its momentum
 
     def _stock_step(self, grads: dict[Tensor, Tensor]) -> None:
         """What the stock optimizer would do with these gradients."""
@@ -468,7 +476,7 @@ class DGCOptimizer(Optimizer):
     # With Adam.
 
     def _accumulate_adam(self, settings: dict[str, Any], params: list[Tensor], scale: float) -> None:
-        """s = β2 * s + (1 - β2) * g² / W, then v = v + g / (√s + ε), with Adam's correction of s.
+        """s = β2 * s + (1 - β2) * g² / W, then v = v + g / (√s + ε), with Adam's bias correction of s.
 
         So each rank saves up its own Adam update. g² / W estimates the square of the ranks' mean
         gradient, which is mostly noise. There is no first moment: v already sums g over the steps
@@ -491,7 +499,7 @@ class DGCOptimizer(Optimizer):
     # Fast paths.
 
     def _send_as_dense(
-        self, stacks: list[Stack], rates: list[float], indices: Tensor, values: Tensor
+        self, stacks: list[Stack], step_sizes: list[float], indices: Tensor, values: Tensor
     ) -> tuple[dist.Work, Callable]:
         """The same sum by an all-reduce, which is cheaper early in the warm-up or on many ranks."""
         start, stop = stacks[0].start, stacks[-1].stop
@@ -500,15 +508,11 @@ class DGCOptimizer(Optimizer):
         work = self._all_reduce(total)
 
         def apply() -> None:
-            for stack, rate in zip(stacks, rates, strict=True):
+            for stack, step_size in zip(stacks, step_sizes, strict=True):
                 update = total[stack.start - start : stack.stop - start]
-                self._weights[stack.start : stack.stop].add_(update, alpha=rate)
+                self._weights[stack.start : stack.stop].add_(update, alpha=step_size)
 
         return work, apply
-
-    def _all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> dist.Work:
-        self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
-        return dist.all_reduce(tensor, op, group=self.group, async_op=True)
 
     # Guards.
 
@@ -688,15 +692,15 @@ def select_exact(rows: Tensor, k: int) -> Tensor:
     return best.gather(1, chosen // BLOCK) * BLOCK + chosen % BLOCK
 
 
-def _top_k(rows: Tensor, k: int, fold: int = 8) -> Tensor:
-    """`topk`'s indices, by the same idea once more. A block is `fold` entries, spread evenly over the row."""
-    if 2 * k * fold > rows.shape[1] or rows.shape[1] % fold:
+def _top_k(rows: Tensor, k: int, block_size: int = 8) -> Tensor:
+    """`topk`'s indices, pruned by block maxima too. Here a block's entries are spread evenly over the row."""
+    if 2 * k * block_size > rows.shape[1] or rows.shape[1] % block_size:
         return rows.topk(k, sorted=False).indices
-    columns = rows.view(len(rows), fold, -1)
+    columns = rows.view(len(rows), block_size, -1)
     best = columns.amax(1).topk(k, sorted=False).indices
-    candidates = columns.gather(2, best[:, None].expand(-1, fold, -1)).flatten(1)
+    candidates = columns.gather(2, best[:, None].expand(-1, block_size, -1)).flatten(1)
     chosen = candidates.topk(k, sorted=False).indices
-    # `chosen` indexes a grid of fold x k candidates. Map it back to the whole row.
+    # `chosen` indexes a grid of block_size x k candidates. Map it back to the whole row.
     return chosen // k * columns.shape[2] + best.gather(1, chosen % k)
 
 
@@ -790,7 +794,7 @@ def _version_of(grad: Tensor | None) -> tuple[int, int] | None:
 
 
 def _fingerprint(params: list[Tensor]) -> Tensor:
-    """A number that changes with the weights. To be cheap, it reads only one column of each matrix."""
+    """A number that depends on the weights' direction. To be cheap, it reads one column of each."""
     sample = torch.cat(list(map(_middle_column, params)))
     signs = torch.arange(len(sample), device=sample.device).cos()  # in a plain sum, changes often cancel
     return ((sample * signs).sum() / (sample.norm() + 1e-30)).view(1)

@@ -10,6 +10,7 @@ rank needs optimizer state for its own shards only, and sends no more than data 
     compute   backward: 2  1  0     | step own shards | load the next batch     | forward
     network   gradients to owners: 2  1  0            | weights to all: 0  1  2
 
+The weights travel during loading only if you call `overlap_forward`; otherwise `step` waits for them.
 With S bytes of weights on W ranks, a rank keeps the weights, the gradients and 1/W of the
 optimizer's state, and sends 2S(W-1)/W bytes a step. Paper: Rajbhandari et al., arXiv 1910.02054.
 
@@ -44,6 +45,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
+from torch._utils import _flatten_dense_tensors
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.utils._pytree import tree_map_only
 
@@ -153,8 +155,8 @@ class Part(NamedTuple):
     """The run of one parameter's elements that falls into a bucket, or into a shard."""
 
     param: Tensor
-    source: slice  # of the flattened parameter
-    target: slice  # of the bucket or the shard
+    source: slice  # where the run lies in the flattened parameter
+    target: slice  # and where it lies in the bucket or the shard
 
 
 class Bucket(NamedTuple):
@@ -163,7 +165,7 @@ class Bucket(NamedTuple):
     weights: Tensor
     parts: list[Part]  # of the whole bucket
     owned: list[tuple[Part, Tensor]]  # the parts of this rank's shard, each with the view that is stepped
-    master: Tensor | None = None  # a float32 copy of this rank's shard, which is stepped in its place
+    master: Tensor | None = None  # a float32 copy of this rank's shard, which is stepped instead of it
     shards: Sequence[Tensor] = ()  # `weights`, split by owner
 
 
@@ -186,13 +188,13 @@ class ShardedOptimizer(Optimizer):
     - `overlap_forward(model)` hides the all-gather behind the loading of the next batch.
     - `free_gradients` drops each gradient once it is sent, so a rank keeps 1/W of them.
     - `master_weights` steps float32 copies of half-precision shards, so small steps add up.
-    - Any update rule that treats tensors apart. `optimizer_class` steps, and gets the keywords not
-      named here. torch's element-wise classes step equal flat slices. Any other class, such as Muon,
-      steps whole tensors, and each tensor has one owner.
+    - Any optimizer that updates each tensor independently. `optimizer_class` steps, and gets the
+      keywords not named here. torch's element-wise classes step equal flat slices. Any other class,
+      such as Muon, steps whole tensors. Each has one owner, so the shards are only roughly equal.
 
-    The result is one process's if the loss is a sum over samples or tokens divided by their count, and
-    the layers treat samples apart. BatchNorm, a contrastive loss or a router's balancing loss sees only
-    one rank's slice.
+    The result equals single-process training if the loss is a sum over samples or tokens divided by their
+    count, and the layers treat each sample independently. BatchNorm, a contrastive loss or a router's
+    balancing loss sees only one rank's slice.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
@@ -204,7 +206,7 @@ class ShardedOptimizer(Optimizer):
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
-    _empty_like: Any = torch.empty_like  # allocates `state_dict()`; the job sets one that maps a file
+    _empty_like: Any = torch.empty_like  # allocates `state_dict()`'s tensors; checkpoints map them to disk
     _in_backward: bool
 
     def __init__(
@@ -239,8 +241,8 @@ class ShardedOptimizer(Optimizer):
         self._params = [param for param in self._all_params() if param.requires_grad]
         if len(devices := {param.device for param in self._params}) != 1:
             raise ValueError(f"give ShardedOptimizer trainable parameters on one device, not {devices}")
-        rule = getattr(optimizer_class, "func", optimizer_class)  # it may be a functools.partial
-        self._whole_tensors = all(rule is not getattr(optim, name) for name in _ELEMENT_WISE.split())
+        base_class = getattr(optimizer_class, "func", optimizer_class)  # it may be a functools.partial
+        self._whole_tensors = all(base_class is not getattr(optim, name) for name in _ELEMENT_WISE.split())
         model = nn.Module() if model is None else model
         for tensor in dict.fromkeys([*self._all_params(), *model.parameters(), *model.buffers()]):
             tensor.detach().copy_(self._broadcast(tensor.detach()))
@@ -262,10 +264,10 @@ class ShardedOptimizer(Optimizer):
         self._peers = [(self.rank + shift) % self.world_size for shift in range(1, self.world_size)]
         self._smallest = min(self._params, key=Tensor.numel)
         self._sync = True
-        self._unsent: int  # buckets 0 to this one, exclusive, are still to be sent
+        self._unsent_count: int  # the first so many buckets are still to be sent
         self._reducing: deque[_Reduction] = deque()
         self._discard_reductions()
-        self._arriving: list[dist.Work] = []  # the all-gathers that are in flight
+        self._all_gather_works: list[dist.Work] = []  # in flight
         self._stepped: set[Tensor] = set()  # parameters whose masters may differ from their weights
         self._overlap = _WaitForWeights(self)
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
@@ -284,23 +286,25 @@ class ShardedOptimizer(Optimizer):
 
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
+        # A new backward adds to param.grad, so all of that is sent again, unless it was freed.
         if not (self._in_backward or self.free_gradients):
-            self._discard_reductions()  # a new backward has added to param.grad, so it is all sent again
+            self._discard_reductions()
         if param in self._ready:
             self._check_not_yet_sent(param)
         if not self._sync:
             return
         if not self._in_backward:
-            self._in_backward, self._unsent = True, len(self._buckets)
+            self._in_backward = True
+            self._unsent_count = len(self._buckets)
             _after_backward(self._finish_backward)
         self._ready.add(param)
         # All ranks must send in the same order, so a full bucket may wait its turn.
-        while self._unsent and self._members[self._unsent - 1] <= self._ready:
+        while self._unsent_count and self._members[self._unsent_count - 1] <= self._ready:
             self._send_bucket()
 
     def _finish_backward(self) -> None:
         """Send the buckets that backward left incomplete."""
-        while self._unsent:
+        while self._unsent_count:
             self._send_bucket()
         self._in_backward = False
 
@@ -308,8 +312,8 @@ class ShardedOptimizer(Optimizer):
     def _send_bucket(self) -> None:
         """Start the next bucket's reduce-scatter."""
         self._average_shards(keep=BUCKETS_IN_FLIGHT - 1)
-        self._unsent -= 1
-        bucket = self._buckets[self._unsent]
+        self._unsent_count -= 1
+        bucket = self._buckets[self._unsent_count]
         flat = self._pack(bucket)
         shards = flat.split([len(shard) for shard in bucket.shards])
         own = shards[self.rank]
@@ -317,13 +321,14 @@ class ShardedOptimizer(Optimizer):
             received = {peer: torch.empty_like(own) for peer in self._peers}
             works = self._post(dist.irecv, received) + self._post(dist.isend, shards)
             terms = [*received.values(), own]
-        elif self._whole_tensors:  # unequal shards need a collective each, and it works in place
+        elif self._whole_tensors:  # unequal shards need a `reduce` each, which overwrites its input
             copies = [shard.clone() for shard in shards]
-            terms, works = [copies[self.rank]], self._for_each_owner(dist.reduce, "group_dst", copies)
+            terms = [copies[self.rank]]
+            works = self._for_each_owner(dist.reduce, "group_dst", copies)
         else:
             terms = [torch.empty_like(own)]
             works = [_reduce_scatter(terms[0], flat, group=self.group, async_op=True)]
-        self._reducing.append(_Reduction(self._unsent, works, terms))
+        self._reducing.append(_Reduction(self._unsent_count, works, terms))
         self.bytes_sent += flat.nbytes - own.nbytes
 
     def _pack(self, bucket: Bucket) -> Tensor:
@@ -334,14 +339,15 @@ class ShardedOptimizer(Optimizer):
                 continue
             if target.start > end:
                 pieces.append(param.new_zeros(target.start - end))
-            pieces.append(_flatten_like(grad, param)[source])
+            is_whole = param.is_contiguous() and source == slice(0, param.numel())
+            pieces.append(grad if is_whole else _flatten_like(grad, param)[source])
             end = target.stop
             if source.start == 0:  # buckets leave from the end, so all of this parameter has now left
                 finished.append(param)
         if padding := len(bucket.weights) - end:
             pieces.append(bucket.weights.new_zeros(padding))
         self._record_or_free_gradients(finished)
-        return torch.cat(pieces) if len(pieces) > 1 else pieces[0].contiguous()
+        return _flatten_dense_tensors(pieces)  # a single piece is not copied
 
     def _average_shards(self, keep: int = 0) -> None:
         """Complete the oldest reductions, until only `keep` are in flight."""
@@ -365,7 +371,7 @@ class ShardedOptimizer(Optimizer):
             loss = closure() if closure else None
         self.wait()
         if not (self._reducing or self._grad_shards):  # no backward has sent the gradients
-            self._unsent = len(self._buckets)
+            self._unsent_count = len(self._buckets)
             self._finish_backward()
         self._average_shards()
         self._check_before_step()
@@ -402,7 +408,7 @@ class ShardedOptimizer(Optimizer):
         return math.sqrt(total_square), set(itertools.compress(self._params, use_counts))
 
     def _update(self, used: set[Tensor], scale: float) -> None:
-        self._follow_weight_edits()
+        self._adopt_weight_edits()
         self._stepped |= used
         for index, bucket in enumerate(self._buckets):
             mean = self._grad_shards[index]
@@ -420,8 +426,10 @@ class ShardedOptimizer(Optimizer):
 
     @contextmanager
     def _shards_as_params(self) -> Iterator[None]:
-        """An inner optimizer of whole tensors holds the real parameters. Within this, only those that
-        this rank owns have a gradient, which is the mean. Their data is the master, if they have one.
+        """This does nothing for an element-wise optimizer. Any other holds the model's own parameters.
+
+        Within this, those that this rank owns have the mean gradient, and their master as data if they
+        have one. The others have no gradient, so the optimizer leaves them alone.
         """
         before = [(param, param.data, param.grad) for param in self._params if self._whole_tensors]
         for param, _, _ in before:
@@ -433,30 +441,32 @@ class ShardedOptimizer(Optimizer):
         finally:
             for param, data, grad in before:
                 for _, view in self._shard_views[param]:
-                    _rebind_to_flat(param, view)  # a rule may assign to `param.data`
+                    _rebind_to_flat(param, view)  # an optimizer may assign to `param.data`
                 param.data, param.grad = data, grad
 
     def _all_gather_weights(self) -> None:
         """Start each bucket's all-gather."""
         # Post all receives first, or gloo's ready-to-receive notices would queue behind our own sends.
         for bucket in self._buckets if self._use_sends else []:
-            self._arriving += self._post(dist.irecv, bucket.shards)
+            self._all_gather_works += self._post(dist.irecv, bucket.shards)
         for bucket in self._buckets:
             own = bucket.shards[self.rank]
             if bucket.master is not None:
                 own.copy_(bucket.master)
             if self._use_sends:
-                self._arriving += self._post(dist.isend, [own] * self.world_size)
+                self._all_gather_works += self._post(dist.isend, [own] * self.world_size)
             elif self._whole_tensors:
-                self._arriving += self._for_each_owner(dist.broadcast, "group_src", bucket.shards)
+                self._all_gather_works += self._for_each_owner(dist.broadcast, "group_src", bucket.shards)
             else:
-                self._arriving.append(_all_gather(bucket.weights, own, group=self.group, async_op=True))
+                self._all_gather_works.append(
+                    _all_gather(bucket.weights, own, group=self.group, async_op=True)
+                )
             self.bytes_sent += own.nbytes * len(self._peers)
         torch.autograd.graph.increment_version(self._params)
 
     def wait(self, param: Tensor | None = None) -> None:
         """Wait for the all-gathers of the last step. They bring every weight, so `param` is ignored."""
-        works, self._arriving = self._arriving, []
+        works, self._all_gather_works = self._all_gather_works, []
         self._wait_for(works)
 
     def _discard_reductions(self) -> None:
@@ -515,7 +525,7 @@ class ShardedOptimizer(Optimizer):
                 work.wait()
 
     def _check_not_yet_sent(self, param: Tensor) -> None:
-        sent_buckets = self._members[self._unsent :] if self._in_backward else []
+        sent_buckets = self._members[self._unsent_count :] if self._in_backward else []
         if any(param in members for members in [self._sent, *sent_buckets]):
             raise RuntimeError(
                 "a gradient changed after it was sent: accumulate under no_sync(), drop gradients with "
@@ -523,9 +533,10 @@ class ShardedOptimizer(Optimizer):
             )
 
     def _record_or_free_gradients(self, params: list[Tensor]) -> None:
-        if self.free_gradients:  # small ones become zeros, so that we notice if stock clipping edits them
+        if self.free_gradients:
+            # Small parameters keep a gradient of zeros, so that we notice if `clip_grad_norm_` edits it.
             small = [param for param in params if param.dim() < 2 or param is self._smallest]
-            # Times 0 makes all those zeros in one call, which refuses an empty list.
+            # Multiplying by 0 allocates them in one call. That call rejects an empty list, hence `and`.
             zeros = dict(zip(small, small and torch._foreach_mul(small, 0), strict=True))
             for param in params:
                 param.grad = zeros.get(param)
@@ -553,8 +564,8 @@ class ShardedOptimizer(Optimizer):
         text = " ".join(f"{number:.6g}" for number in numbers)
         return zlib.crc32(text.encode()) % 2**16  # small enough for exact sums of squares
 
-    def _follow_weight_edits(self) -> None:
-        """Follow what others did to the weights since the last step, such as loading them."""
+    def _adopt_weight_edits(self) -> None:
+        """Take on what other code did to the weights since the last step, such as loading them."""
         for param, view in self._flat_views.items():
             _rebind_to_flat(param, view)
         for bucket in self._buckets:
@@ -572,8 +583,8 @@ class ShardedOptimizer(Optimizer):
     def _make_buckets(self) -> list[Bucket]:
         """Move the weights into a buffer for each dtype, and cut those into buckets."""
         # Buckets are reduced in reverse order, so bucket 0 leaves when backward ends and overlaps nothing.
-        # Hence the first buckets are small. Biases and norms go first too, or a parameter group of their own
-        # would keep every other bucket waiting.
+        # Hence the first buckets are small. Biases and norms go into them too: they come from every layer,
+        # so they are complete last, and in any other bucket they would hold up the rest.
         ordered = sorted(self._params, key=lambda param: param.dim() > 1)
         most = BUCKET_BYTES["cpu" if ordered[0].is_cpu else "cuda"]
         buckets: list[Bucket] = []
@@ -599,12 +610,14 @@ class ShardedOptimizer(Optimizer):
         return buckets
 
     def _make_bucket(self, weights: Tensor, shards: Sequence[Tensor], offsets: dict[Tensor, int]) -> Bucket:
-        stepped, master = shards[self.rank], None
+        stepped = shards[self.rank]
+        master = None
         if self.master_weights and weights.dtype in (torch.bfloat16, torch.float16):
             stepped = master = stepped.float()
         owned = []
         for part in _parts(offsets, shards[self.rank]):
-            source, view = part.source, stepped[part.target]
+            source = part.source
+            view = stepped[part.target]
             if self._whole_tensors:
                 source, view = None, view.as_strided(part.param.shape, part.param.stride())  # type: ignore[assignment]
             self._shard_views[part.param].append((source, view))
@@ -640,7 +653,7 @@ class ShardedOptimizer(Optimizer):
     def _switch_mode(self, name: str) -> None:
         """Every rank calls this. The inner optimizer's `train` or `eval` may change the weights."""
         self.wait()
-        self._follow_weight_edits()
+        self._adopt_weight_edits()
         with self._shards_as_params():
             getattr(self.inner, name)()
         self._all_gather_weights()
@@ -660,7 +673,7 @@ class ShardedOptimizer(Optimizer):
         """
         self.wait()
         _barrier_with_timeout(self.group, "state_dict")
-        self._follow_weight_edits()
+        self._adopt_weight_edits()
         own = self.inner.state_dict()
         stepped = [tensor for settings in self.inner.param_groups for tensor in settings["params"]]
         states = {stepped[number]: state for number, state in own["state"].items()}
@@ -698,7 +711,11 @@ class ShardedOptimizer(Optimizer):
     def _broadcast(self, value: Any, owner: int = 0) -> Any:
         """The owner's nested `value`. Its dense tensors travel as they are, and only the rest is pickled."""
         device = self._params[0].device
-        box = [tree_map_only(Tensor, lambda tensor: tensor.to("meta" if _is_dense(tensor) else "cpu"), value)]
+        box = [
+            tree_map_only(
+                Tensor, lambda tensor: tensor.to("meta" if _travels_as_tensor(tensor) else "cpu"), value
+            )
+        ]
         dist.broadcast_object_list(box, group=self.group, group_src=owner)
 
         def fill(tensor: Tensor) -> Tensor:
@@ -707,7 +724,7 @@ class ShardedOptimizer(Optimizer):
             dist.broadcast(tensor.ravel().view(torch.uint8), group=self.group, group_src=owner)
             return tensor
 
-        return tree_map_only(_is_dense, fill, value if self.rank == owner else box[0])
+        return tree_map_only(_travels_as_tensor, fill, value if self.rank == owner else box[0])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank calls this, and all load rank 0's dict. It may come from any world size."""
@@ -813,12 +830,14 @@ def _shard_whole_tensors(
     sizes: dict[Tensor, int], limits: Iterator[float], world_size: int
 ) -> tuple[dict[Tensor, int], list[list[int]]]:
     """The same with one owner for each tensor. It returns `sizes` too, in the order that this needs."""
-    owners, loads = {}, [0] * world_size
+    owners = {}
+    loads = [0] * world_size
     for param in sorted(sizes, key=sizes.__getitem__, reverse=True):  # the largest goes to the least loaded
         owners[param] = loads.index(min(loads))
         loads[owners[param]] += sizes[param]
     layout: list[list[int]] = []
-    places, left = {}, 0.0
+    places = {}
+    left = 0.0
     for param, size in sizes.items():
         if left <= 0:
             layout.append([0] * world_size)
@@ -831,7 +850,8 @@ def _shard_whole_tensors(
 
 def _parts(offsets: dict[Tensor, int], span: Any) -> list[Part]:
     """What a span of the flat buffer holds."""
-    parts, start = [], span.storage_offset()
+    parts = []
+    start = span.storage_offset()
     for param, offset in offsets.items():
         low = max(start, offset)
         high = min(start + len(span), offset + param.numel())
@@ -871,7 +891,7 @@ def _copy_settings(source: Optimizer, target: Optimizer) -> None:
         old.update(_settings(new))
 
 
-def _is_dense(value: Any) -> bool:
+def _travels_as_tensor(value: Any) -> bool:
     return getattr(value, "layout", None) == torch.strided and value.numel() > 1
 
 
@@ -898,13 +918,14 @@ def _version_of(grad: Tensor | None) -> tuple[int, int] | None:
 
 
 def _require_separate_tensors(inner: Optimizer, make: Callable[[dict[int, Any]], Optimizer]) -> None:
-    """Refuse a rule in which a tensor's step depends on other tensors' gradients, as LAMB's does.
+    """Refuse an optimizer in which a tensor's step depends on other tensors' gradients, as LAMB's does.
 
-    `make` builds the optimizer on small stand-ins for the parameters. It steps them twice from the
-    same random state, once with every second gradient scaled up. The other tensors must not notice.
+    `make` builds the optimizer on small stand-ins for the parameters. We run a few steps twice from
+    the same random state, once with every second gradient scaled up. The other tensors must not notice.
     """
     params = [param for settings in inner.param_groups for param in settings["params"]]
-    device, results = params[0].device, set()
+    device = params[0].device
+    results = set()
     try:
         for scale in 1, 100:
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
@@ -922,7 +943,7 @@ def _require_separate_tensors(inner: Optimizer, make: Callable[[dict[int, Any]],
     except Exception as error:
         if not isinstance(inner, optim.LBFGS):  # which fails for lack of a closure
             return warnings.warn(
-                f"could not check that the optimizer treats tensors apart: {error}", stacklevel=4
+                f"could not check that the optimizer updates tensors independently: {error}", stacklevel=4
             )
     if len(results) != 1:
         raise ValueError(f"{type(inner).__name__} needs all tensors at once, so it cannot be sharded")

@@ -15,8 +15,8 @@ slots (B --):
                   .. F0 B0 F1 B1 G0 F2 B2 G1 F3 B3 G2 G3
 
 A rank keeps only its stage's weights, gradients and optimizer state, and the activations of all
-micro-batches (gpipe) or of as many as there are stages (the two others above). It sends the
-activations at its cuts and their gradients, never weights.
+micro-batches (gpipe) or of at most as many as there are stages (the two others above). It sends the
+activations at its cuts and their gradients. A weight's gradient travels only if that weight has copies.
 Papers: Huang et al., arXiv 1811.06965; Qi et al., 2401.10241.
 
     torchrun --nproc_per_node=2 train_pipeline.py
@@ -197,12 +197,12 @@ class Pipeline:
        "size", to even out memory, or the number of layers in each stage.
     4. Less memory: `recompute` keeps only a stage's input (`_replay`), and a layer on the meta device
        is built only where it is needed (`_materialize`). Drop your own reference to `layers`.
-    5. A weight may have copies (`_SharedWeights`): on stages that share it, and on the replicas that
+    5. A weight may have copies (`_SyncGroup`): on stages that share it, and on the replicas that
        consecutive ranks form when `stages` is below the world size. Each replica takes its own batch.
 
-    The result is one process's if the loss is a sum over samples or tokens divided by their count, and
-    the layers treat samples apart. BatchNorm, a contrastive loss or a router's balancing loss sees only
-    one micro-batch.
+    The result equals single-process training if the loss is a sum over samples or tokens divided by their
+    count, and the layers treat each sample independently. BatchNorm, a contrastive loss or a router's
+    balancing loss sees only one micro-batch.
 
     Stock clipping and GradScaler would see only one stage. Use `max_grad_norm` and the attribute
     `loss_scale` instead. With clipping on, `grad_norm` is the norm before clipping. If a gradient is
@@ -237,7 +237,8 @@ class Pipeline:
         self.timer: Callable[[str], AbstractContextManager[object]] = nullcontext
 
         self.group = group
-        self.rank, world_size = dist.get_rank(group), dist.get_world_size(group)
+        self.rank = dist.get_rank(group)
+        world_size = dist.get_world_size(group)
         self.stages = world_size if stages is None else stages
         layers = _check_arguments(self, layers, world_size)
         self.replicas = world_size // self.stages
@@ -258,7 +259,7 @@ class Pipeline:
         self.module: nn.Module = pieces[self.stage]
         _materialize(self.module, self.device, start=sum(self.balance[: self.stage]))
         self._accumulation = _Accumulation(self.module)
-        self._weights_by_holders = _find_shared_weights(self, pieces)
+        self._sync_groups = _find_sync_groups(self, pieces)
         self._placeholder = nn.Parameter(torch.zeros(1, device=self.device))
 
         self._sync = True
@@ -268,7 +269,7 @@ class Pipeline:
     def train_step(self, inputs: Values, targets: Values, loss_fn: Loss) -> Tensor:
         """Add the batch's gradients to the parameters, and return its mean loss on every rank.
 
-        Only the first stage reads `inputs`, and only the last `targets`. `loss_fn` returns a mean
+        Only the first stage needs `inputs`, and only the last `targets`. `loss_fn` returns a mean
         over samples or over the targets other than -100, or else `(mean, count)`. Replicas count
         equally under a mean over samples, so return the count if their batches differ in size.
         """
@@ -282,11 +283,11 @@ class Pipeline:
             run.execute()
 
         with torch.no_grad(), _no_autocast(self.device):
-            # Each micro-batch's loss had a weight. Divide by their sum, which is known only now.
+            # The loss is a weighted mean over micro-batches, and its denominator is known only now.
             loss, total = self._network.sum(run.sums)
             total = torch.where(total > 0, total, 1)
-            # These sets cover all weights, unshared ones too. `holders` cancels the later division by it.
-            for copies in self._weights_by_holders:
+            # Each parameter is in one group. `_average_shared` will divide by `holders`, and we need the sum.
+            for copies in self._sync_groups:
                 _scale_gradients(copies.params, copies.holders / (total * self.loss_scale))
             while accumulation.earlier:
                 param, grad = accumulation.earlier.popitem()
@@ -301,15 +302,16 @@ class Pipeline:
         accumulation = self._accumulation
         # `squares` and `drift` are views of `sums`.
         squares, drift = sums = torch.zeros(2, dtype=torch.float64, device=self.device)
-        for copies in self._weights_by_holders:
+        for copies in self._sync_groups:
             if copies.holders > 1:
                 drift += _average_shared(self, copies)
             grads = [param.grad for param in copies.params if param.grad is not None]
-            if grads:  # the loss's own weights are not clipped, but times 0 they still show an overflow
-                square = nn.utils.get_total_norm(grads).double().square()
-                squares += square * (copies.params is not accumulation.loss_params) / copies.holders
+            if grads:
+                # The loss's own parameters are not clipped. 0 * inf is NaN, so their overflow still shows.
+                is_clipped = copies.params is not accumulation.loss_params
+                squares += nn.utils.get_total_norm(grads).double().square() * is_clipped / copies.holders
         sums = self._network.sum(sums)
-        with self.timer("wait"):  # the step's one wait for the device
+        with self.timer("wait"):  # for the device
             square, drifted = sums.tolist()
         if drifted:
             raise RuntimeError(DRIFTED)
@@ -334,9 +336,10 @@ class Pipeline:
 
     @property
     def step_skipped(self) -> bool:
-        """Whether the gradients were not finite. Reading True ends the accumulation.
+        """Whether the gradients were not finite.
 
-        A loop that reads it may leave out `optimizer.step()`, and its next batch must start clean.
+        Side effect: once this has returned True, the next `train_step` starts a new accumulation. That
+        is because a loop that reads it may leave out `optimizer.step()`.
         """
         self._accumulation.skip_noticed = skipped = self._accumulation.overflowed
         return skipped
@@ -473,13 +476,14 @@ class _Run:
     def __init__(
         self, pipe: Pipeline, schedule: Schedule, inputs: Values, targets: Values, loss_fn: Loss
     ) -> None:
-        self.pipe, self.loss_fn = pipe, loss_fn
+        self.pipe = pipe
+        self.loss_fn = loss_fn
         self.training = schedule is not forward_only
         self.batch = _exchange_batch_info(pipe, inputs, targets, loss_fn if self.training else None)
         self.sizes = _split_sizes(self.batch.rows, pipe.micro_batches)
         self.inputs = pipe._split_inputs(inputs, self.sizes) if pipe.first else []
         self.targets = pipe._split_targets(targets, self.sizes) if pipe.last else []
-        ahead = "free" if pipe._network.sends_from_cpu else "ordered"
+        ahead = "free" if pipe._network.sends_from_cpu else "ordered"  # how early receives are posted
         self.actions = plan(schedule, pipe.stages, len(self.sizes), ahead)[pipe.stage]
         self.links = {kind: _Link(pipe, kind) for kind in DIRECTION}
         self.held: dict[int, tuple[Values, Callable[[], Values]]] = {}  # inputs; how to get the outputs
@@ -516,11 +520,11 @@ class _Run:
                 return pipe.module(_map(Tensor.clone, inputs))  # a first layer may work in place
 
         keeps_graph = pipe.recompute == "except-last" and i == len(self.sizes) - 1
-        # It is False, or a function. It is made before the call, to capture the random state.
-        recompute = self.training and pipe.recompute != "never" and not keeps_graph and _replay(pipe, call)
+        # If we recompute, the function that will do so captures the random state before the call.
+        replay = self.training and pipe.recompute != "never" and not keeps_graph and _replay(pipe, call)
         outputs = call()
         if self.training:
-            self.held[i] = inputs, recompute or (lambda: outputs)
+            self.held[i] = inputs, replay or (lambda: outputs)
         elif pipe.last:
             self.loss_fn(outputs, _move(self.targets[i], pipe.device))
         return None if pipe.last else _map(_detach, outputs)
@@ -549,7 +553,7 @@ class _Run:
         """Micro-batch i's mean loss, times a weight in proportion to the count that the mean divides by."""
         targets = _move(self.targets[i], self.pipe.device)
         mean, count = self.pipe._loss_count.mean_and_count(self, outputs, targets)
-        weight = self.sizes[i] / self.batch.rows if count is None else count / self.batch.unit
+        weight = self.sizes[i] / self.batch.rows if count is None else count / self.batch.normalizer
         loss = _weight_loss(mean, weight, outputs)
         self.sums[0].add_(loss.detach())
         self.sums[1].add_(weight)
@@ -579,9 +583,11 @@ class _Link:
     """
 
     def __init__(self, pipe: Pipeline, kind: str) -> None:
-        self.pipe, self.network = pipe, pipe._network
+        self.pipe = pipe
+        self.network = pipe._network
         self.group = self.network.directions[kind]
-        self.source, self.destination = pipe.rank - DIRECTION[kind], pipe.rank + DIRECTION[kind]
+        self.source = pipe.rank - DIRECTION[kind]
+        self.destination = pipe.rank + DIRECTION[kind]
         self.sending: deque[list[dist.Work]] = deque()
         self.arriving: dict[int, Callable[[], tuple[Values, list[dist.Work]]]] = {}
 
@@ -598,7 +604,7 @@ class _Link:
         self.flush(keep=SENDS_IN_FLIGHT)
 
     def post_receive(self, i: int) -> None:
-        """Start to receive. Under gloo a thread waits for the header. A GPU's host can wait itself."""
+        """Start to receive. Under gloo a thread waits for the header, and under NCCL this call does."""
         if self.network.sends_from_cpu:
             self.arriving[i] = _in_background(lambda: self.receive(i)).result
         else:
@@ -687,7 +693,8 @@ def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[A
         for stage, action in ready:
             kind, i = queues[stage].popleft()
             peer = neighbour(stage, action, 1)
-            # A message sorts at 2 * its sender + 1. A computation goes just before its send, or else last.
+            # Within a tick, messages go in their senders' order. A stage computes just before its own
+            # send, or last if it sends nothing. So messages get the odd places, and computations the even.
             order = 2 * (stages if peer is None else stage)
             timed[stage].append((tick, -1 if ahead == "none" else order, action))
             if peer is not None:
@@ -704,7 +711,8 @@ class _Network:
     def __init__(
         self, pipe: Pipeline, layers: nn.Module, device: torch.device | str | None, timeout: timedelta | None
     ) -> None:
-        self.pipe, self.timeout = weakref.proxy(pipe), timeout
+        self.pipe = weakref.proxy(pipe)
+        self.timeout = timeout
         # `get_backend` would say "undefined" after a bare `init_process_group()`.
         backends = dict(pair.split(":") for pair in dist.get_backend_config(pipe.group).split(","))
         accelerator = torch.accelerator.current_accelerator()
@@ -757,21 +765,22 @@ class _Network:
         return box[0]
 
 
-class _SharedWeights(NamedTuple):
-    """The weights of this stage that one set of ranks has copies of."""
+class _SyncGroup(NamedTuple):
+    """Those of this stage's parameters that the same ranks hold. Unshared ones have one holder."""
 
     params: list[nn.Parameter]
     holders: int  # the number of those ranks
     group: dist.ProcessGroup | None
 
 
-def _find_shared_weights(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_SharedWeights]:
+def _find_sync_groups(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_SyncGroup]:
     """Sort the stage's weights by who holds them, and start each copy from its first holder's."""
     users: dict[nn.Parameter, tuple[int, ...]] = {}
     for stage, piece in enumerate(pieces):
         for param in piece.parameters():
             users[param] = (*users.get(param, ()), stage)
-    network, found = pipe._network, []
+    network = pipe._network
+    found = []
     for stages in sorted({*users.values(), *((stage,) for stage in range(pipe.stages))}):
         ranks = [replica * pipe.stages + stage for replica in range(pipe.replicas) for stage in stages]
         group = (
@@ -780,11 +789,11 @@ def _find_shared_weights(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_S
         if pipe.stage not in stages:
             continue
         params = [param for param in users if users[param] == stages]
-        found.append(_SharedWeights(params, len(ranks), group))
+        found.append(_SyncGroup(params, len(ranks), group))
         buffers = []
         if len(stages) == 1:  # only the replicas of this stage have its buffers, and the loss's weights
             buffers = list(pipe.module.buffers())
-            found.append(_SharedWeights(pipe._accumulation.loss_params, len(ranks), group))
+            found.append(_SyncGroup(pipe._accumulation.loss_params, len(ranks), group))
         for tensor in [*params, *buffers] if len(ranks) > 1 else []:
             value = tensor.detach().to(network.comm_device, copy=True).contiguous()
             dist.broadcast(value, group=group, group_src=0)
@@ -792,7 +801,7 @@ def _find_shared_weights(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_S
     return found
 
 
-def _average_shared(pipe: Pipeline, copies: _SharedWeights) -> Tensor | int:
+def _average_shared(pipe: Pipeline, copies: _SyncGroup) -> Tensor | int:
     """Average the copies' gradients, and return how many sampled weights differ between the copies.
 
     One message carries the gradients, whether each was used, and a few values of each weight.
@@ -816,14 +825,15 @@ def _average_shared(pipe: Pipeline, copies: _SharedWeights) -> Tensor | int:
 
 # --------------------------------- Zero-bubble's split backward ---------------------------------
 
-# For each backward that we can split: which of its edges leads to the weight, and what it calls its input.
+# The backward nodes of matmuls and convolutions, which we can split. Each has the number of the edge
+# that leads to its weight, and the name under which it saves its input.
 PRODUCTS = {"MmBackward0": (1, "self"), "AddmmBackward0": (2, "mat1"), "ConvolutionBackward0": (1, "input")}
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
 def _backward_for_inputs(roots: Any, grads: Any) -> list[Callable[[], None]]:
-    """Zero-bubble's B. It leaves out the weights of products and convolutions, and returns G's calls.
+    """Zero-bubble's B. It leaves out the weights of matmuls and convolutions, and returns G's calls.
 
     Forward ran untouched, so its graph shows exactly how each weight was used. One with any other
     use gets its gradient now. So do all, if the graph has a custom function, which may do anything.
@@ -856,7 +866,7 @@ def _backward_for_inputs(roots: Any, grads: Any) -> list[Callable[[], None]]:
 
 
 def _weight_of(node: Any) -> tuple[nn.Parameter, bool] | None:
-    """The weight of a product whose gradient can wait, and whether it enters transposed."""
+    """The node's weight, if its gradient can wait, and whether it enters transposed."""
     if node.name() not in PRODUCTS or getattr(node, "_saved_alpha", 1) != 1:
         return None
     edge, name = PRODUCTS[node.name()]
@@ -864,7 +874,8 @@ def _weight_of(node: Any) -> tuple[nn.Parameter, bool] | None:
     # The edge before the weight's leads to the input. If that needs no gradient, B never runs this node.
     if checkpointed or node.next_functions[edge - 1][0] is None:
         return None
-    source, transposed = node.next_functions[edge][0], False
+    source = node.next_functions[edge][0]
+    transposed = False
     while source is not None and source.name() in ("TBackward0", "ToCopyBackward0"):  # autocast copies
         transposed ^= source.name() == "TBackward0"
         source = source.next_functions[0][0]
@@ -1025,7 +1036,8 @@ def _replay(pipe: Pipeline, call: Callable[[], Values]) -> Callable[[], Values]:
 @contextmanager
 def _defer_statistics(pipe: Pipeline, norm: Any) -> Iterator[None]:
     """Update a BatchNorm's running statistics once, from all the micro-batches that pass within this."""
-    momentum, (old_mean, old_variance, batches) = norm.momentum, [buffer.clone() for buffer in norm.buffers()]
+    momentum = norm.momentum
+    old_mean, old_variance, batches = [buffer.clone() for buffer in norm.buffers()]
     seen = []  # each micro-batch's count, mean and variance
 
     def record(_: Any, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
@@ -1091,7 +1103,8 @@ def _check_balance(balance: Sequence[int] | str, stages: int, layers: int) -> li
 
 def _cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> list[nn.Sequential]:
     """The stages. A container that does more than call its layers would do that once in each."""
-    pieces, named = [], list(layers._modules.items())
+    pieces = []
+    named = list(layers._modules.items())
     for start, stop in _spans(balance):
         pieces.append(piece := copy.copy(layers))  # slicing would call a subclass's constructor
         piece._modules = dict(named[start:stop])
@@ -1130,7 +1143,7 @@ class _BatchInfo(NamedTuple):
     """What every stage must know of a batch, although only the first or the last can see it."""
 
     rows: int  # on this replica
-    unit: float  # the targets' size; counts are divided by it, to keep the gradients near their final size
+    normalizer: float  # the targets' size; dividing counts by it keeps gradients near their final size
     padded_index: int  # which tensor of the targets holds IGNORED, on any replica; or -1
     continues: bool  # whether it adds to the gradients of the call before
 
@@ -1140,14 +1153,15 @@ def _exchange_batch_info(pipe: Pipeline, inputs: Values, targets: Values, loss_f
     labels = _tensors(targets)[:1]
     checked = [] if pipe._loss_count.loss_fn else labels  # the first call compares the stages' batches
     target_sample = [str(tensor.flatten()[:: 1 + tensor.numel() // 64].tolist()) for tensor in checked]
-    inputs, targets = inputs if pipe.first else None, targets if pipe.last else None
+    inputs = inputs if pipe.first else None
+    targets = targets if pipe.last else None
     own = (
         (loss_fn is None, pipe._sync, pipe.schedule, pipe.micro_batches, pipe.loss_scale, *pipe.balance),
         _count_rows(inputs),
         _count_rows(targets),
         sum(map(Tensor.numel, labels)) * pipe.last,
         pipe._loss_count.find_padding(loss_fn, targets) if loss_fn else -1,
-        pipe._accumulation.is_over(),
+        pipe._accumulation.has_ended(),
         target_sample,
     )
     group = pipe._network.cpu_group if loss_fn else pipe._network.stages_group
@@ -1183,7 +1197,7 @@ class _Splitter:
     """Cuts a batch into micro-batches. A tensor that has no row for each sample goes whole with each."""
 
     def __init__(self) -> None:
-        # By position in the batch. They are remembered in case a later batch has their length.
+        # By position in the batch. They stay whole even if a later batch's size equals their length.
         self.unbatched_shapes: dict[int, torch.Size] = {}
 
     def __call__(self, batch: Values, sizes: list[int]) -> list[Values]:
@@ -1218,7 +1232,7 @@ class _Accumulation:
     def gradient_versions(self) -> list[int | None]:
         return [None if param.grad is None else param.grad._version for param in self.params]
 
-    def is_over(self) -> bool:
+    def has_ended(self) -> bool:
         """Whether the loop has stepped, changed the gradients or seen a skip since the last `train_step`."""
         return self.skip_noticed or self.versions != self.gradient_versions()
 
@@ -1273,8 +1287,8 @@ def _open_accumulations() -> weakref.WeakSet[_Accumulation]:
 class _LossCount:
     """Finds out what a loss that returns a bare mean divides by: its rows, or its targets not IGNORED.
 
-    A loss may keep records, so `_probe_loss` calls it only if there is cause: once if its graph shows
-    a sum or class weights, and once when padding first appears.
+    A loss may have side effects, such as logging, so we probe it only if there is cause: once if its
+    graph shows a sum or class weights, and once when padding first appears.
     """
 
     def __init__(self, may_warn: bool) -> None:
@@ -1285,9 +1299,9 @@ class _LossCount:
         """Which of the targets' tensors holds IGNORED. It is -1 if none does, or if we need not look."""
         if loss_fn != self.loss_fn:  # what we know holds for one function only
             self.loss_fn = loss_fn
-            self.graph_checked = self.count_known = False
+            self.graph_checked = self.done_probing = False
             self.shift: int | None = None  # see `_probe_loss`
-        for place, tensor in enumerate([] if self.count_known else _tensors(targets)):
+        for place, tensor in enumerate([] if self.done_probing else _tensors(targets)):
             if tensor.is_signed() and not tensor.is_floating_point() and (tensor == IGNORED).any():
                 return place
         return -1
@@ -1300,11 +1314,12 @@ class _LossCount:
         self.graph_checked = True
         for node in nodes:
             run.pipe._accumulation.adopt(getattr(node, "variable", None))
-        self.count_known |= count is not None
+        self.done_probing |= count is not None
         padded = run.batch.padded_index >= 0
-        if not self.count_known and (padded or any(map(_may_not_be_row_mean, nodes))):
-            # Only a padded batch can tell a mean over rows from one over labels.
-            self.count_known, self.labels_index, fits = padded, max(0, run.batch.padded_index), False
+        if not self.done_probing and (padded or any(map(_may_not_be_row_mean, nodes))):
+            self.done_probing = padded  # only padding can tell a mean over rows from one over labels
+            self.labels_index = max(0, run.batch.padded_index)
+            fits = False
             with suppress(Exception):  # the loss may refuse made-up values
                 self.shift, fits = _probe_loss(run.loss_fn, outputs, targets, padded, self.labels_index)
             if self.may_warn and not fits:
@@ -1326,20 +1341,20 @@ def _probe_loss(
     targets: Values,
     padded: bool,
     place: int = 0,
-    walk: Any = None,
+    map_fn: Any = None,
 ) -> tuple[int | None, bool]:
-    """Make up two unlike half batches, and find the count that joins their mean losses into the whole's.
+    """Make up two different half batches, and find the counts that average their losses to the whole's.
 
     Returns `(shift, fits)`. A shift of None counts rows. 0 counts the labels other than padding, and 1
-    leaves out each row's first label too, as a causal language model does. The job in support/ passes
-    its own `walk` for `_map`.
+    leaves out each row's first label too, as a causal language model does. `map_fn` replaces `_map`,
+    for other kinds of batch.
     """
-    walk = walk or _map
+    map_fn = map_fn or _map
     labels = _tensors(targets)[place]
     half = 1 if labels[0].numel() > 2 else 8  # rows
 
     def take(values: Values, rows: int, chosen: Any) -> Values:
-        return walk(
+        return map_fn(
             lambda tensor: tensor[chosen].contiguous() if tensor.shape[:1] == (rows,) else tensor, values
         )
 
@@ -1355,7 +1370,7 @@ def _probe_loss(
             first[max(3, half) :] = IGNORED
             second.fill_(IGNORED)[1] = 0
     with _fork_rng(labels.device), _no_autocast(labels.device):
-        whole = walk(noise, outputs), targets
+        whole = map_fn(noise, outputs), targets
         halves = [take(whole, 2 * half, rows) for rows in (slice(half), slice(half, None))]
         both, one, other = (float(loss_fn(*batch)) for batch in (whole, *halves))
     errors = {}
@@ -1493,7 +1508,7 @@ def _copy_buffers(model: nn.Module) -> list[tuple[tuple[nn.Module, str], Tensor]
         for name, buffer in module._buffers.items()
         if buffer is not None
     }
-    # Times True clones them all in one call, and keeps each dtype. That call refuses an empty list.
+    # Multiplying by True copies them all in one call, and keeps each dtype. That call rejects an empty list.
     return list(zip(buffers, buffers and torch._foreach_mul([*buffers.values()], True), strict=True))
 
 

@@ -44,7 +44,7 @@ class Denominator:
 
     @torch.no_grad()
     def examine(self, name: str, loss_fn: Callable[[Any, Any], Any], outputs: Any, targets: Any) -> None:
-        probe = functools.partial(script("pipeline")._probe_loss, loss_fn, walk=each_tensor)
+        probe = functools.partial(script("pipeline")._probe_loss, loss_fn, map_fn=each_tensor)
         can_pad = are_labels(targets) and targets.dtype == torch.long
         self.examined, self.shift, fits = True, 0 if can_pad else None, False
         # Made-up padding stays on the CPU, where a loss that cannot take it raises and does no harm.
@@ -61,7 +61,8 @@ class Denominator:
     def examine_model(self, model: nn.Module, loader: Loader) -> None:
         """For a model that takes its batch as keywords, and may compute its own loss."""
         inputs, targets, *_ = loader.short(model)
-        device, trial = next(model.parameters()).device, twin(model).eval()
+        device = next(model.parameters()).device
+        trial = twin(model).eval()
 
         def loss(inputs: Any, labels: Tensor) -> Tensor | None:
             batch = type(inputs)(inputs, labels=labels)
@@ -70,7 +71,8 @@ class Denominator:
         if loader.args.loss != "cross-entropy":
             return
         if loss(inputs, targets) is None:  # then the loss is our cross-entropy
-            self.examined, self.shift = True, 0 if are_labels(targets) else None
+            self.examined = True
+            self.shift = 0 if are_labels(targets) else None
         else:
             self.examine("the model's own loss", loss, inputs, targets)
 

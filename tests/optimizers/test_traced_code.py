@@ -96,7 +96,7 @@ def train(cls, kind, from_step=0, frozen_ends=False):
             optimizer.zero_grad()
             cross_entropy(forward(inputs.clone().requires_grad_(frozen_ends)), targets).backward()
             optimizer.step()
-            overlapped = bool(getattr(optimizer, "_arriving", False))
+            overlapped = bool(getattr(optimizer, "_all_gather_works", False))
     optimizer.close()
     dense_weights(reference, batches, optim.SGD(reference.parameters(), **SGD))
     assert_equal(model, reference)

@@ -27,7 +27,7 @@ def forward_waits_for_a_late_rank():
     optimizer.inner.register_step_post_hook(lambda *_: time.sleep(0.1 * dist.get_rank()))
     for step in range(3):
         our_step(model, optimizer, step)
-        assert optimizer._arriving
+        assert optimizer._all_gather_works
         plain_step(reference, plain, step)
     assert_equal(model, reference)
 
