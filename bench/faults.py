@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -62,10 +63,18 @@ def fill_disk(strategy: str, disk: Path, chance: random.Random) -> tuple[dict | 
     return weights, "best.pt" not in said
 
 
+def is_saving(workers: list[bytes]) -> bool:
+    """A checkpoint has no name until it is whole, but Linux shows its folder among a process's files."""
+    with suppress(OSError):  # a file was closed as we looked
+        files = [file for worker in workers for file in Path(f"/proc/{int(worker)}/fd").iterdir()]
+        return any("/checkpoints/" in os.readlink(file) for file in files)
+    return False
+
+
 def run(strategy: str, out: Path, chance: random.Random | None) -> tuple[dict | None, bool]:
-    """The final weights, if the job restarted as it should, and whether the kill hit a save."""
+    """The final weights, if the kill left no scratch file and the job restarted. And whether it hit a save."""
     job = start(strategy, out, f"{out}.log", 1)
-    saving, metrics = False, out / "metrics.jsonl"
+    saving, left, metrics = False, [], out / "metrics.jsonl"
     if chance:
         while job.is_alive() and not metrics.exists():
             time.sleep(0.001)
@@ -74,14 +83,17 @@ def run(strategy: str, out: Path, chance: random.Random | None) -> tuple[dict | 
         while job.is_alive() and metrics.read_text().count("\n") < step:
             time.sleep(0.001)
         time.sleep(chance.uniform(0, 0.005))
-        while job.is_alive() and not (saving := any(out.glob("checkpoints/.*.partial"))) and aim:
+        while job.is_alive() and not (saving := is_saving(workers[:2])) and aim:
             time.sleep(0.0002)
         os.kill(int(chance.choice(workers[:2])), signal.SIGKILL)
+        while any(Path(f"/proc/{int(worker)}").exists() for worker in workers[:2]):
+            time.sleep(0.001)
+        left = list(out.rglob("*.partial"))  # before the restart can remove them
     job.join(120)
     attempts = Path(f"{out}.log").read_text().count(f"{strategy}: convnet")
-    if job.exitcode != 0 or attempts != (2 if chance else 1):
+    if left or job.exitcode != 0 or attempts != (2 if chance else 1):
         job.terminate()
-        print(Path(f"{out}.log").read_text())
+        print(*left, Path(f"{out}.log").read_text())
         return None, saving
     return torch.load(out / "model.pt", weights_only=True), saving
 

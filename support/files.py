@@ -5,7 +5,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,14 +28,23 @@ def writing(path: Path) -> Iterator[None]:
         raise OSError(f"cannot write {path} ({cause}): make room or fix that, then continue") from error
 
 
+def _open_nameless(path: str, flags: int) -> int:
+    """A file that a kill cannot leave behind. Only Linux has those, and not on NFS: there it is `path`."""
+    with suppress(AttributeError, OSError):
+        return os.open(Path(path).parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    return os.open(path, flags, 0o666)
+
+
 def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
     """After a crash `path` is the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        with writing(path), partial.open("wb") as file:
+        with writing(path), open(partial, "wb", opener=_open_nameless) as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
+            if not partial.exists():  # any `src_dir_fd` makes Python follow the link
+                os.link(f"/proc/self/fd/{file.fileno()}", partial, src_dir_fd=file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -27,7 +27,8 @@ def neighbours_first(folder: Path) -> Callable[[Any], Any]:
 
     @contextmanager
     def theirs() -> Iterator[None]:
-        ours, search = swap(THEIRS.get(folder, {})), list(sys.path)
+        ours = swap(THEIRS.get(folder, {}))
+        search = list(sys.path)
         sys.path[:] = [str(folder), *(entry for entry in search if Path(entry).resolve() != HERE)]
         try:
             yield

@@ -224,7 +224,8 @@ class Checkpoints:
             dist.scatter_object_list(box, saved.get("per_rank"), 0, group=self.world.control)
             weights.put(job, box[0]["buffers"].items())
 
-        optimizer, extras = job.trainee.optimizer, head["optimizer_extras"]
+        optimizer = job.trainee.optimizer
+        extras = head["optimizer_extras"]
         if head["strategy"] != job.strategy and not all(hasattr(optimizer, key) for key in extras):
             raise UserError(
                 f"--resume: {self.path} holds updates that {head['strategy']} has not sent yet, and "
@@ -284,7 +285,8 @@ class Checkpoints:
 
     def settle(self, result: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """The name and content of the result's file. A run that trains nothing new loses no measurement."""
-        job, path = self.job, self.out / "result.json"
+        job = self.job
+        path = self.out / "result.json"
         if job.args.evaluate and (self.out / "metrics.jsonl").exists():
             self.world.say("the scores are in evaluation.json, as result.json is the training's")
             return "evaluation.json", result
@@ -300,7 +302,8 @@ class Checkpoints:
     def save(self) -> None:
         job, world = self.job, self.world
         world.announce("saving a checkpoint")
-        optimizer, names = job.trainee.optimizer, list(self.parameters())
+        optimizer = job.trainee.optimizer
+        names = list(self.parameters())
         if world.rank == 0:  # ZeRO-1 and DGC gather their state into what this allocates
             optimizer._empty_like = self.scratch  # type: ignore[attr-defined]
         state = optimizer.state_dict()
@@ -339,7 +342,8 @@ class Checkpoints:
         self.mirrored += len(news)
 
     def write(self, saved: dict[str, Any]) -> None:
-        task, path = self.job.task, self.out / "checkpoints" / f"step-{saved['step']:09d}.pt"
+        task = self.job.task
+        path = self.out / "checkpoints" / f"step-{saved['step']:09d}.pt"
         if 2 * task.trainable < task.parameters:
             frozen.set_apart(saved, task.frozen, path.parent)
         write_atomically(path, lambda file: torch.save(saved, file))

@@ -92,7 +92,8 @@ def align(weights: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
 def initialize(job: SavableJob) -> None:
     """Load --init-from."""
     args, world = job.args, job.world
-    flag, weights = f"--init-from {args.init_from}", {}
+    flag = f"--init-from {args.init_from}"
+    weights = {}
     with world.first_rank_first():
         if world.rank == 0:
             found, classes = read_with_classes(args.init_from)

@@ -27,7 +27,8 @@ class SavableJob(Job):
 
     def weights(self, scratch: Any = None) -> dict[str, Tensor]:
         """The whole model's state, on rank 0. A tied tensor's names share it, so a file has it once."""
-        weights, ties = copy.copy(self.task.shapes), self.task.ties
+        weights = copy.copy(self.task.shapes)
+        ties = self.task.ties
         with self.averaged_buffers():  # which end with this block, so they are copied
             own = {
                 key: value.clone() if key.endswith(STATISTICS) else value
@@ -70,7 +71,8 @@ def scatter(world: World, whole: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def load(job: SavableJob, weights: dict[str, Any], flag: str, new_head: bool) -> None:
     """Check rank 0's `weights` against the whole model, and copy in what this rank holds."""
     classes, ties = job.loader.classes, job.task.ties
-    weights, wanted = untied(weights, ties), untied(job.task.shapes, ties)
+    weights = untied(weights, ties)
+    wanted = untied(job.task.shapes, ties)
     shapes = job.world.share({key: getattr(value, "shape", None) for key, value in weights.items()})
     head = []
     for key in wanted | shapes:

@@ -62,7 +62,8 @@ def timeline(axes: Any, rows: list[Row]) -> None:
             zero = next((end for kind, _, end in spans if kind == "wait"), 0)  # all leave a collective then
             for kind, start, end in spans:
                 if kind in SPANS and start >= zero:
-                    length, left = 1e3 * (end - start), 1e3 * (start - zero)
+                    length = 1e3 * (end - start)
+                    left = 1e3 * (start - zero)
                     axes.barh(f"rank {rank}", length, left=left, edgecolor="white", **SPANS[kind])
         axes.invert_yaxis()
         title = f"The pipeline's last step ({result['args']['schedule']}, {link_name(row.link)})"

@@ -41,7 +41,8 @@ def main_table(rows: list[Row]) -> str:
             why = ("failed: " if row.failed else "does not apply: ") + plain(row.why)
             cells.append([row.name, row.link, why])
             continue
-        speed, (low, high) = row["samples_per_second"], row.spread
+        speed = row["samples_per_second"]
+        low, high = row.spread
         cells.append([
             row.name + (" (in warm-up)" if row.results[0].get("ended_in_warmup") else ""),
             "-" if row.name == ALONE else row.link,
@@ -94,7 +95,8 @@ def regressions(rows: list[Row], earlier: list[Row]) -> list[str]:
     for old, new in pairs:
         require_same_job(old.results[0]["args"], new.results[0]["args"], "--baseline", own=True)
         who = f"{new.name}, link {new.link}:"
-        speed, memory = "samples_per_second", memory_key([old, new])
+        speed = "samples_per_second"
+        memory = memory_key([old, new])
         if new.spread[1] < old.spread[0]:
             found.append(f"{who} speed fell from {old[speed]:,.1f} to {new[speed]:,.1f} samples/s.")
         if new[memory] > MEMORY_MARGIN * old[memory]:

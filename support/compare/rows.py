@@ -88,7 +88,8 @@ def read(folders: list[Path]) -> list[Row]:
                 found["curve"] = [(line["elapsed"], line["validation"]["top1"]) for line in lines]
                 found["loss_curve"] = [(line["elapsed"], line["validation"]["loss"]) for line in lines]
                 alone = found["world_size"] == 1 and found["strategy"] == "ddp" and path.parent.name != "ddp"
-                name, link = ALONE if alone else found["strategy"], found["environment"]["link"]
+                name = ALONE if alone else found["strategy"]
+                link = found["environment"]["link"]
                 if not found["samples_per_second"]:
                     rows[str(path), link, 0] = Row(name, link, why=f"{path.parent} timed no step")
                     continue

@@ -213,8 +213,6 @@ def main(argv: list[str] | None = None) -> None:
         if options.plan:
             return plan(options, flags)
         earlier = report.read([options.baseline]) if options.baseline else []
-        if earlier:
-            report.first_result(earlier)
         if options.report and flags:
             raise UserError(f"--report trains nothing, so leave out {flags[0]}")
         if not options.report:

@@ -85,7 +85,8 @@ def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
 
 def verdict(rows: list[Row], memory: float | None = None) -> list[str]:
     """Paragraphs of Markdown."""
-    done, parts = [row for row in rows if row.results], []
+    done = [row for row in rows if row.results]
+    parts = []
     for link in dict.fromkeys(row.link for row in done if row.name != ALONE):
         where = "With no limit on the link" if link == "none" else f"At {link}"
         parts += recommend([row for row in done if row.link == link or row.name == ALONE], where, memory)

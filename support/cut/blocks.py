@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core import each_tensor
+from ..core import each_tensor, tensors
 from .layers import Named, run, twin
 
 
@@ -185,7 +185,7 @@ class Block(Named):
     def forward(self, relay: Relay) -> Relay:
         args, kwargs = relay.fill(relay.calls[self.number])
         outputs = self.get_submodule(self.path)(*args, **kwargs)
-        return relay._replace(hidden=outputs if isinstance(outputs, Tensor) else outputs[0])
+        return relay._replace(hidden=tensors(outputs)[0])
 
 
 class Back(Shell):
@@ -229,7 +229,8 @@ class Uses(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def find_outline(model: nn.Module, sample: Any, keywords: bool) -> Outline:
+def find_outline(model: nn.Module, sample: Any, keywords: bool) -> tuple[Outline, Any]:
+    """The outline, and what the last block returned."""
     lists = [
         (name, module)
         for name, module in model.named_modules()
@@ -239,37 +240,44 @@ def find_outline(model: nn.Module, sample: Any, keywords: bool) -> Outline:
         raise ValueError("it has no list of blocks")
     name, blocks = max(lists, key=lambda pair: sum(param.numel() for param in pair[1].parameters()))
     names = [f"{name}.{child}" for child, _ in blocks.named_children()]
-    ended: list[tuple[str, int | None]] = []
+    order = []
+    returned = {}
 
     def note(path: str, module: nn.Module, inputs: Any, outputs: Any) -> None:
-        ended.append((path, len(outputs) - 1 if isinstance(outputs, tuple | list) else None))
+        order.append(path)
+        returned[path] = outputs
 
     trial = twin(model).eval()
     for path, module in trial.named_modules():
         if path in names or (not path.startswith(f"{name}.") and list(module.parameters())):
             module.register_forward_hook(functools.partial(note, path))
     run(trial, sample, keywords)
-    order = [path for path, _ in ended]
     if [path for path in order if path in names] != names or len(names) != len(blocks):
         raise ValueError(f"it does not call each block of {name} once, in order")
     first = order.index(names[0])
     early = set(order[:first]) - set(order[first:])
     outermost = [path for path in early if not any(path.startswith(f"{other}.") for other in early)]
-    return Outline(name, len(names), ended[first][1], sorted(outermost), keywords)
+    last = returned[names[-1]]
+    extras = len(last) - 1 if isinstance(last, tuple | list) else None
+    return Outline(name, len(names), extras, sorted(outermost), keywords), last
 
 
 @torch.no_grad()
 def layers_of(model: nn.Module, sample: Any, keywords: bool) -> list[nn.Module]:
-    outline = find_outline(model, sample, keywords)
+    outline, last = find_outline(model, sample, keywords)
     front, back = Front(model, outline), Back(model, outline)
     middle = [Block(model, outline, number) for number in range(outline.blocks)]
 
     # Trial runs show which weights each end needs. Both keep what both use, as with tied embeddings.
-    used: dict[nn.Module, set[str]] = {front: set(), back: set()}
-    used[front] = {name for name in holdings(front) for path in outline.early if name.startswith(f"{path}.")}
+    used: dict[nn.Module, set[str]] = {
+        front: {name for name in holdings(front) for path in outline.early if name.startswith(f"{path}.")},
+        back: set(),
+    }
     for training in True, False:
         values = sample
-        for layer in front, *middle, back:
+        for layer in front, *middle[:2], back:  # two blocks show that one can feed the next
+            if layer is back:
+                values = values._replace(hidden=tensors(last)[0])
             trial = twin(layer).train(training)
             with Uses() as uses:
                 values = trial(values)

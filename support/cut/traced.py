@@ -85,7 +85,8 @@ def split(graph: fx.Graph, layer_of: dict[fx.Node, int], count: int) -> list[fx.
 
 def layers_of(model: nn.Module, least: int, keywords: list[str] | None) -> Layers:
     """The model as layers that share its parameters. With too few, every module starts one."""
-    graphs, modes = {}, {module: module.training for module in model.modules()}
+    graphs = {}
+    modes = {module: module.training for module in model.modules()}
     try:
         for training in True, False:
             graphs[training] = Tracer(keywords).trace(model.train(training))
@@ -106,7 +107,8 @@ def layers_of(model: nn.Module, least: int, keywords: list[str] | None) -> Layer
             break
     pieces = {}
     for training, graph in graphs.items():
-        layer_of, number = {}, 0
+        layer_of = {}
+        number = 0
         for node in (node for node in graph.nodes if node.op != "get_attr"):
             number = max([number, *(starts.get(mark, 0) for mark in marks(node, fine))])
             layer_of[node] = count - 1 if node.op == "output" else number

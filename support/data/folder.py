@@ -19,7 +19,8 @@ SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".
 SUFFIXES |= {".avif", ".jpe", ".jp2", ".pbm", ".pnm"}
 TRAINING_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "valid", "validation", "dev", "eval", "evaluation", "holdout", "test", "testing")
-MEAN, DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+MEAN = [0.485, 0.456, 0.406]
+DEVIATION = [0.229, 0.224, 0.225]
 MOST_PIXELS = 80_000_000
 
 
@@ -75,7 +76,8 @@ def folders_called(root: Tree, words: tuple[str, ...]) -> list[Tree]:
 
 def find_splits(root: Tree) -> tuple[Tree, Tree | None]:
     """The folders that hold the classes, for training and for validation."""
-    training, validation = folders_called(root, TRAINING_NAMES), folders_called(root, VALIDATION_NAMES)
+    training = folders_called(root, TRAINING_NAMES)
+    validation = folders_called(root, VALIDATION_NAMES)
     # A split holds classes. A folder called train that holds none is a class.
     splits = [tree for tree in training if len(tree.unwrapped().folders) > 1]
     if len(splits) > 1 and splits[0].path.name.lower() not in TRAINING_NAMES:

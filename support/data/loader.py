@@ -122,7 +122,8 @@ def follow_rank(_: int) -> None:
 
 def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
     """Copy the next batch on a stream of its own, while the device works on this one."""
-    copying, computing = torch.Stream(device), torch.accelerator.current_stream(device)
+    copying = torch.Stream(device)
+    computing = torch.accelerator.current_stream(device)
     with copying:
         coming = next(batches, None)
     while (batch := coming) is not None:

@@ -47,11 +47,13 @@ TORCHVISION_FOLDERS = {"mnist": "MNIST/raw", "fashion-mnist": "FashionMNIST/raw"
 
 class Images:
     def __init__(self, name: str, images: Any, labels: Any, side: int | None, augment: bool) -> None:
-        self.images, self.labels = torch.from_numpy(images), torch.from_numpy(labels).long()
+        self.images = torch.from_numpy(images)
+        self.labels = torch.from_numpy(labels).long()
         self.classes = (
             CLASSES[name].split(",") if name in CLASSES else range(100 if name == "cifar100" else 10)
         )
-        self.side, self.augment = side or images.shape[-1], augment
+        self.side = side or images.shape[-1]
+        self.augment = augment
         mean, deviation = (values * 3 for values in MOMENTS[name]) if name in MOMENTS else CIFAR_MOMENTS
         self.mean, self.deviation = (
             255 * torch.tensor(values).view(-1, 1, 1) for values in (mean, deviation)
@@ -127,7 +129,8 @@ def read_cifar(path: Path, label_bytes: int) -> Iterator[tuple[Any, Any]]:
 
 
 def load(args: argparse.Namespace) -> tuple[Any, Any]:
-    name, data_dir = args.dataset, Path(args.data_dir).expanduser()
+    name = args.dataset
+    data_dir = Path(args.data_dir).expanduser()
     if name == "folder":
         from . import folder
 
@@ -137,14 +140,16 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
     if name not in SOURCES:
         known = ", ".join(["synthetic", "fake", *SOURCES, "folder", "text"])
         raise UserError(f"--dataset {name} is unknown: use {known} or FILE.py:function")
-    paths, cifar = fetch(name, data_dir), name.startswith("cifar")
+    paths = fetch(name, data_dir)
+    cifar = name.startswith("cifar")
     reading = paths[0]
     try:
         if cifar:
             train, test = read_cifar(reading, label_bytes=2 if name == "cifar100" else 1)
         else:
             arrays = [read_idx(reading := path) for path in paths]
-            train, test = (arrays[0][:, None], arrays[1]), (arrays[2][:, None], arrays[3])
+            train = (arrays[0][:, None], arrays[1])
+            test = (arrays[2][:, None], arrays[3])
         return Images(name, *train, args.image_size, cifar), Images(name, *test, args.image_size, False)
     except (OSError, EOFError, ValueError, IndexError, zlib.error, tarfile.TarError) as error:
         raise UserError(f"{reading} is damaged ({error}): delete it to download it again") from None

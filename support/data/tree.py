@@ -33,7 +33,8 @@ class Tree(NamedTuple):
 
 def scan(path: Path, wanted: Callable[[str], bool], above: frozenset[Path] = frozenset()) -> Tree:
     """Links are followed, except back to a folder above."""
-    tree, real = Tree(path, [], [], {}), path.resolve()
+    tree = Tree(path, [], [], {})
+    real = path.resolve()
     if any(folder.is_relative_to(real) for folder in above):
         return tree
     with os.scandir(path) as listing:

@@ -25,7 +25,8 @@ def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: float) -
     torchrun's store outlives a restart with the dead workers' addresses in it, and its restart
     count differs between machines. So rank 0 names the attempt, in reply to fresh greetings.
     """
-    name, deadline = uuid.uuid4().hex, time.monotonic() + timeout
+    name = uuid.uuid4().hex
+    deadline = time.monotonic() + timeout
     if rank:
         store.set(f"greeting/{rank}", name)
         name = store.get(f"reply/{name}").decode()

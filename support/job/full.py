@@ -67,7 +67,8 @@ class FullJob(SavableJob):
     def cut(self, model: nn.Module, stages: int) -> nn.Sequential:
         self.world.say("cutting the model into layers, which rank 0 checks on a short sample")
         self.world.announce("cutting the model")
-        sample, keywords = self.loader.short(model).inputs, self.loader.keywords
+        sample = self.loader.short(model).inputs
+        keywords = self.loader.keywords
         with self.world.first_rank_first():
             layers = cut(model, stages, sample, keywords=keywords, check=self.world.rank == 0)
         traced = isinstance(layers[0], Layer)

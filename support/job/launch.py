@@ -86,7 +86,8 @@ def choose_device(
 
 def join_group(args: argparse.Namespace, cleanup: ExitStack) -> tuple[torch.device, Watch | None]:
     """Choose the device, and make a process group if there is none. In a `Watch`, an error ends all."""
-    borrowed, timeout = dist.is_initialized(), timedelta(seconds=args.timeout)
+    borrowed = dist.is_initialized()
+    timeout = timedelta(seconds=args.timeout)
     store: dist.Store = dist.HashStore()
     rank, world_size = 0, 1
     if borrowed:

@@ -30,7 +30,8 @@ def unit(before: int, after: int, kernel: tuple[int, int] = (1, 1), stride: int 
 
 def operation(name: str, width: int, stride: int) -> nn.Module:
     if name in ("c3", "c17"):
-        narrow, kernels = width // 4, [(3, 3)] if name == "c3" else [(1, 7), (7, 1)]
+        narrow = width // 4
+        kernels = [(3, 3)] if name == "c3" else [(1, 7), (7, 1)]
         middle = [unit(narrow, narrow, kernel, stride) for kernel in kernels]
         return nn.Sequential(unit(width, narrow), *middle, unit(narrow, width))
     if name == "c1":
@@ -94,7 +95,8 @@ class Cell(Seeded):
 
     def forward(self, inputs: Any) -> tuple[Tensor, Tensor]:
         x, y = inputs if isinstance(inputs, tuple) else (inputs, inputs)
-        states, terms = [self.near(x), self.far(y)], iter(self.terms)
+        states = [self.near(x), self.far(y)]
+        terms = iter(self.terms)
         for left, right in map(dict.values, self.table):
             states.append(next(terms)(states[left]) + next(terms)(states[right]))
         return torch.cat([states[i] for i in self.outputs], 1), x
@@ -114,10 +116,12 @@ def amoebanet_d(depth: int, width: int, num_classes: int) -> nn.Sequential:
     cells = [(width // 2, True)]
     for factor in 1, 2, 4:
         cells += [(factor * width, True)] + [(factor * width, False)] * (depth // 3)
-    widths, after_reduction = (width // 4, width // 4), False
+    widths = (width // 4, width // 4)
+    after_reduction = False
     with torch.device("meta"):
         layers: list[nn.Module] = [Stem(width // 4)]
         for cell_width, reduces in cells:
             layers.append(cell := Cell(widths, cell_width, reduces, after_reduction))
-            widths, after_reduction = (len(cell.outputs) * cell_width, widths[0]), reduces
+            widths = (len(cell.outputs) * cell_width, widths[0])
+            after_reduction = reduces
         return nn.Sequential(*layers, Head(widths[0], num_classes))

@@ -1,6 +1,5 @@
 """Named models: the CIFAR ResNets, AmoebaNet-D, the GPT, and torchvision's."""
 
-import difflib
 import os
 import re
 import sys
@@ -52,10 +51,9 @@ def plainnet(num_classes: int, width: int = 22) -> nn.Sequential:
 def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
     from torchvision import models
 
-    known = models.list_models(models)
-    if name not in known:
-        near = difflib.get_close_matches(name, [*known, *CIFAR_RESNETS, "convnet", "plainnet"]) or ["convnet"]
-        raise UserError(f"--model {name} is unknown: try {', '.join(near)}, hf:{name} or FILE.py:function")
+    if name not in models.list_models(models):
+        remedy = f"try convnet, a name in torchvision.models such as resnet18, hf:{name} or FILE.py:function"
+        raise UserError(f"--model {name} is unknown: {remedy}")
     special: dict[str, dict[str, Any]] = {"vit": {"image_size": side}, "maxvit": {"input_size": (side, side)}}
     special["googlenet"] = special["inception"] = {"init_weights": True}
     options = special.get(name.split("_")[0], {})

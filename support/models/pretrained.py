@@ -88,7 +88,8 @@ def sees_ahead(model: nn.Module) -> bool:
 
 def export(skeleton: Any, loader: Loader, out: Path) -> None:
     """Write model.pt for `from_pretrained`, with its tokenizer or its preprocessing."""
-    partial, facts = out / f".{FOLDER}", description.describe(loader)
+    partial = out / f".{FOLDER}"
+    facts = description.describe(loader)
     skeleton.load_state_dict(torch.load(out / "model.pt", weights_only=True, mmap=True), assign=True)
     with writing(out / FOLDER):
         partial.mkdir(exist_ok=True)

@@ -19,6 +19,8 @@ from .denominator import Denominator, entry, own_loss
 from .gpt import gpt
 
 HALF = (torch.bfloat16, torch.float16)
+# On a CPU, their kernels reject a half-precision weight beside float32 inputs or statistics.
+FLOAT32_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
 
 class Task(_Task):
@@ -78,14 +80,15 @@ class Task(_Task):
         """Cast the weights to bfloat16 if `half`, and else widen any that are in half precision.
 
         A layer without a weight matrix, such as a norm, stays in float32, as it computes under autocast.
+        Under bf16-weights a frozen weight is not widened, except in `FLOAT32_NORMS`.
         """
         for module in reversed(list(model.modules())):  # each moves to the device before the next is cast
             params = list(module.parameters(recurse=False))
-            is_norm = isinstance(module, nn.LayerNorm) or all(param.dim() < 2 for param in params)
+            has_matrix = any(param.dim() > 1 for param in params)
             for tensor in *params, *module.buffers(recurse=False):
-                is_weight = not is_norm and isinstance(tensor, nn.Parameter)
+                is_weight = isinstance(tensor, nn.Parameter) and not isinstance(module, FLOAT32_NORMS)
                 may_stay = is_weight and not tensor.requires_grad and self.args.precision == "bf16-weights"
-                if half and is_weight and tensor.is_floating_point():
+                if half and is_weight and has_matrix and tensor.is_floating_point():
                     if self.is_pretrained and tensor.requires_grad and tensor.dtype == torch.float32:
                         self.unrounded[tensor] = tensor.data
                     tensor.data = tensor.data.bfloat16()

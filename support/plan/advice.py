@@ -51,7 +51,8 @@ def settings(
     """At the given precision and in bf16: the plain job, and the quickest that fits or else the leanest."""
     fewest_rows = 2 if any(name.endswith(core.STATISTICS) for name, _ in sizes.whole.named_buffers()) else 1
     for precision in dict.fromkeys([args.precision, "bf16-weights"]):
-        rows, other = [], precision != args.precision
+        rows = []
+        other = precision != args.precision
         for doublings in range(max(1, args.batch_size // args.micro_batches).bit_length()):
             count = args.micro_batches << doublings
             sizes.args = argparse.Namespace(**vars(args) | {"precision": precision, "micro_batches": count})

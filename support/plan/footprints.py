@@ -1,5 +1,6 @@
 """What each strategy's worst rank holds at its peak, and what a rank sends."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -42,7 +43,8 @@ class Sizes(ModelSizes):
         """For the strategies in which each rank has the whole model. A ring leaves each machine once."""
         held, activations = model.worst(gradients, at_step)
         activations += self.batch_bytes(ranks)
-        crossing, flops = sent * (self.machines > 1), model.flops * self.args.micro_batches
+        crossing = sent * (self.machines > 1)
+        flops = model.flops * self.args.micro_batches
         yield Footprint(model.weights, held, state, activations, sent, crossing, flops, ranks)
 
     def ddp(self, ranks: int) -> Iterator[Footprint]:
@@ -53,12 +55,14 @@ class Sizes(ModelSizes):
         return self.replicated(model, ranks, model.accumulated + packing, at_step, model.state, sent)
 
     def oss(self, ranks: int) -> Iterator[Footprint]:
-        oss, model = script("oss"), self.model(ranks)
+        oss = script("oss")
+        model = self.model(ranks)
         widening = 2 if model.widened else 1  # the mean is float32 beside masters
         largest = max(param.nbytes for param in model.params)  # it stays whole until its last part has left
         in_flight = np.minimum(model.complete, oss.BUCKETS_IN_FLIGHT * oss.BUCKET_BYTES[self.kind] / widening)
         arriving = in_flight * ((ranks - 1) if self.kind == "cpu" else 1) / ranks
-        unsent, summed = model.accumulated - model.complete, model.complete - in_flight
+        unsent = model.accumulated - model.complete
+        summed = model.complete - in_flight
         gradients = unsent + in_flight + arriving + summed * widening / ranks + np.minimum(summed, largest)
         at_step = model.trainable * widening / ranks
         sent = traffic.all_reduce(model.trainable, ranks)
@@ -69,14 +73,16 @@ class Sizes(ModelSizes):
 
     def dgc(self, ranks: int) -> Iterator[Footprint]:
         dgc = script("dgc")
-        args, model = self.args, self.model(ranks, half=False)
+        args = self.args
+        model = self.model(ranks, half=False)
         if args.optimizer == "rmsprop":
             raise ValueError("it has no rule for rmsprop")
         least = dgc.DENSE_BELOW if args.dense_below is None else args.dense_below
         lengths = [
             p.numel() for p in model.params if p.dim() > 1 and p.numel() >= least and args.compress_ratio < 1
         ]
-        entries, whole = sum(lengths), model.trainable - 4 * sum(lengths)
+        entries = sum(lengths)
+        whole = model.trainable - 4 * sum(lengths)
         state = entries * (12 if args.optimizer == "sgd" else 8) + whole * max(1, self.states)
         state += 4 * max(lengths, default=0)  # the zero gradient
 
@@ -96,7 +102,8 @@ class Sizes(ModelSizes):
         if self.cannot_cut:
             raise self.cannot_cut
         pipeline = script("pipeline")
-        args, layers = self.args, len(self.layers)
+        args = self.args
+        layers = len(self.layers)
         depths = [
             stages for stages in range(min(ranks, layers), min(ranks, 2) - 1, -1) if ranks % stages == 0
         ]
@@ -106,6 +113,7 @@ class Sizes(ModelSizes):
         if not depths or ranks % depths[0] or depths[0] > layers:
             raise ValueError(f"the stages must divide {ranks} ranks, and be {layers} at most")
         recomputes = dict.fromkeys([args.recompute, "always"])
+        each_layer = functools.cache(functools.partial(self.stages, [1] * layers))
         for by_time, recompute, stages in itertools.product((False, True), recomputes, depths):
             replicas = ranks // stages
             count = min(args.micro_batches, math.ceil(args.batch_size / replicas))
@@ -114,13 +122,12 @@ class Sizes(ModelSizes):
                 for stage in range(stages)
             ]
             if not (balance := fixed):
-                each = self.stages([1] * layers, replicas)
                 live = held if recompute == "never" else [1] * stages
                 balance = pipeline.partition(
                     [
                         [
                             p.flops if by_time else p.weights + p.trainable + p.state + many * p.kept
-                            for p in each
+                            for p in each_layer(replicas)
                         ]
                         for many in live
                     ]
@@ -155,7 +162,8 @@ class Sizes(ModelSizes):
         )
 
     def stage(self, parts: list[Portion], stage: int, held: int, recompute: str, replicas: int) -> Footprint:
-        own, count = parts[stage], self.args.micro_batches
+        own = parts[stage]
+        count = self.args.micro_batches
         others = {param for part in parts if part is not own or replicas > 1 for param in part.params}
         averaged = sum(4 * param.numel() for param in others.intersection(own.params))  # in float32
         waiting = held * own.inputs + (held - 1) * (own.kept if recompute == "never" else 0)

@@ -155,7 +155,8 @@ def keep_longest(loader: Loader) -> int:
     """Make the longest sample the loader's only one. Returns how many there was time to read."""
     if not loader.own_data or hasattr(loader.train, "load_batch"):
         return loader.samples
-    sizes, deadline = {}, time.monotonic() + SCAN_SECONDS
+    sizes = {}
+    deadline = time.monotonic() + SCAN_SECONDS
     for index in map(int, np.random.default_rng(0).permutation(len(loader.train))):
         sizes[index] = size_of(loader.collate([loader.train[index]]))
         if time.monotonic() > deadline:
@@ -177,10 +178,9 @@ class ModelSizes:
         self.task = Task(args, loader)
         self.task.denominator.examined = True  # examining it would need the loss's value
         self.whole = self.build()
-        self.dtypes = {param: param.dtype for param in self.whole.parameters()}
-        self.built_bytes = size_of(list(self.dtypes))
-        self.cast_for: object = None  # the arguments of the last `cast`
-        self.traces: dict[object, list[Trace]] = {}
+        self.built = self.weights()
+        self.built_bytes = size_of(list(self.built))
+        self.casts: dict[object, tuple[dict[Tensor, Tensor], list[Trace]]] = {}
         # The layers as the pipeline's script numbers them, or else the model as one layer, and why.
         self.layers: list[nn.Module] = list(self.whole._modules.values())  # type: ignore[arg-type]
         self.cannot_cut: ValueError | None = None
@@ -189,7 +189,8 @@ class ModelSizes:
                 sample = loader.short(self.whole).inputs
                 self.layers = list(cut(self.whole, 2, sample, keywords=loader.keywords, check=False))
         except ValueError as error:
-            self.layers, self.cannot_cut = [self.whole], error
+            self.layers = [self.whole]
+            self.cannot_cut = error
 
     def build(self) -> nn.Module:
         with (
@@ -207,14 +208,21 @@ class ModelSizes:
                     )
         return model
 
-    def cast(self, half: bool) -> None:
-        """The precision matters even without `half`, as it decides whether frozen weights are widened."""
-        if (half, self.args.precision) != self.cast_for:
-            self.cast_for = half, self.args.precision
+    def weights(self) -> dict[Tensor, Tensor]:
+        return {param: param.data for param in self.whole.parameters()}
+
+    def cast(self, half: bool) -> list[Trace]:
+        """Cast the model, and return its traces. The precision decides whether frozen weights are widened."""
+        key = half, self.args.precision
+        weights, traces = self.casts.get(key, (self.built, []))
+        for param, data in weights.items():
+            param.data = data
+        if not traces:
             self.task.args = self.args
-            for param, dtype in self.dtypes.items():
-                param.data = param.data.to(dtype)
             self.task.cast(self.whole, half)
+            traces = [self.trace(rows) for rows in ROWS]
+            self.casts[key] = self.weights(), traces
+        return traces
 
     def batch_bytes(self, replicas: int) -> float:
         return size_of(self.sample) * math.ceil(self.args.batch_size / replicas)
@@ -227,7 +235,7 @@ class ModelSizes:
             inputs,
             self.task.autocast(),
         )
-        hooks = [p.register_post_accumulate_grad_hook(trace.complete) for p in self.dtypes if p.requires_grad]
+        hooks = [p.register_post_accumulate_grad_hook(trace.complete) for p in self.built if p.requires_grad]
         with trace:
             trace.loss.backward()
         for hook in hooks:
@@ -240,10 +248,7 @@ class ModelSizes:
     def stages(self, balance: list[int], replicas: int, half: bool = True) -> list[Portion]:
         """Without `half`, the weights stay in float32 under any --precision."""
         args = self.args
-        self.cast(half and args.precision == "bf16-weights")
-        if self.cast_for not in self.traces:
-            self.traces[self.cast_for] = [self.trace(rows) for rows in ROWS]
-        trace, larger = self.traces[self.cast_for]
+        trace, larger = self.cast(half and args.precision == "bf16-weights")
         more_rows = math.ceil(args.batch_size / replicas / args.micro_batches) - ROWS[0]
         sizes = (trace.sizes + (larger.sizes - trace.sizes) * more_rows)[trace.sources]
         operations = trace.operations + np.subtract(larger.operations, trace.operations) * more_rows
@@ -257,7 +262,8 @@ class ModelSizes:
     def portion(self, start: int, stop: int, sizes: np.ndarray, operations: list[np.ndarray]) -> Portion:
         layers = nn.ModuleList(self.layers[start:stop])
         inputs, returned = sizes[start - 1, 1:3] if start else (0, 0)
-        outputs, last = sizes[stop - 1, 1], stop == len(self.layers)
+        outputs = sizes[stop - 1, 1]
+        last = stop == len(self.layers)
         stop += last  # the last layers have the loss too
         _, activations, complete = np.concatenate([
             operations[layer] + (0, inputs + sizes[start:layer, 0].sum(), sizes[layer + 1 : stop, 3].sum())

@@ -109,3 +109,29 @@ def test_the_pipeline_writes_the_model_of_one_process(train, name):
         assert_same(piped.weights, train("ddp", 1, "alone", *flags).weights, 1e-5)
     if "amoebanet" not in name:
         torchvision.models.get_model(name, num_classes=10).load_state_dict(piped.weights, strict=True)
+
+
+def test_an_unchecked_cut_runs_the_later_blocks_only_once():
+    calls = []
+
+    class Block(nn.Linear):
+        def forward(self, x):
+            calls.append(self.out_features)
+            return super().forward(x)
+
+    class Narrowing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(Block(width + 1, width) for width in (6, 5, 4, 3))
+            self.head = nn.Linear(3, 2)
+
+        def forward(self, x):
+            x = x if x.isfinite().all() else -x  # which cannot be traced
+            for block in self.blocks:
+                x = block(x)
+            return self.head(x)
+
+    model, sample = Narrowing(), torch.randn(2, 7)
+    layers = cut(model, 2, sample, check=False)
+    assert calls.count(4) == calls.count(3) == 1
+    torch.testing.assert_close(layers(sample), model(sample))

@@ -90,6 +90,7 @@ def test_a_frozen_base_is_never_widened_and_lora_leaves_its_adapter(ranks, job, 
     weights = torch.load(tmp_path / "run" / "model.pt", weights_only=True)
     assert_same({key: value.to(weights[key]) for key, value in opened.items()}, weights)
     assert all(value.any() for key, value in weights.items() if "lora_B" in key)
+    assert {value.dtype for key, value in weights.items() if "norm" in key} == {torch.bfloat16}
     assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "run" / "pretrained")) == 30
 
 
