@@ -74,11 +74,11 @@ def is_explained(error: BaseException) -> bool:
     It is enough for a UserError, and for an ImportError, OSError or ValueError that comes from our own
     code. The strategies import only torch, so they refuse a setting with a plain ValueError.
     """
-    caller = ""  # the innermost, other than torch and Python's own library
+    caller = ""  # the innermost one's package and file, other than torch and Python's own library
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if (package := frame.f_globals["__name__"].split(".")[0]) not in {*sys.stdlib_module_names, "torch"}:
-            caller = package
-    ours = re.fullmatch("common|support|fourways|filelock|train_.*|__main__", caller)
+            caller = f"{package} {frame.f_code.co_filename}"
+    ours = re.search(r"^(common|support|fourways|filelock) |\btrain_(ddp|oss|pipeline|dgc)\.py$", caller)
     return isinstance(error, (ImportError, OSError, ValueError) if ours else UserError)
 
 
@@ -130,7 +130,8 @@ def listing(parse_item: Callable[[str], Any]) -> type[argparse.Action]:
 def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._ArgumentGroup]:
     """The shared flags, and an empty group for the script's own.
 
-    support/flags.py says which flags a resumed run must keep, and which must match for a comparison.
+    support/flags.py says which flags a resumed run must keep, which must match for a comparison, and which
+    may differ between machines. `Job.join` refuses those that need support/ when it is absent.
     """
     parser = Parser(description=(doc or "").split("\n")[0], formatter_class=Help, allow_abbrev=False)
     own = parser.add_argument_group(strategy)
@@ -273,7 +274,7 @@ def learning_rate(args: argparse.Namespace, step: int, steps_per_epoch: int) -> 
 
 
 def _choose_device(args: argparse.Namespace) -> tuple[torch.device, str]:
-    """A CUDA GPU for each of this machine's ranks if there are enough, and else the CPU."""
+    """--device auto takes the CPU if there are too few GPUs. Under --device cuda, ranks then share them."""
     index, ranks = _World.find_local_rank()
     gpus = torch.cuda.device_count()
     if args.device == "cpu" or (args.device == "auto" and gpus < ranks):
@@ -312,7 +313,7 @@ class _World:
 
     @staticmethod
     def find_local_rank() -> tuple[int, int]:
-        """This rank's number on its machine, and how many ranks that has."""
+        """The local rank and the local world size."""
         return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     def say(self, text: str, end: str = "\n") -> None:
@@ -492,7 +493,8 @@ class Slices:
     collate: Callable[[list[Any]], Any] = default_collate
 
     def __getitem__(self, step: int) -> Any:
-        size, seed = self.args.batch_size, self.args.seed
+        size = self.args.batch_size
+        seed = self.args.seed
         epoch, number = divmod(step, self.count // size) if self.shuffle else (None, step)
         whole = epoch_order(self.count, seed, epoch)[number * size : (number + 1) * size]
         generator = torch.Generator().manual_seed(derive_seed(seed, self.shuffle, step))
@@ -663,7 +665,8 @@ class _Task:
         return model.train()
 
     def make_model(self, lazy: bool) -> nn.Module:
-        name, classes = self.args.model, self.loader.classes
+        name = self.args.model
+        classes = self.loader.classes
         if name == "convnet":
             return convnet(classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if ".py" not in name:
@@ -772,7 +775,8 @@ class _Clock:
 
     def lap(self) -> tuple[float, list[Span]]:
         """The seconds since the last lap, and the spans within them."""
-        zero, spans = self.start, self.spans
+        zero = self.start
+        spans = self.spans
         self.restart()
         return self.start - zero, [Span(label, start - zero, end - zero) for label, start, end in spans]
 
@@ -830,7 +834,7 @@ class _Meter:
         self.elapsed = 0.0
         self.clock = _Clock(world.device)
         self.timeline: list[Span] = []  # of the last step
-        # For each step and rank: the seconds in all, for data and waiting, and the bytes sent. It is one
+        # For each step and rank: the total, loading and waiting seconds, and the bytes sent. It is one
         # array, because many small tensors would fragment the heap between the large ones.
         self.timings = array.array("d")
         self.sums = torch.zeros(self.SUMS, dtype=torch.float64, device=world.device)  # of this step
@@ -1044,7 +1048,7 @@ class Job:
         self.resumed = ""  # the strategy that wrote the checkpoint, if this job resumes one
         self.saved_layout: dict[str, Any] = {}  # what that strategy passed to `start` as `layout`
         self.half_weights = False  # whether `cast` has made the weights bfloat16
-        self.counts: list[Tensor] | None = None  # of the step's micro-batches so far, within `split`
+        self.counts: list[Tensor] | None = None  # each micro-batch's count of targets; None outside `split`
 
     # Setting up.
 
@@ -1113,7 +1117,8 @@ class Job:
         the optimizer does not. `layout` goes into checkpoints and comes back as `saved_layout`.
         Validation calls `evaluate`, or else `predict` on each batch, or else `model` on each micro-batch.
         """
-        args, world = self.args, self.world
+        args = self.args
+        world = self.world
         self.place = Place(*divmod(world.rank, stages), world.world_size // stages, stages)
         communicator: Any = engine or optimizer
         communicator.timer = self.meter.clock
@@ -1176,7 +1181,7 @@ class Job:
 
     @property
     def slice_weight(self) -> float:
-        """It is 1 if the replicas divide the batch evenly."""
+        """This rank's batch size divided by the replicas' mean batch size."""
         return self.slice_size * self.place.replicas / self.args.batch_size
 
     def split(self, batch: Batch) -> Iterator[Batch]:
@@ -1212,8 +1217,8 @@ class Job:
     def correct_for(self, counts: list[Tensor]) -> Tensor:
         """Rescale the gradients so far by the batch's true count, and return the factor.
 
-        A micro-batch's weight is its count over the whole batch's, which is known only before the last
-        backward. The earlier micro-batches assumed the count of a batch without padding.
+        A micro-batch's weight is its count of targets divided by the global batch's, which is known only
+        before the last backward. The earlier micro-batches assumed a batch without padding.
         """
         total = torch.stack(counts).sum()
         with self.meter.clock("wait"):
@@ -1226,7 +1231,8 @@ class Job:
 
     def end_step(self) -> None:
         """Log the step, adjust the loss scale, and validate at the end of an epoch."""
-        progress, engine = self.progress, self.trainee.engine
+        progress = self.progress
+        engine = self.trainee.engine
         if engine.step_skipped:
             self.trainee.restore_buffers(self.buffers_before)
         line = {
@@ -1256,7 +1262,8 @@ class Job:
 
     def validate(self) -> None:
         """Score every validation sample once."""
-        loader, trainee = self.loader, self.trainee
+        loader = self.loader
+        trainee = self.trainee
         sums = torch.zeros_like(self.meter.sums)
         add_scores = functools.partial(self.task.counted_loss, sums=sums)
         numbers = range(math.ceil(loader.held_out / self.args.batch_size))
@@ -1298,7 +1305,8 @@ class Job:
 
     def finish(self, **own_results: Any) -> None:
         """Write `model.pt` and `result.json`, and print the summary."""
-        world, progress = self.world, self.progress
+        world = self.world
+        progress = self.progress
         if self.meter.scored_at != progress.step:
             self.validate()
         self.save_weights("model.pt")

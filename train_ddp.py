@@ -216,9 +216,11 @@ class AllReduceOptimizer(Optimizer):
             _after_backward(self._queue_check_for_torch_ddp)
         reduction = self._reduction
         if param in reduction.sent_grads:
-            raise RuntimeError("a gradient accumulated after it was sent: use use_reentrant=False")
+            raise RuntimeError(
+                "a gradient accumulated after it was sent: checkpoint with use_reentrant=False"
+            )
         reduction.ready.add(param)
-        # Send the next bucket while all its gradients are ready. Every rank must keep the same order.
+        # Send each full bucket, in the same order on every rank.
         while reduction.unsent and reduction.unsent[-1].members <= reduction.ready:
             self._send_bucket(reduction)
 
@@ -257,7 +259,7 @@ class AllReduceOptimizer(Optimizer):
             self._send_bucket(reduction)
         params = list(reduction.sent_grads)
         # To detect drift, the ranks compare a fingerprint f of their weights. One MAX all-reduce of
-        # [f, -f, used] gives the highest f, minus the lowest f, and whether any rank used each parameter.
+        # [f, -f, used] gives max(f), -min(f), and whether any rank used each parameter.
         if params:
             fingerprint = _fingerprint(self._buckets)
             used = torch.tensor([param not in reduction.unused for param in params])
@@ -418,7 +420,7 @@ def _make_buckets(params: list[Tensor]) -> list[_Bucket]:
     """Group the parameters, first layers first: backward fills them from the end."""
     # Buckets are reduced in reverse order, so bucket 0 leaves when backward ends and overlaps nothing.
     # Hence the first buckets are small. Biases and norms go into them too: they come from every layer,
-    # so they are complete last, and in any other bucket they would hold up the rest.
+    # so their bucket fills last, and anywhere else it would hold up the rest.
     buckets: list[list[Tensor]] = []
     bytes_left = 0
     kind = None
@@ -452,7 +454,7 @@ def _broadcast_from_rank_0(
 
 
 def _fingerprint(buckets: list[_Bucket]) -> Tensor:
-    """A number that depends on the weights' direction. To be cheap, it reads one column of each."""
+    """A checksum of the weights, apart from their scale. To be cheap, it reads one column of each tensor."""
     device = buckets[0].params[0].device
     sample = torch.cat([torch.cat(bucket.columns).to(device) for bucket in buckets]).real.float()
     projection = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
@@ -465,7 +467,7 @@ def _middle_column(param: Tensor) -> Tensor:
     return param.flatten()
 
 
-# ------------- For programs written against earlier releases; a copy can drop this --------------
+# ------------ For programs written against earlier releases; nothing above uses these ------------
 
 NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
 

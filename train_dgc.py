@@ -8,7 +8,7 @@ Momentum is applied before the choice, so a late update still carries its own mo
                                           cleared in residual and velocity
 
 Biases and normalisation weights are few, and are averaged densely. The class adds weight decay,
-which each rank applies itself, with a momentum of its own. With S bytes of weights on W ranks, it
+which has a separate momentum buffer and is not sent. With S bytes of weights on W ranks, it
 keeps the weights, the gradients and 3S of state (the velocity, the residual and that momentum), and
 sends about 2S(W-1) * ratio bytes a step.
 Paper: Lin et al., arXiv 1712.01887. The class also takes Adam and AdamW, which the paper does not.
@@ -118,7 +118,9 @@ def make_parser() -> Parser:
         type=common.number(int, least=0),
         help=f"smaller tensors are not compressed (default: {DENSE_BELOW} elements, or the resumed run's)",
     )
-    own.add_argument("--selection", choices=["exact", "sampled"], default="exact", help="of the largest")
+    own.add_argument(
+        "--selection", choices=["exact", "sampled"], default="exact", help="how to find the top k"
+    )
     own.add_argument("--sample-ratio", type=fraction, default=0.01, help="for --selection sampled")
     own.add_argument("--half-values", action="store_true", help="send values as float16")
     own.add_argument("--no-momentum-masking", action="store_true", help="keep sent entries' velocity")
@@ -140,7 +142,7 @@ def main(argv: list[str] | None = None) -> None:
         if dense_below is None:
             # A resumed run keeps its value. A checkpoint leaves `dense_below` out if it was 0.
             dense_below = job.saved_layout.get("dense_below", 0 if job.resumed == "dgc" else DENSE_BELOW)
-        # The paper clips g / W at C / √W. Our gradients are not divided by W, so the bound is C √W.
+        # For --clip-grad C, the paper clips g / W at C / √W. We do not divide g by W, so our bound is C √W.
         optimizer = DGCOptimizer(
             job.param_groups(model),
             job.optimizer_class,
@@ -178,7 +180,7 @@ def main(argv: list[str] | None = None) -> None:
 
 BLOCK = 64  # entries; `select_exact` looks first at the maximum of each such run
 BLOCKS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}  # few enough for their magnitudes to stay in cache
-# The fewest weights that one message covers. A larger model sends up to three messages a step.
+# A sparse message covers about this many weights, or a third of them all if that is more.
 MESSAGE_ENTRIES = 1 << 22
 WARMUP_PHASES = 4
 PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
@@ -218,14 +220,14 @@ class DGCOptimizer(Optimizer):
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
-    `param.grad` stays this rank's own gradient, and must not be edited. `step` uses it divided by the
-    attribute `loss_scale` and clipped to `local_grad_norm`, and may overwrite it. With clipping on,
+    `param.grad` is never averaged. Do not edit it before `step`, or rely on it afterwards. `step` divides
+    it by the attribute `loss_scale`, and then clips it to `local_grad_norm`. With clipping on,
     `grad_norm` is the norm before clipping. If any rank's gradient is not finite, `step` updates nothing
     and sets `step_skipped`.
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
-    _empty_like: Any = torch.empty_like  # allocates `state_dict()`'s tensors; checkpoints map them to disk
+    _empty_like: Any = torch.empty_like  # for `state_dict()`; a caller may set one that is backed by a file
 
     def __init__(
         self,
@@ -289,7 +291,7 @@ class DGCOptimizer(Optimizer):
         self._flat_views: dict[Tensor, Tensor] = {}  # each compressed parameter's place in `_weights`
         self._zeros: dict[Tensor, Tensor] = {}  # and a zero gradient for it, all views of one tensor
         self._lay_out(stacks)
-        # For the fingerprint. A column of the flat buffer stays valid, so it is made only once.
+        # For the fingerprint. Views of the flat buffer follow the weights, so they are made only once.
         self._sampled_weights = [_middle_column(p) if p in self._flat_views else p for p in self._params]
         self._has_decayed = False  # whether weight decay has ever been on; its momentum outlasts it
         self._grad_versions: dict[Tensor, object] = {}  # `_version_of` each gradient, as backward left it
@@ -442,7 +444,7 @@ class DGCOptimizer(Optimizer):
         def apply() -> None:
             for received in payloads:  # rank by rank, so that a GPU rounds alike on all replicas
                 their_indices = received[: positions.nbytes].view(positions.dtype)
-                their_values = received[positions.nbytes :].clone().view(values.dtype)  # a copy is aligned
+                their_values = received[positions.nbytes :].clone().view(values.dtype)  # aligned by the copy
                 # w[I] = w[I] - lr * v[I] / W
                 self._weights.index_add_(0, their_indices, their_values * entry_step_sizes)
 
@@ -478,9 +480,9 @@ class DGCOptimizer(Optimizer):
     def _accumulate_adam(self, settings: dict[str, Any], params: list[Tensor], scale: float) -> None:
         """s = β2 * s + (1 - β2) * g² / W, then v = v + g / (√s + ε), with Adam's bias correction of s.
 
-        So each rank saves up its own Adam update. g² / W estimates the square of the ranks' mean
-        gradient, which is mostly noise. There is no first moment: v already sums g over the steps
-        between two sends, and a second delay on top of that one trains worse.
+        So each rank saves up its own Adam update. If the ranks' gradients are mostly independent noise,
+        g² / W estimates the square of their mean. There is no first moment: v already sums g over the
+        steps between two sends, and a second delay on top of that one trains worse.
         """
         sqrt_world_size = math.sqrt(self.world_size)
         # That is torch's Adam step on v, with β1 = 0 and g / √W as the gradient. The rate undoes that √W.
@@ -794,10 +796,10 @@ def _version_of(grad: Tensor | None) -> tuple[int, int] | None:
 
 
 def _fingerprint(params: list[Tensor]) -> Tensor:
-    """A number that depends on the weights' direction. To be cheap, it reads one column of each."""
+    """A checksum of the weights, apart from their scale. To be cheap, it reads one column of each tensor."""
     sample = torch.cat(list(map(_middle_column, params)))
-    signs = torch.arange(len(sample), device=sample.device).cos()  # in a plain sum, changes often cancel
-    return ((sample * signs).sum() / (sample.norm() + 1e-30)).view(1)
+    projection = torch.arange(len(sample), device=sample.device).cos()  # changes often cancel in a plain sum
+    return ((sample * projection).sum() / (sample.norm() + 1e-30)).view(1)
 
 
 def _middle_column(param: Tensor) -> Tensor:
@@ -834,7 +836,7 @@ def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:
         time.sleep(0.002)
 
 
-# ------------- For programs written against earlier releases; a copy can drop this --------------
+# ------------ For programs written against earlier releases; nothing above uses these ------------
 
 NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
 

@@ -206,7 +206,7 @@ class ShardedOptimizer(Optimizer):
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
-    _empty_like: Any = torch.empty_like  # allocates `state_dict()`'s tensors; checkpoints map them to disk
+    _empty_like: Any = torch.empty_like  # for `state_dict()`; a caller may set one that is backed by a file
     _in_backward: bool
 
     def __init__(
@@ -286,7 +286,7 @@ class ShardedOptimizer(Optimizer):
 
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
-        # A new backward adds to param.grad, so all of that is sent again, unless it was freed.
+        # param.grad still includes earlier backwards, so we discard their means. A freed one does not.
         if not (self._in_backward or self.free_gradients):
             self._discard_reductions()
         if param in self._ready:
@@ -359,7 +359,7 @@ class ShardedOptimizer(Optimizer):
             for other in others:
                 total += other
             total /= self.world_size
-            if index in self._grad_shards:  # reentrant checkpoints can send a bucket in several parts
+            if index in self._grad_shards:  # reentrant checkpointing can send a bucket more than once
                 total += self._grad_shards[index]
             self._grad_shards[index] = total
 
@@ -426,10 +426,9 @@ class ShardedOptimizer(Optimizer):
 
     @contextmanager
     def _shards_as_params(self) -> Iterator[None]:
-        """This does nothing for an element-wise optimizer. Any other holds the model's own parameters.
+        """For a whole-tensor optimizer, point each parameter that we own at its shard and mean gradient.
 
-        Within this, those that this rank owns have the mean gradient, and their master as data if they
-        have one. The others have no gradient, so the optimizer leaves them alone.
+        That optimizer holds the model's own parameters. It leaves the others alone, as they get no gradient.
         """
         before = [(param, param.data, param.grad) for param in self._params if self._whole_tensors]
         for param, _, _ in before:
@@ -584,14 +583,14 @@ class ShardedOptimizer(Optimizer):
         """Move the weights into a buffer for each dtype, and cut those into buckets."""
         # Buckets are reduced in reverse order, so bucket 0 leaves when backward ends and overlaps nothing.
         # Hence the first buckets are small. Biases and norms go into them too: they come from every layer,
-        # so they are complete last, and in any other bucket they would hold up the rest.
+        # so their bucket fills last, and anywhere else it would hold up the rest.
         ordered = sorted(self._params, key=lambda param: param.dim() > 1)
         most = BUCKET_BYTES["cpu" if ordered[0].is_cpu else "cuda"]
         buckets: list[Bucket] = []
         for dtype in dict.fromkeys(param.dtype for param in ordered):
             align = ALIGNMENT // dtype.itemsize
             sizes = {param: _round_up(param.numel(), align) for param in ordered if param.dtype == dtype}
-            # Half-precision gradients may be summed in float32, so they count as that.
+            # Count at least 4 bytes an element, as half-precision gradients may be summed in float32.
             limits = (
                 min(most, FIRST_BUCKET_BYTES << n) / max(4, dtype.itemsize)
                 for n in itertools.count(len(buckets))
@@ -634,7 +633,7 @@ class ShardedOptimizer(Optimizer):
                 inner, lambda small: optimizer_class(copy.deepcopy(params, small), **options)
             )
             return inner
-        # It steps a view for each part, so a parameter keeps its group, its step count and a None gradient.
+        # With a view for each `Part`, a parameter keeps its settings and step count, and can be skipped.
         groups = [
             _settings(settings)
             | {"params": [view for p in settings["params"] for _, view in self._shard_views[p]]}
@@ -829,7 +828,7 @@ def _shard_equally(size: int, limits: Iterator[float], world_size: int, align: i
 def _shard_whole_tensors(
     sizes: dict[Tensor, int], limits: Iterator[float], world_size: int
 ) -> tuple[dict[Tensor, int], list[list[int]]]:
-    """The same with one owner for each tensor. It returns `sizes` too, in the order that this needs."""
+    """Give each tensor one owner. Return `sizes` by bucket and owner, and each bucket's shard lengths."""
     owners = {}
     loads = [0] * world_size
     for param in sorted(sizes, key=sizes.__getitem__, reverse=True):  # the largest goes to the least loaded
@@ -918,7 +917,7 @@ def _version_of(grad: Tensor | None) -> tuple[int, int] | None:
 
 
 def _require_separate_tensors(inner: Optimizer, make: Callable[[dict[int, Any]], Optimizer]) -> None:
-    """Refuse an optimizer in which a tensor's step depends on other tensors' gradients, as LAMB's does.
+    """Refuse an optimizer in which a tensor's step depends on other tensors' gradients, as timm's Lamb.
 
     `make` builds the optimizer on small stand-ins for the parameters. We run a few steps twice from
     the same random state, once with every second gradient scaled up. The other tensors must not notice.
@@ -962,7 +961,7 @@ def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:
         time.sleep(0.002)
 
 
-# ------------- For programs written against earlier releases; a copy can drop this --------------
+# ------------ For programs written against earlier releases; nothing above uses these ------------
 
 NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
 

@@ -205,8 +205,9 @@ class Pipeline:
     balancing loss sees only one micro-batch.
 
     Stock clipping and GradScaler would see only one stage. Use `max_grad_norm` and the attribute
-    `loss_scale` instead. With clipping on, `grad_norm` is the norm before clipping. If a gradient is
-    not finite, `step_skipped` is set and all gradients are None, so the optimizer's step does nothing.
+    `loss_scale` instead; `train_step` applies both itself. With clipping on, `grad_norm` is the norm before
+    clipping. If a gradient is not finite, `step_skipped` is set and all gradients are None, so the
+    optimizer's step does nothing.
     """
 
     def __init__(
@@ -253,13 +254,13 @@ class Pipeline:
         if balance is None or balance == "size":
             self.costs, balance = _find_balance(self, layers, sample, by_size=balance == "size")
         self.balance = _check_balance(balance, self.stages, len(layers))
-        pieces = _cut_stages(layers, self.balance, sample)
-        self._shapes = [_shapes(piece.state_dict()) for piece in pieces]
-        self._parameter_counts = [sum(map(Tensor.numel, piece.parameters())) for piece in pieces]
-        self.module: nn.Module = pieces[self.stage]
+        stage_modules = _cut_stages(layers, self.balance, sample)
+        self._shapes = [_shapes(module.state_dict()) for module in stage_modules]
+        self._parameter_counts = [sum(map(Tensor.numel, module.parameters())) for module in stage_modules]
+        self.module: nn.Module = stage_modules[self.stage]
         _materialize(self.module, self.device, start=sum(self.balance[: self.stage]))
         self._accumulation = _Accumulation(self.module)
-        self._sync_groups = _find_sync_groups(self, pieces)
+        self._sync_groups = _find_sync_groups(self, stage_modules)
         self._placeholder = nn.Parameter(torch.zeros(1, device=self.device))
 
         self._sync = True
@@ -286,7 +287,7 @@ class Pipeline:
             # The loss is a weighted mean over micro-batches, and its denominator is known only now.
             loss, total = self._network.sum(run.sums)
             total = torch.where(total > 0, total, 1)
-            # Each parameter is in one group. `_average_shared` will divide by `holders`, and we need the sum.
+            # Divide by that and by the loss scale. Multiply by `holders`, so that the later average is a sum.
             for copies in self._sync_groups:
                 _scale_gradients(copies.params, copies.holders / (total * self.loss_scale))
             while accumulation.earlier:
@@ -665,10 +666,10 @@ def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[A
     """Each stage's actions, with its sends and receives put in.
 
     We play the schedule at one action a tick. That orders all messages, by tick and then by
-    sender. If every rank posts its own in that order, then none can deadlock, even if each blocks
-    the next, as under NCCL. `ahead` says how early a receive is posted: "none"; "ordered", before
-    the tick's computation if the order allows; or "free", two ticks early, for gloo, where a
-    waiting receive holds up nothing.
+    sender. If every rank posts its own in that order, then none can deadlock, even if a pending
+    message blocks that rank's later ones, as under NCCL. `ahead` says how early a receive is posted:
+    "none", after the tick's computation; "ordered", before it if the order allows; or "free", two
+    ticks early, for gloo, where a waiting receive holds up nothing.
     """
     queues = [deque(schedule(stage, stages, count)) for stage in range(stages)]
     whole = ["F"] if schedule is forward_only else ["FB", "FBG"]
@@ -693,8 +694,8 @@ def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[A
         for stage, action in ready:
             kind, i = queues[stage].popleft()
             peer = neighbour(stage, action, 1)
-            # Within a tick, messages go in their senders' order. A stage computes just before its own
-            # send, or last if it sends nothing. So messages get the odd places, and computations the even.
+            # Within a tick, messages go in their senders' order. If receives go ahead, a stage computes just
+            # before its own send, or last if it sends nothing. So messages get the odd places.
             order = 2 * (stages if peer is None else stage)
             timed[stage].append((tick, -1 if ahead == "none" else order, action))
             if peer is not None:
@@ -773,11 +774,11 @@ class _SyncGroup(NamedTuple):
     group: dist.ProcessGroup | None
 
 
-def _find_sync_groups(pipe: Pipeline, pieces: list[nn.Sequential]) -> list[_SyncGroup]:
+def _find_sync_groups(pipe: Pipeline, stage_modules: list[nn.Sequential]) -> list[_SyncGroup]:
     """Sort the stage's weights by who holds them, and start each copy from its first holder's."""
     users: dict[nn.Parameter, tuple[int, ...]] = {}
-    for stage, piece in enumerate(pieces):
-        for param in piece.parameters():
+    for stage, module in enumerate(stage_modules):
+        for param in module.parameters():
             users[param] = (*users.get(param, ()), stage)
     network = pipe._network
     found = []
@@ -812,7 +813,7 @@ def _average_shared(pipe: Pipeline, copies: _SyncGroup) -> Tensor | int:
     grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
     used = torch.tensor([param.grad is not None for param in params]).to(pipe.device, non_blocking=True)
     samples = [param.flatten()[:: 1 + param.numel() // DRIFT_SAMPLES] for param in params]
-    own = _at_least_float32(torch.cat(samples))  # which makes the whole message that wide
+    own = _at_least_float32(torch.cat(samples))  # so that `cat` promotes the gradients to float32 too
     flat = torch.cat([*map(Tensor.flatten, grads), used, own])
     flat = pipe._network.sum(flat.div_(copies.holders), copies.group)
     pipe.bytes_sent += 2 * flat.nbytes * (copies.holders - 1) / copies.holders
@@ -835,8 +836,9 @@ CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_p
 def _backward_for_inputs(roots: Any, grads: Any) -> list[Callable[[], None]]:
     """Zero-bubble's B. It leaves out the weights of matmuls and convolutions, and returns G's calls.
 
-    Forward ran untouched, so its graph shows exactly how each weight was used. One with any other
-    use gets its gradient now. So do all, if the graph has a custom function, which may do anything.
+    Forward ran untouched, so its graph shows exactly how each weight was used. A weight that another
+    kind of operation uses too gets its gradient now. If the graph has a custom autograd Function, which
+    may do anything, every weight does.
     """
     products: dict[Node, tuple[nn.Parameter, bool]] = {}
 
@@ -870,8 +872,9 @@ def _weight_of(node: Any) -> tuple[nn.Parameter, bool] | None:
     if node.name() not in PRODUCTS or getattr(node, "_saved_alpha", 1) != 1:
         return None
     edge, name = PRODUCTS[node.name()]
-    checkpointed = getattr(node, f"_raw_saved_{name}").unpack_hook is not None  # it can be read only once
-    # The edge before the weight's leads to the input. If that needs no gradient, B never runs this node.
+    # Under checkpointing the saved input can be unpacked only once, and B needs it.
+    checkpointed = getattr(node, f"_raw_saved_{name}").unpack_hook is not None
+    # The edge before the weight's leads to the input. If that needs no gradient, B may not run this node.
     if checkpointed or node.next_functions[edge - 1][0] is None:
         return None
     source = node.next_functions[edge][0]
@@ -1059,7 +1062,7 @@ def _defer_statistics(pipe: Pipeline, norm: Any) -> Iterator[None]:
             norm.running_var.copy_(old_variance.lerp(squares / (total - 1), rate))
 
 
-# --------------------------------------------- Guards ---------------------------------------------
+# ------------------------- Guards, cutting the model and splitting a batch -------------------------
 
 IGNORED = -100  # the target that torch's losses leave out
 REDUCTION_SUM = 2  # torch's code for it
@@ -1103,35 +1106,42 @@ def _check_balance(balance: Sequence[int] | str, stages: int, layers: int) -> li
 
 def _cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> list[nn.Sequential]:
     """The stages. A container that does more than call its layers would do that once in each."""
-    pieces = []
+    stage_modules = []
     named = list(layers._modules.items())
     for start, stop in _spans(balance):
-        pieces.append(piece := copy.copy(layers))  # slicing would call a subclass's constructor
-        piece._modules = dict(named[start:stop])
-        piece._forward_hooks = copy.copy(layers._forward_hooks)
-        piece._forward_pre_hooks = copy.copy(layers._forward_pre_hooks)
+        stage_modules.append(module := copy.copy(layers))  # slicing would call a subclass's constructor
+        module._modules = dict(named[start:stop])
+        module._forward_hooks = copy.copy(layers._forward_hooks)
+        module._forward_pre_hooks = copy.copy(layers._forward_pre_hooks)
     means = [
-        buffer for piece in pieces for name, buffer in piece.named_buffers() if name.endswith("running_mean")
+        buffer
+        for module in stage_modules
+        for name, buffer in module.named_buffers()
+        if name.endswith("running_mean")
     ]
     if len(set(means)) < len(means):
         raise ValueError("two stages share a BatchNorm layer: give a balance that keeps its uses together")
 
     own_forward = getattr(layers.forward, "__func__", None) is not nn.Sequential.forward
     does_more = own_forward or layers._forward_hooks or layers._forward_pre_hooks
-    if len(pieces) > 1 and does_more and (layers._parameters or not _same_function(layers, pieces, sample)):
+    if (
+        len(stage_modules) > 1
+        and does_more
+        and (layers._parameters or not _same_function(layers, stage_modules, sample))
+    ):
         raise ValueError(
             f"{type(layers).__name__} has a forward or hooks of its own, and `sample` does not show "
             "that they can be cut: make that work a layer, or use support.cut.cut"
         )
-    return pieces
+    return stage_modules
 
 
 @torch.no_grad()
-def _same_function(whole: nn.Module, pieces: list[nn.Sequential], sample: Values) -> bool:
+def _same_function(whole: nn.Module, stage_modules: list[nn.Sequential], sample: Values) -> bool:
     device = next(whole.parameters(), torch.empty(0)).device
     results = []
     try:
-        for model in whole, nn.Sequential(*pieces):
+        for model in whole, nn.Sequential(*stage_modules):
             with _fork_rng(device):
                 results.append(_tensors(copy.deepcopy(model).train()(copy.deepcopy(_move(sample, device)))))
         return all(torch.equal(*pair) for pair in zip(*results, strict=True))
@@ -1143,9 +1153,9 @@ class _BatchInfo(NamedTuple):
     """What every stage must know of a batch, although only the first or the last can see it."""
 
     rows: int  # on this replica
-    normalizer: float  # the targets' size; dividing counts by it keeps gradients near their final size
+    normalizer: float  # the labels' numel; dividing counts by it keeps gradients near their final size
     padded_index: int  # which tensor of the targets holds IGNORED, on any replica; or -1
-    continues: bool  # whether it adds to the gradients of the call before
+    continues: bool  # whether it belongs to the same optimizer step as the call before
 
 
 def _exchange_batch_info(pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss | None) -> _BatchInfo:
@@ -1194,7 +1204,7 @@ def _exchange_batch_info(pipe: Pipeline, inputs: Values, targets: Values, loss_f
 
 
 class _Splitter:
-    """Cuts a batch into micro-batches. A tensor that has no row for each sample goes whole with each."""
+    """Cuts a batch into micro-batches. A tensor whose length is not the batch size goes whole to each."""
 
     def __init__(self) -> None:
         # By position in the batch. They stay whole even if a later batch's size equals their length.
@@ -1226,7 +1236,7 @@ class _Accumulation:
         self.loss_params: list[nn.Parameter] = []  # the loss's own, such as a learnt temperature
         self.clipped_by = 1.0
         self.overflowed = self.skip_noticed = False
-        self.versions: list[int | None] | None = None  # of the gradients, while the step lasts
+        self.versions: list[int | None] | None = None  # each gradient's `_version`; None after a step
         _open_accumulations().add(self)
 
     def gradient_versions(self) -> list[int | None]:
@@ -1270,7 +1280,7 @@ class _Accumulation:
 def _open_accumulations() -> weakref.WeakSet[_Accumulation]:
     """The accumulations in this set end when an optimizer of their parameters steps.
 
-    The one hook is never removed. A finalizer could run while torch iterates over its hooks.
+    We never remove the hook: a finalizer that did so could run while torch iterates over its hooks.
     """
     steps: weakref.WeakSet[_Accumulation] = weakref.WeakSet()
 
@@ -1317,7 +1327,7 @@ class _LossCount:
         self.done_probing |= count is not None
         padded = run.batch.padded_index >= 0
         if not self.done_probing and (padded or any(map(_may_not_be_row_mean, nodes))):
-            self.done_probing = padded  # only padding can tell a mean over rows from one over labels
+            self.done_probing = padded  # without padding both means agree, so we probe again once it appears
             self.labels_index = max(0, run.batch.padded_index)
             fits = False
             with suppress(Exception):  # the loss may refuse made-up values
@@ -1539,7 +1549,7 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-# ------------- For programs written against earlier releases; a copy can drop this --------------
+# ------------ For programs written against earlier releases; nothing above uses these ------------
 
 HEAVY = 4
 STALLED = "Another rank did not answer. It may have failed, or run out of batches."

@@ -72,7 +72,7 @@ def is_saving(workers: list[bytes]) -> bool:
 
 
 def run(strategy: str, out: Path, chance: random.Random | None) -> tuple[dict | None, bool]:
-    """The final weights, if the kill left no scratch file and the job restarted. And whether it hit a save."""
+    """The final weights, if the kill left no scratch file and the job restarted, and if it hit a save."""
     job = start(strategy, out, f"{out}.log", 1)
     saving, left, metrics = False, [], out / "metrics.jsonl"
     if chance:

@@ -73,7 +73,7 @@ def make_parser() -> core.Parser:
         "--repeat", type=core.number(int, least=1, most=1000), default=1, help="runs of each, for the spread"
     )
     parser.add_argument("--plan", action="store_true", help="train nothing: say what each strategy needs")
-    parser.add_argument("--memory", nargs="+", metavar="SIZE", help="of one device, as 24GB")
+    parser.add_argument("--memory", nargs="+", metavar="SIZE", help="one size, for a device: 24GB or 24 GB")
     parser.add_argument(
         "--nnodes", type=count, default=1, help="for --plan: machines, with --link between them"
     )

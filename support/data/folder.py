@@ -66,7 +66,7 @@ def read_image(path: str) -> Image.Image:
 
 
 def folders_called(root: Tree, words: tuple[str, ...]) -> list[Tree]:
-    """The folders called as `Train`, `seg_train`, `trainset` or `train2017` are, the plainest first."""
+    """The folders named like `Train`, `seg_train`, `trainset` or `train2017`. Exact matches come first."""
     exact = [tree for word in words for name, tree in root.folders.items() if name.lower() == word]
     patterns = [rf"(?<![a-z]){word}(set|data|images|imgs)?(?![a-z])" for word in words]
     spaced = {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower(): tree for name, tree in root.folders.items()}
@@ -135,7 +135,7 @@ def load(root: Path, side: int, size: int | None) -> tuple[Photos, Photos]:
     samples, held_out = (
         [(path, labels[name]) for name in part for path in part[name]] for part in (train, validation)
     )
-    if size:  # the first ones are used, and must not all be of one class
+    if size:  # --dataset-size may take the first ones, which must not all be of one class
         shuffler.shuffle(samples)
     photos = Photos(samples, list(labels), side, train=True)
     photos.notices = notices + left_out(whole, [path for path, _ in samples + held_out])

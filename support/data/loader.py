@@ -56,7 +56,7 @@ class Loader(_Loader):
         if self.classes < len(getattr(self.train, "classes", [])):
             raise UserError(f"--num-classes {self.classes}: the data has {len(self.train.classes)}")
         if self.classes > MOST_CLASSES:
-            raise UserError(f"a label is {self.classes - 1:,}: number the classes from 0 to {MOST_CLASSES:,}")
+            raise UserError(f"a label is {self.classes - 1:,}: number up to {MOST_CLASSES:,} classes from 0")
         if args.evaluate and not self.held_out:
             raise UserError("--evaluate needs a dataset with a validation set")
         if args.collate and hasattr(self.train, "load_batch"):
@@ -77,7 +77,7 @@ class Loader(_Loader):
         return super().count_classes()
 
     def short(self, model: nn.Module) -> Batch:
-        """Two samples to try a model on. A transformers model takes any number of tokens, so it gets few."""
+        """A batch of two samples to try a model on. For a transformers model they are cut to SHORT tokens."""
         batch = self.first(2)
         are_tokens = all(are_labels(tensor) and tensor.dim() <= 2 for tensor in tensors(batch))
         if are_tokens and hasattr(model, "save_pretrained"):

@@ -1,6 +1,7 @@
-"""`load` picks a data set by its name. MNIST and CIFAR stay tensors, and are augmented a batch at a time.
+"""`load` picks a data set by its name. MNIST and CIFAR stay tensors, and are prepared a batch at a time.
 
-A new set like those needs its entries in SOURCES, MOMENTS and CLASSES. Other kinds need a branch in `load`.
+A new grey set in MNIST's format needs entries in SOURCES, MOMENTS and CLASSES. Any other needs a branch in
+`load`. Add its name to the help of --dataset in common.py too.
 """
 
 import argparse
@@ -108,7 +109,7 @@ def download(address: str, path: Path) -> None:
     print(f"downloading {address}", file=sys.stderr, flush=True)
     with urllib.request.urlopen(address, timeout=60) as response:
         data = response.read()
-    gzip.decompress(data)  # its checksum shows a cut or an error page
+    gzip.decompress(data)  # its checksum detects a truncated download or an error page
     write_atomically(path, lambda file: file.write(data))
 
 

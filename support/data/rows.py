@@ -36,7 +36,7 @@ class Rows:
         ]
         self.unbatched = [name for name in small if not (odd or name in by_sample or name.endswith("[]"))]
         self.unsplittable = (
-            odd and f"micro-batches cannot split {odd[0]}, which is no tensor with a row a sample"
+            odd and f"micro-batches cannot split {odd[0]}, which is not a tensor with a batch dimension"
         )
 
     def check(self, batch: Batch) -> None:

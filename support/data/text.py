@@ -35,14 +35,14 @@ BINARY = {".zip", ".gz", ".tar", ".pdf", ".epub", ".docx", ".db", ".ini", ".pyc"
 
 
 class Text:
-    """Runs of `length` tokens. The target of each token is the next one."""
+    """Sequences of `length` tokens. The target of each token is the next one."""
 
     notices: list[str]
     description: dict[str, Any]
 
     def __init__(self, path: Path, runs: range, length: int, vocabulary: int, start: int | None) -> None:
         self.path = path
-        self.file = path.open("rb")  # held open, so that the run survives a clean-up of the cache
+        self.file = path.open("rb")  # held open, so that this process survives a clean-up of the cache
         weakref.finalize(self, self.file.close)
         self.runs = runs
         self.length = length
@@ -53,7 +53,7 @@ class Text:
         return len(self.runs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"file": self.path}  # for a loader worker that is not forked
+        return vars(self) | {"file": self.path}  # a loader worker that is not forked opens it by name
 
     def tokens(self) -> np.ndarray:
         """Mapped anew each time, so that the pages of earlier batches do not stay with us."""
@@ -90,7 +90,7 @@ def is_text(name: str) -> bool:
 
 
 def pieces(path: Path) -> Iterator[str]:
-    """The text, cut where a word ends, as a token does there too."""
+    """The text in chunks that end between words, so that no token is split."""
     rest = ""
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -176,7 +176,9 @@ def load(args: argparse.Namespace) -> tuple[Text, Text]:
     files, others = find_files(Path(args.data_dir).expanduser(), getattr(args, "out", None))
     examples = ", ".join(others[:3])
     left_out = (
-        f"files left out, as not text or of a run: {len(others):,}, such as {examples}" if others else ""
+        f"files left out, as they are not text or are a run's output: {len(others):,}, such as {examples}"
+        if others
+        else ""
     )
     tokenizer = find_tokenizer(args.model)
     vocabulary = 256 if tokenizer is None else len(tokenizer)
@@ -187,7 +189,7 @@ def load(args: argparse.Namespace) -> tuple[Text, Text]:
     runs = (tokens - 1) // length
     if runs < 2:
         raise UserError(
-            f"--data-dir {args.data_dir} has {tokens:,} tokens, too few for two runs of "
+            f"--data-dir {args.data_dir} has {tokens:,} tokens, too few for two sequences of "
             f"--seq-length {length}: give more text, or lower that. {left_out}"
         )
     held_out = max(1, min(runs // 10, MOST_HELD_OUT // length))
@@ -203,7 +205,7 @@ def load(args: argparse.Namespace) -> tuple[Text, Text]:
     )  # so that a resume knows the corpus
     train.description = {"tokenizer": name, "seq_length": length, "corpus": f"{tokens}-{checksum:x}"}
     train.notices = [
-        f"{tokens:,} tokens ({name}) in runs of {length}; the end is held out",
+        f"{tokens:,} tokens ({name}) in sequences of {length}; the end is held out",
         *filter(None, [left_out]),
     ]
     return train, validation

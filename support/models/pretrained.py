@@ -64,8 +64,8 @@ def build(loader: Loader) -> nn.Module:
         rows = len(model.get_input_embeddings().weight)
         if loader.classes > rows and (not loader.text or loader.train.tokens().max() >= rows):
             raise UserError(
-                f"{flag} knows {rows} tokens, and the data has more. Use the model's own tokenizer. "
-                f"To resize its embedding, {OWN_FILE}"
+                f"{flag} knows {rows} tokens, and the data or its tokenizer has more. Check that they belong "
+                f"together. To resize the embedding, {OWN_FILE}"
             )
     if model.device.type == "meta":  # for a plan
         return model

@@ -84,7 +84,7 @@ def answer(best: Setting, cluster: argparse.Namespace, flags: list[str]) -> list
         ]
     text = f"**Run {best.strategy}.** It fits, with {size(best.needs.peak)} of tensors a rank."
     if best.other_precision:
-        text += " Nothing fits at the precision that you gave."
+        text += " Nothing fits at the job's own --precision."
     if cluster.nnodes > 1:
         text += " On each machine, with the first one's name for FIRST_HOST:"
     return [text, code(command(best.strategy, cluster.nproc, [*flags, *best.flags], cluster.nnodes))]
@@ -139,7 +139,7 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
         ),
         table(cells),
         f"A machine needs up to {size(host)} of host memory for the model, and about 1 GB more a rank. At "
-        f"the precision that you gave, the weights and the optimizer's state take "
+        f"the job's own --precision, the weights and the optimizer's state take "
         f"{size(model.weights + model.state)}, and the run's folder needs up to "
         f"{size(5 * (model.trainable + model.state) + 4 * model.weights)} of disk.",
         LEFT_OUT.format(MARGIN, cluster.tflops),

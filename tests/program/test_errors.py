@@ -25,6 +25,20 @@ def test_a_bad_flag_is_one_line(ranks, tmp_path, strategy, flags):
     assert common.is_explained(common.UserError()) and not common.is_explained(ValueError())
 
 
+@pytest.mark.parametrize(
+    ("module", "file", "explained"),
+    [
+        ("__main__", "mine.py", False),
+        ("train_mine", "train_mine.py", False),
+        ("__main__", "train_oss.py", True),
+    ],
+)
+def test_a_script_of_ones_own_keeps_its_traceback(module, file, explained):
+    with pytest.raises(ValueError) as caught:
+        exec(compile("int('one')", f"fourways/{file}", "exec"), {"__name__": module})
+    assert common.is_explained(caught.value) == explained
+
+
 @EVERY
 @pytest.mark.parametrize(
     ("flag", "function"),
