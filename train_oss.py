@@ -45,7 +45,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
-from torch._utils import _flatten_dense_tensors
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.utils._pytree import tree_map_only
 
@@ -339,15 +338,14 @@ class ShardedOptimizer(Optimizer):
                 continue
             if target.start > end:
                 pieces.append(param.new_zeros(target.start - end))
-            is_whole = param.is_contiguous() and source == slice(0, param.numel())
-            pieces.append(grad if is_whole else _flatten_like(grad, param)[source])
+            pieces.append(_flatten_like(grad, param)[source])
             end = target.stop
             if source.start == 0:  # buckets leave from the end, so all of this parameter has now left
                 finished.append(param)
         if padding := len(bucket.weights) - end:
             pieces.append(bucket.weights.new_zeros(padding))
         self._record_or_free_gradients(finished)
-        return _flatten_dense_tensors(pieces)  # a single piece is not copied
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0].contiguous()
 
     def _average_shards(self, keep: int = 0) -> None:
         """Complete the oldest reductions, until only `keep` are in flight."""

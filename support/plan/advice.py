@@ -26,7 +26,9 @@ LEFT_OUT = (
     "traffic between machines. They ignore the precision, although most cards are several times as fast "
     "with --precision bf16. DGC and another precision change the result, so their rows come last."
 )
-HEADINGS = "strategy,flags,weights,optimizer,gradients and activations,peak,between machines,seconds a step"
+HEADINGS = (
+    "strategy,flags,weights,optimizer,gradients and activations,peak,between machines,estimated seconds"
+)
 RECORDED = (  # plan.json's names for the first fields of a Footprint
     "weight_bytes gradient_bytes optimizer_state_bytes activation_bytes bytes_sent_per_step "
     "bytes_between_machines"
