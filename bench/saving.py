@@ -119,7 +119,7 @@ def run(strategy, folder, resumed):
     lines, times = [memory(strategy, folder, "4" if resumed else "2")], []
     if resumed:
         with mock.patch.object(Checkpoints, "save", racing(Checkpoints.save, times)):
-            train(strategy, folder, "--max-steps", "7", "--save-every", "1")
+            train(strategy, folder, "--max-steps", "9", "--save-every", "1")
     if times:
         ours, plain = map(statistics.median, zip(*times, strict=True))
         ratio = statistics.median(ours / plain for ours, plain in times)
