@@ -292,7 +292,7 @@ class DGCOptimizer(Optimizer):
         self._zeros: dict[Tensor, Tensor] = {}  # and a zero gradient for it, all views of one tensor
         self._lay_out(stacks)
         # For the fingerprint. Views of the flat buffer follow the weights, so they are made only once.
-        self._sampled_weights = [_middle_column(p) if p in self._flat_views else p for p in self._params]
+        self._sampled_weights = [_middle_column(p.data) if p in self._flat_views else p for p in self._params]
         self._has_decayed = False  # whether weight decay has ever been on; its momentum outlasts it
         self._grad_versions: dict[Tensor, object] = {}  # `_version_of` each gradient, as backward left it
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive

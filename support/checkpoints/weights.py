@@ -70,9 +70,9 @@ def scatter(world: World, whole: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def load(job: SavableJob, weights: dict[str, Any], flag: str, new_head: bool) -> None:
     """Check rank 0's `weights` against the whole model, and copy in what this rank holds."""
-    classes, ties = job.loader.classes, job.task.ties
-    weights = untied(weights, ties)
-    wanted = untied(job.task.shapes, ties)
+    classes = job.loader.classes
+    weights = untied(weights, job.task.ties)
+    wanted = untied(job.task.shapes, job.task.ties)
     shapes = job.world.share({key: getattr(value, "shape", None) for key, value in weights.items()})
     head = []
     for key in wanted | shapes:

@@ -174,12 +174,12 @@ def tokenize(files: list[Path], tokenizer: Any, dtype: np.dtype) -> Path:
 
 def load(args: argparse.Namespace) -> tuple[Text, Text]:
     files, others = find_files(Path(args.data_dir).expanduser(), getattr(args, "out", None))
-    examples = ", ".join(others[:3])
-    left_out = (
-        f"files left out, as they are not text or are a run's output: {len(others):,}, such as {examples}"
-        if others
-        else ""
-    )
+    left_out = ""
+    if others:
+        left_out = (
+            f"files left out, as they are not text or are a run's output: {len(others):,}, "
+            f"such as {', '.join(others[:3])}"
+        )
     tokenizer = find_tokenizer(args.model)
     vocabulary = 256 if tokenizer is None else len(tokenizer)
     dtype = np.min_scalar_type(vocabulary - 1)

@@ -55,6 +55,9 @@ class Clock(_Clock):
             yield
         self.waiting_since = math.inf
 
+    def lap(self) -> tuple[float, list[Span]]:
+        return self.end_lap()()
+
     def end_lap(self) -> Callable[[], tuple[float, list[Span]]]:
         """Returns the call that reads the lap, which waits for a device to have got that far."""
         start, spans = self.start, self.spans
@@ -83,6 +86,10 @@ class Tally(NamedTuple):
     samples: float
     tokens: float  # that a language model predicts
     nll_sum: float  # their negative log-likelihood, in validation
+
+    def means(self) -> dict[str, Any]:
+        language = {"perplexity": math.exp(min(700, self.nll_sum / self.tokens))} if self.tokens else {}
+        return language | _Meter.mean_scores(self[: _Meter.SUMS])
 
 
 class Reading(NamedTuple):
@@ -174,19 +181,20 @@ class Meter(_Meter):
             self.tokens += Tally(*table.sum(0)[-self.SUMS :]).tokens
             self.record_step(line, table[:, 1:])
 
-    def pause(self) -> None:
-        """Before saving or validating, which count neither as a step's time nor as its memory."""
+    def flush(self) -> None:
         self.record()
         self.post()
         self.record()
+
+    def pause(self) -> None:
+        """Before saving or validating, which count neither as a step's time nor as its memory."""
+        self.flush()
         self.peak_memory = max(self.peak_memory, peak_memory(self.world.device))
         self.paused = True
 
     @staticmethod
     def mean_scores(sums: Any) -> dict[str, Any]:
-        tally = Tally(*sums)
-        language = {"perplexity": math.exp(min(700, tally.nll_sum / tally.tokens))} if tally.tokens else {}
-        return language | _Meter.mean_scores(sums[: _Meter.SUMS])
+        return Tally(*sums).means()
 
     def show_progress(self, step: int, scores: dict[str, Any]) -> None:
         if time.monotonic() - self.shown > (0.2 if sys.stdout.isatty() else 10):

@@ -16,6 +16,7 @@ from ..job.launch import join_group
 from ..world import World
 from .footprints import Footprint, Sizes
 from .markdown import code, command, plain, size, table
+from .sizing import size_of
 
 MARGIN = 0.15  # of a device's memory, for what the plan leaves out
 ACCUMULATION = 0.02  # of a step, is lost each time that the micro-batches double
@@ -129,7 +130,7 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
         amounts = needs.weights, needs.state, needs.gradients + needs.activations, needs.peak, needs.crossing
         seconds = f"{row.seconds:.3g}" if row.fits else "does not fit"
         cells.append([row.strategy, " ".join(row.flags), *map(size, amounts), seconds])
-    host = sizes.built_bytes * (1 if sizes.task.is_pretrained else cluster.nproc // cluster.nnodes)
+    host = size_of(sizes.built) * (1 if sizes.task.is_pretrained else cluster.nproc // cluster.nnodes)
     parts = [
         "# Plan",
         *answer(shown[0], cluster, flags[shown[0].strategy]),

@@ -82,7 +82,7 @@ class Sizes(ModelSizes):
             p.numel() for p in model.params if p.dim() > 1 and p.numel() >= least and args.compress_ratio < 1
         ]
         entries = sum(lengths)
-        whole = model.trainable - 4 * sum(lengths)
+        whole = model.trainable - 4 * entries
         state = entries * (12 if args.optimizer == "sgd" else 8) + whole * max(1, self.states)
         state += 4 * max(lengths, default=0)  # the zero gradient
 

@@ -179,7 +179,6 @@ class ModelSizes:
         self.task.denominator.examined = True  # examining it would need the loss's value
         self.whole = self.build()
         self.built = self.weights()
-        self.built_bytes = size_of(list(self.built))
         self.casts: dict[object, tuple[dict[Tensor, Tensor], list[Trace]]] = {}
         # The layers as the pipeline's script numbers them, or else the model as one layer, and why.
         self.layers: list[nn.Module] = list(self.whole._modules.values())  # type: ignore[arg-type]
