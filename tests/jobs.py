@@ -16,6 +16,7 @@ from torch.distributed import run as torchrun
 
 ROOT = Path(__file__).resolve().parent.parent
 USER = ROOT / "tests" / "user_job.py"
+STORED = ROOT / "tests" / "stored"
 STARTED = []  # launchers, which a failed test must not leave behind
 STRATEGIES = ["ddp", "oss", "pipeline", "dgc"]
 TINY = ["--dataset-size", 96, "--batch-size", 16, "--image-size", 8, "--epochs", 2, "--device", "cpu"]

@@ -223,3 +223,8 @@ def missing_file():
 
 def zero(outputs, targets):
     return 0 * outputs.sum()
+
+
+def small_convnet(num_classes):
+    features = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(2), nn.Flatten()]
+    return nn.Sequential(*features, nn.Linear(16, num_classes))

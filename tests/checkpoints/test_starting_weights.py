@@ -8,7 +8,7 @@ import numpy as np
 import odd_jobs
 import pytest
 import torch
-from jobs import ROOT, TABLE, assert_same
+from jobs import ROOT, STORED, TABLE, assert_same
 from ranks import refusal
 
 JOB = [*TABLE, "--model", f"{ROOT}/tests/odd_jobs.py:tied", "--lr", 0, "--max-steps", 1]
@@ -93,7 +93,7 @@ def test_the_default_rate_on_starting_weights_gets_a_warning(train, tmp_path):
 
 
 def test_a_damaged_file_of_frozen_weights_is_refused(ranks, tmp_path):
-    stored = shutil.copytree(ROOT / "tests" / "format-2" / "frozen" / "checkpoints", tmp_path / "stored")
+    stored = shutil.copytree(STORED / "91d1286/frozen/checkpoints", tmp_path / "stored")
     (frozen,), (checkpoint,) = stored.glob("frozen-*.pt"), stored.glob("step-*.pt")
     weight = torch.load(frozen, weights_only=True)["0.weight"].numpy().tobytes()
     frozen.write_bytes(frozen.read_bytes().replace(weight[:8], bytes(8)))  # it still loads

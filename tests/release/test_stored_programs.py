@@ -1,0 +1,47 @@
+"""Programs that follow the docs of release 10e2e0e still work. stored/ has them unchanged: do not edit."""
+
+import contextlib
+import io
+import re
+import runpy
+
+import torch
+from jobs import FORK_WORKERS, NOISY, STORED, Forked, assert_same, read_run
+from references import dense_weights
+
+PROGRAMS = STORED / "10e2e0e" / "programs"
+
+
+def test_the_readmes_loop_trains_as_one_process_does(tmp_path):
+    start = ["torchrun", "--standalone", "--nproc_per_node=2", *FORK_WORKERS, PROGRAMS / "readme_loop.py"]
+    code, output = Forked(tmp_path, *start, environment={"CUDA_VISIBLE_DEVICES": ""}).wait()
+    assert code == 0, output
+    setup = re.search(r"^torch.manual_seed.*?^batches = .*?$", start[-1].read_text(), re.M | re.S)[0]
+    exec(setup, names := {"torch": torch, "nn": torch.nn, "device": "cpu"})
+    model = names["model"]
+    expected = dense_weights(model, names["batches"], torch.optim.AdamW(model.parameters(), lr=1e-3))
+    assert_same(torch.load(tmp_path / "model.pt", weights_only=True), expected, 1e-5)
+
+
+def run_the_copy(*flags):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(PROGRAMS / "train_ddp.py"))["main"]([str(flag) for flag in flags])
+    return output.getvalue()
+
+
+def test_a_copy_of_train_ddp_trains_and_resumes_as_the_script_does(ranks, train, tmp_path):
+    flags = [*NOISY, "--clip-grad", 1, "--no-decay-norm", "--threads", 1]
+    ranks(2)(run_the_copy, *flags, "--out", tmp_path / "copy", "--max-steps", 4)
+    printed, _ = ranks(2)(run_the_copy, *flags, "--out", tmp_path / "copy", "--resume")
+    old, new = read_run(tmp_path / "copy"), train("ddp", 2, "current", *flags)
+    assert "at step 4" in printed
+    assert_same(old.weights, new.weights)
+    assert old.result["validation"] == new.result["validation"]
+
+
+def test_the_example_job_learns_the_same_on_any_number_of_ranks(train):
+    functions = {"--dataset": "data", "--model": "model", "--collate": "collate", "--loss": "loss"}
+    flags = [word for flag, name in functions.items() for word in (flag, f"{PROGRAMS}/job.py:{name}")]
+    alone, sharded = (train("oss", size, str(size), *flags, "--device", "cpu") for size in (1, 2))
+    assert_same(sharded.weights, alone.weights, 1e-4)
+    assert sharded.result["validation"]["top1"] > 85

@@ -1,0 +1,481 @@
+"""Data parallel: each rank holds the whole model and trains it on a slice of the batch.
+
+Gradients are packed into flat buckets. Backward finishes the last layers first, so their bucket
+is already being averaged while the earlier layers are still computed.
+
+    compute   forward | backward: layer 3  layer 2  layer 1 |       | step
+    network                                [ all-reduce 3 ][ 2 ][ 1 ]
+
+With S bytes of weights on W ranks, a rank keeps the weights, the gradients and all of the
+optimizer's state, and sends 2S(W-1)/W bytes a step. Paper: Li et al., arXiv 2006.15704.
+
+    torchrun --nproc_per_node=2 train_ddp.py
+
+In your own loop, after `dist.init_process_group()`, one line changes:
+
+    from train_ddp import AllReduceOptimizer
+
+    optimizer = AllReduceOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-3)
+    for inputs, targets in batches:  # this rank's slice of each batch
+        optimizer.zero_grad()
+        loss_fn(model(inputs), targets).backward()
+        optimizer.step()
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, ParamsT
+
+if TYPE_CHECKING:
+    from common import Parser
+
+
+def plain_loop(
+    model: nn.Module,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    loss_fn: Callable[[Tensor, Tensor], Tensor],
+    *,
+    lr: float,
+    momentum: float = 0.9,
+) -> None:
+    """The whole algorithm. Every rank calls it, with its own equal slice of each batch.
+
+    w is a weight, u its velocity, and g_r the gradient of rank r's mean loss. The mean of the
+    g_r is the whole batch's gradient. All ranks apply that to equal weights, so they stay equal.
+    `param.grad` stays g_r here, and each rank keeps its own buffers, such as BatchNorm's statistics.
+    """
+    world_size = dist.get_world_size()
+    for param in model.parameters():
+        dist.broadcast(param.detach(), src=0)  # all start from rank 0's weights
+    params = [param for param in model.parameters() if param.requires_grad]
+    velocities = [torch.zeros_like(param) for param in params]
+
+    for inputs, targets in batches:
+        model.zero_grad()
+        loss_fn(model(inputs), targets).backward()
+        for param, velocity in zip(params, velocities, strict=True):
+            assert param.grad is not None, "this loop needs a gradient for every trainable weight"
+            gradient = param.grad / world_size
+            dist.all_reduce(gradient)  # g = (g_0 + ... + g_W-1) / W
+            velocity.mul_(momentum).add_(gradient)  # u = momentum * u + g
+            param.detach().sub_(velocity, alpha=lr)  # w = w - lr * u
+
+
+# ------------------------------ The program, which needs common.py ------------------------------
+
+
+def make_parser() -> Parser:
+    if TYPE_CHECKING or not __package__:  # imported here, so that this file alone needs only torch
+        import common
+    else:  # as pip installs it
+        from . import common
+
+    parser, own = common.make_parser("ddp", __doc__)
+    own.add_argument("--stock", action="store_true", help="use torch's DistributedDataParallel")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    if TYPE_CHECKING or not __package__:
+        import common
+    else:
+        from . import common
+
+    with common.open_job("ddp", make_parser(), argv) as job:
+        args = job.args
+        model = job.build_model(cast=True)
+        optimizer = (_StepForTorchDDP if args.stock else AllReduceOptimizer)(
+            job.param_groups(model),
+            job.optimizer_class,
+            model=model,
+            max_grad_norm=args.clip_grad,
+            **job.optimizer_options,
+        )
+        forward, no_sync = model, optimizer.no_sync
+        if args.stock:
+            optimizer.close()  # its hooks would average a second time
+            forward = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+            no_sync = forward.no_sync
+        job.start(model, optimizer)
+
+        for batch in job.batches():
+            optimizer.zero_grad()
+            for micro_batch in job.split(batch):
+                with nullcontext() if micro_batch.last else no_sync():
+                    job.scaled_loss(forward, micro_batch).backward()
+            optimizer.step()
+            job.end_step()
+        job.finish()
+
+
+# ------------------------------------------ The class -------------------------------------------
+
+
+BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # "cuda" stands for any accelerator
+FIRST_BUCKET_BYTES = 1 << 19
+DRIFT = 1e-5  # the replicas' fingerprints may differ by this much, to allow for rounding
+
+# These methods of the class are the inner optimizer's own, if it has them.
+_DELEGATED = (
+    "train eval state_dict register_state_dict_pre_hook register_state_dict_post_hook "
+    "register_load_state_dict_pre_hook register_load_state_dict_post_hook"
+)
+_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+
+class AllReduceOptimizer(Optimizer):
+    """A stock optimizer whose gradients are averaged over the ranks when `backward()` returns.
+
+    It is `plain_loop` with three changes:
+
+    - Buckets. Many gradients share one message, so the link's latency is paid a few times a step.
+    - Overlap. A hook sends each bucket once backward has filled it, and backward goes on.
+    - Any update rule. `optimizer_class` steps, and gets the keywords that are not named here.
+
+    The result equals single-process training if the loss is a sum over samples or tokens divided by their
+    count, and the layers treat each sample independently. BatchNorm, a contrastive loss or a router's
+    balancing loss sees only one rank's slice.
+
+    Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
+    the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
+
+    `step` divides the gradients by the attribute `loss_scale`, and then clips them to `max_grad_norm`.
+    With clipping on, `grad_norm` is the norm before clipping. If a gradient is not finite, `step`
+    updates nothing and sets `step_skipped`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT | nn.Module,
+        optimizer_class: Callable[..., Optimizer],
+        *,
+        model: nn.Module | None = None,
+        group: dist.ProcessGroup | None = None,
+        max_grad_norm: float | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(params, nn.Module):
+            model, params = params, params.parameters()
+        self.inner = optimizer_class(params, **options)
+        if isinstance(self.inner, torch.optim.LBFGS):
+            raise ValueError("LBFGS would search on each rank's own loss: use another optimizer")
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.world_size = dist.get_world_size(group)
+        self.max_grad_norm = max_grad_norm
+        self.loss_scale = 1.0
+        self.step_skipped = False
+        self.grad_norm: float | None = None
+        self.bytes_sent = 0.0
+        # Each wait runs inside `timer("wait")`, for a loop that wants to time it.
+        self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
+
+        self._params: list[Tensor] = []
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._param_signature: list[tuple[bool, int]] = []  # each one's requires_grad and address
+        self._buckets: list[_Bucket] = []
+        self._sync = True
+        self._reduction: _Reduction | None = None  # in flight, or finished and not yet stepped
+        super().__init__(self.inner.param_groups, self.inner.defaults)  # calls add_param_group
+        # They are the same objects, so a scheduler's changes reach the inner optimizer.
+        self.param_groups, self.state = self.inner.param_groups, self.inner.state
+        for name in _DELEGATED.split():
+            if hasattr(self.inner, name):
+                setattr(self, name, getattr(self.inner, name))
+        if model is not None:
+            known = set(self._params)
+            _broadcast_from_rank_0(
+                [p for p in model.parameters() if p not in known], list(model.buffers()), group
+            )
+
+    # One step, in running order.
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._reduction:
+            self._wait(self._reduction)  # buckets are still in flight only if a backward raised an error
+        self._reduction = None
+        super().zero_grad(set_to_none)
+
+    def _on_gradient(self, param: Tensor) -> None:
+        """Backward calls this as it completes each gradient."""
+        if not self._sync:
+            self._reduction = None  # param.grad has changed, so any earlier average is stale
+            return
+        if not self._reduction or self._reduction.finished:
+            self._reduction = self._begin_reduction()
+            _after_backward(self._finish_reduction)
+            _after_backward(self._queue_check_for_torch_ddp)
+        reduction = self._reduction
+        if param in reduction.sent_grads:
+            raise RuntimeError(
+                "a gradient accumulated after it was sent: checkpoint with use_reentrant=False"
+            )
+        reduction.ready.add(param)
+        # Send each full bucket, in the same order on every rank.
+        while reduction.unsent and reduction.unsent[-1].members <= reduction.ready:
+            self._send_bucket(reduction)
+
+    def _begin_reduction(self) -> _Reduction:
+        signature = [(param.requires_grad, param.data_ptr()) for param in self._params]
+        if signature != self._param_signature:  # at first, and after freezing, unfreezing or moving one
+            self._param_signature = signature
+            self._buckets = _make_buckets([param for param in self._params if param.requires_grad])
+        return _Reduction(self._buckets)
+
+    @torch.no_grad()
+    def _send_bucket(self, reduction: _Reduction) -> None:
+        """Pack the next bucket's gradients, make them views of the pack, and start to average it."""
+        bucket = reduction.unsent.pop()
+        flat, grads, views = bucket.params[0].new_empty(bucket.size), [], []
+        for param, view_args in zip(bucket.params, bucket.view_args, strict=True):
+            if (grad := param.grad) is None:
+                reduction.unused.add(param)
+                grad = torch.zeros_like(param)
+            grads.append(grad)
+            param.grad = reduction.sent_grads[param] = view = flat.as_strided(*view_args)
+            views.append(view)
+        torch._foreach_copy_(views, grads)
+        reduction.flat_grads.append(flat.div_(self.world_size))
+        self._all_reduce(reduction, flat, dist.ReduceOp.SUM)
+
+    def _all_reduce(self, reduction: _Reduction, tensor: Tensor, op: dist.ReduceOp.RedOpType) -> None:
+        reduction.works.append(dist.all_reduce(tensor, op, group=self.group, async_op=True))
+        self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
+
+    @torch.no_grad()
+    def _finish_reduction(self) -> None:
+        """Send the buckets that backward left incomplete, and wait for all of them."""
+        reduction: Any = self._reduction
+        while reduction.unsent:
+            self._send_bucket(reduction)
+        params = list(reduction.sent_grads)
+        # To detect drift, the ranks compare a fingerprint f of their weights. One MAX all-reduce of
+        # [f, -f, used] gives max(f), -min(f), and whether any rank used each parameter.
+        if params:
+            fingerprint = _fingerprint(self._buckets)
+            used = torch.tensor([param not in reduction.unused for param in params])
+            step_info = torch.cat([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
+            self._all_reduce(reduction, step_info, dist.ReduceOp.MAX)
+            reduction.fingerprint_bounds = step_info[:2]
+        self._wait(reduction)
+        if reduction.unused:  # `tolist` waits for the device, so we read the flags only if we must
+            for param, used_anywhere in zip(params, step_info[2:].tolist(), strict=True):
+                if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
+                    param.grad = None
+                    del reduction.sent_grads[param]
+
+    def _wait(self, reduction: _Reduction) -> None:
+        reduction.finished = True
+        with self.timer("wait"):
+            while reduction.works:
+                reduction.works.pop().wait()
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if not (self._reduction and self._reduction.finished):  # no backward has averaged them
+            self._reduction = self._begin_reduction()
+            self._finish_reduction()
+        reduction, self._reduction = self._reduction, None
+        grads = reduction.flat_grads  # the same memory as each `param.grad`, unless one has been replaced
+        if any(param.grad is not reduction.sent_grads.get(param) for param in self._params):
+            grads = [param.grad for param in self._params if param.grad is not None]
+        if grads and self.loss_scale != 1:
+            torch._foreach_div_(grads, self.loss_scale)
+
+        # Every rank holds the same gradients, so all get the same norm without communicating.
+        norm = nn.utils.get_total_norm(grads)
+        with self.timer("wait"):  # an ordinary step's only wait for the device
+            norm_value, spread = torch.stack(
+                [norm, reduction.fingerprint_bounds.sum().to(norm.device, non_blocking=not norm.is_cpu)]
+            ).tolist()
+        if spread > DRIFT:
+            raise RuntimeError(
+                "the ranks' weights have drifted apart: give every rank the same learning rate, as many "
+                "backwards, and the same edits of weights and gradients; "
+                "if a rank can skip backward, clip with max_grad_norm= and not with clip_grad_norm_"
+            )
+        self.step_skipped = not math.isfinite(norm_value)
+        if self.max_grad_norm is not None:
+            self.grad_norm = norm_value
+            if norm_value > self.max_grad_norm:
+                torch._foreach_mul_(grads, self.max_grad_norm / (norm_value + 1e-6))
+        if not self.step_skipped:
+            self.inner.step()
+        return loss
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Accumulate gradients without communicating."""
+        before, self._sync = self._sync, False
+        try:
+            yield
+        finally:
+            self._sync = before
+
+    # Guards.
+
+    def _queue_check_for_torch_ddp(self) -> None:
+        """A DistributedDataParallel wrapper would write its own averages, later in the same backward."""
+        reduction: Any = self._reduction
+        versions = [flat._version for flat in reduction.flat_grads]
+
+        def check() -> None:
+            replaced = any(param.grad is not view for param, view in reduction.sent_grads.items())
+            if replaced or versions != [flat._version for flat in reduction.flat_grads]:
+                raise RuntimeError(
+                    "the model is wrapped in DistributedDataParallel, or has a second optimizer that "
+                    "averages its gradients: use the model unwrapped, and close() the other optimizer"
+                )
+
+        _after_backward(check)  # this puts it behind all the other callbacks
+
+    # Setting up, saving and loading.
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Every rank calls this: the new parameters take rank 0's values."""
+        super().add_param_group(param_group)
+        _broadcast_from_rank_0(param_group["params"], [], self.group)
+        owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
+
+        def hook(param: Tensor) -> None:
+            if optimizer := owner():
+                optimizer._on_gradient(param)
+
+        for param in param_group["params"]:
+            if param.is_floating_point() or param.is_complex():
+                trainable = param.requires_grad
+                param.requires_grad_()  # a frozen parameter gets a hook too, in case it is unfrozen later
+                self._hooks.append(param.register_post_accumulate_grad_hook(hook))
+                param.requires_grad_(trainable)
+                self._params.append(param)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """This and `state_dict()` do not communicate. The dict is the inner optimizer's."""
+        self.inner.load_state_dict(state_dict)
+        self.param_groups, self.state = self.inner.param_groups, self.inner.state
+
+    def sync_buffers(self, model: nn.Module) -> None:
+        """Average the model's BatchNorm statistics. Every rank calls this."""
+        for name, buffer in model.named_buffers():
+            if name.endswith(("running_mean", "running_var")):
+                dist.all_reduce(buffer.div_(self.world_size), group=self.group)
+
+    def close(self) -> None:
+        """Remove the hooks from the parameters."""
+        for hook in self._hooks:
+            hook.remove()
+
+
+class _Reduction:
+    """The state of one backward's all-reduces."""
+
+    def __init__(self, buckets: list[_Bucket]) -> None:
+        self.unsent = list(buckets)  # they leave from the end of this list
+        self.ready: set[Tensor] = set()  # parameters whose gradient is complete
+        self.unused: set[Tensor] = set()  # parameters that this rank sent as zeros, for lack of a gradient
+        self.sent_grads: dict[Tensor, Tensor] = {}  # each sent parameter's part of `flat_grads`
+        self.flat_grads: list[Tensor] = []  # the flat gradients of each sent bucket
+        self.fingerprint_bounds = torch.zeros(2)  # the replicas' max and -min, so the sum is their spread
+        self.works: list[dist.Work] = []
+        self.finished = False
+
+
+class _StepForTorchDDP(AllReduceOptimizer):
+    """For --stock. DistributedDataParallel averages the gradients, so this only clips, skips and steps."""
+
+    def _finish_reduction(self) -> None:
+        size = sum(param.nbytes for param in self._params if param.requires_grad)
+        self.bytes_sent += 2 * size * (self.world_size - 1) / self.world_size
+
+
+# ------------------------------------------ Buckets ------------------------------------------
+
+
+class _Bucket:
+    """Parameters whose gradients travel as one flat tensor."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params = params
+        self.members = set(params)
+        self.columns = list(map(_middle_column, params))
+        self.view_args = []  # each gradient's shape, strides and offset in the flat tensor
+        self.size = 0
+        for param in params:  # fused optimizers need a gradient in its parameter's memory order
+            self.view_args.append((param.shape, torch.empty_like(param, device="meta").stride(), self.size))
+            self.size += param.numel()
+
+
+def _make_buckets(params: list[Tensor]) -> list[_Bucket]:
+    """Group the parameters, first layers first: backward fills them from the end."""
+    # Buckets are reduced in reverse order, so bucket 0 leaves when backward ends and overlaps nothing.
+    # Hence the first buckets are small. Biases and norms go into them too: they come from every layer,
+    # so their bucket fills last, and anywhere else it would hold up the rest.
+    buckets: list[list[Tensor]] = []
+    bytes_left = 0
+    kind = None
+    for param in sorted(params, key=lambda param: (param.dim() > 1, str(param.dtype))):
+        if param.nbytes > bytes_left or kind != (param.dtype, param.device):
+            cap = BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
+            bytes_left = min(cap, FIRST_BUCKET_BYTES * 4 ** len(buckets))
+            kind = param.dtype, param.device
+            buckets.append([])
+        buckets[-1].append(param)
+        bytes_left -= param.nbytes
+    return list(map(_Bucket, buckets))
+
+
+# ---------------------------------- Keeping the replicas equal ----------------------------------
+
+
+@torch.no_grad()
+def _broadcast_from_rank_0(
+    params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None
+) -> None:
+    for param in params:
+        value = param.contiguous()
+        dist.broadcast(value, group=group, group_src=0)
+        param.copy_(value)
+    if buffers:  # pickled, because a backend cannot send every dtype and layout
+        values = [buffer.cpu() for buffer in buffers]
+        dist.broadcast_object_list(values, group=group, group_src=0)
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(value)
+
+
+def _fingerprint(buckets: list[_Bucket]) -> Tensor:
+    """A checksum of the weights, apart from their scale. To be cheap, it reads one column of each tensor."""
+    device = buckets[0].params[0].device
+    sample = torch.cat([torch.cat(bucket.columns).to(device) for bucket in buckets]).real.float()
+    projection = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
+    return ((sample * projection).sum() / (sample.norm() + 1e-30)).view(1)
+
+
+def _middle_column(param: Tensor) -> Tensor:
+    while param.dim() > 1 and param.numel():
+        param = param.select(1, param.shape[1] // 2)
+    return param.flatten()
+
+
+# ------------ For programs written against earlier releases; nothing above uses these ------------
+
+NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
+
+
+def footprints(sizes: Any, ranks: int) -> Iterator[Any]:
+    """The formulas for memory and traffic are in support/plan/footprints.py."""
+    return sizes.ddp(ranks)
+
+
+if __name__ == "__main__":
+    main()
