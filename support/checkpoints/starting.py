@@ -4,7 +4,7 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -73,20 +73,13 @@ def is_state(value: Any) -> bool:
     return named and 2 * sum(isinstance(item, Tensor) for item in value.values()) > len(value)
 
 
-def align(weights: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
-    """Rename the keys of a model that was saved inside wrappers: DDP, torch.compile, a trainer's module."""
-    if weights.keys() <= set(wanted):
-        return weights
+def unwrap(weights: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Rename the keys of a model that was saved inside torch's wrappers, such as DDP or torch.compile."""
     names = {WRAPPERS.sub("", key): key for key in wanted}
-    weights = {WRAPPERS.sub("", key): value for key, value in weights.items()}
-    starts = {
-        key[: dot.end()] for key in weights for dot in re.finditer(r"\.", key) if key[dot.end() :] in names
+    return {
+        key if key in wanted else names.get(WRAPPERS.sub("", key), key): value
+        for key, value in weights.items()
     }
-    # Of two copies, as model.* and ema.*, the one called model.
-    prefixes = ["", *sorted(starts, key=lambda start: (start != "model.", start))]
-    prefix = max(prefixes, key=lambda start: sum(start + name in weights for name in names))
-    inside = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
-    return {names.get(key, key): value for key, value in inside.items()}
 
 
 def initialize(job: SavableJob) -> None:
@@ -97,9 +90,7 @@ def initialize(job: SavableJob) -> None:
     with world.first_rank_first():
         if world.rank == 0:
             found, classes = read_with_classes(args.init_from)
-            weights = align(found, job.task.shapes)
-            if left_out := len(found) - len(weights):
-                world.say(f"{flag}: {left_out} entries outside the model are left out")
+            weights = unwrap(found, job.task.shapes)
             if args.evaluate:
                 description.require_same_classes(classes, job.loader, flag)
             elif change := description.renamed(classes, job.loader):

@@ -82,7 +82,10 @@ def load(job: SavableJob, weights: dict[str, Any], flag: str, new_head: bool) ->
         if key.endswith(EXTRA) and "absent" not in (here, there):
             continue
         if not (new_head and there and here == (classes, *there[1:])):
-            raise UserError(f"{flag} is of another model: {key} is {there} there and {here} in --model")
+            raise UserError(
+                f"{flag} is of another model: {key} is {there} there and {here} in --model. "
+                f"The file's keys begin with {list(shapes)[:3]}"
+            )
         head.append(key)
     if head:
         job.world.say(f"{flag}: a new head for {classes} classes replaces {', '.join(head)}")

@@ -29,9 +29,6 @@ def under(prefix, state):
 FORMS = {
     "compiled": lambda state, _: under("module._orig_mod.", state),
     "compiled blocks": lambda state, _: {key.replace(".", "._orig_mod."): v for key, v in state.items()},
-    "trainer": lambda state, _: {
-        "state_dict": under("ema.", {key: -value for key, value in state.items()}) | under("model.", state)
-    },
     "tutorial": lambda state, _: {"epoch": 3, "model_state_dict": state, "loss": torch.ones(())},
     "any key": lambda state, _: {"generator": state, "epoch": 3},
     "objects": lambda state, trap: {
@@ -64,12 +61,14 @@ def test_a_file_that_will_not_do_is_named_with_the_cause(ranks, tmp_path):
     model = odd_jobs.tied(7)
     torch.save(model, tmp_path / "pickled.pt")
     torch.save({"one": model.state_dict(), "two": model.state_dict()}, tmp_path / "two.pt")
+    torch.save({"state_dict": under("model.", model.state_dict())}, tmp_path / "trainer.pt")
     (tmp_path / "page.pt").write_text("<html>")
     for name, reason in [
         ("pickled.pt", "not a state_dict"),
         ("gone.pt", "No such file"),
         ("two.pt", "several: one, two"),
         ("page.pt", "torch.save did not write it"),
+        ("trainer.pt", "The file's keys begin with ['model.0.weight', 'model.0.bias'"),
     ]:
         for why in ranks(2)(refusal, "ddp", *JOB, "--init-from", tmp_path / name, "--out", tmp_path / "run"):
             assert name in why and reason in why and "\n" not in why
