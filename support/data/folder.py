@@ -5,6 +5,7 @@ import random
 import re
 import textwrap
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -66,38 +67,36 @@ def read_image(path: str) -> Image.Image:
 
 
 def folders_called(root: Tree, words: tuple[str, ...]) -> list[Tree]:
-    """The folders named like `Train`, `seg_train`, `trainset` or `train2017`. Exact matches come first."""
-    exact = [tree for word in words for name, tree in root.folders.items() if name.lower() == word]
-    patterns = [rf"(?<![a-z]){word}(set|data|images|imgs)?(?![a-z])" for word in words]
-    spaced = {re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower(): tree for name, tree in root.folders.items()}
-    near = [tree for pattern in patterns for name, tree in spaced.items() if re.search(pattern, name)]
-    return list({tree.path: tree for tree in exact + near}.values())
+    """The folders with one of these names in any letter case, in the order of the names."""
+    return [tree for word in words for name, tree in root.folders.items() if name.lower() == word]
 
 
 def find_splits(root: Tree) -> tuple[Tree, Tree | None]:
     """The folders that hold the classes, for training and for validation."""
-    training = folders_called(root, TRAINING_NAMES)
-    validation = folders_called(root, VALIDATION_NAMES)
-    # A split holds classes. A folder called train that holds none is a class.
-    splits = [tree for tree in training if len(tree.unwrapped().folders) > 1]
-    if len(splits) > 1 and splits[0].path.name.lower() not in TRAINING_NAMES:
-        found = ", ".join(tree.path.name for tree in splits)
-        raise UserError(f"--data-dir: {root.path} has several training folders ({found}): call one train")
-    if splits:
-        train = splits[0].unwrapped()
-        for tree in (tree for tree in validation if tree is not splits[0]):
-            tree = tree if tree.folders.keys() <= train.folders.keys() else tree.unwrapped()
-            if tree.folders.keys() & train.folders.keys() or len(tree.folders) > 1:
-                return train, tree
-        return train, None
-    only_splits = {tree.path for tree in training + validation} == {t.path for t in root.folders.values()}
-    if len(root.folders) < 2 or (training and validation and only_splits):
-        where = training[0].path if training else root.path
-        found = f"{len(root.files):,} images, in {', '.join(root.folders) or 'no folder'}"
-        raise UserError(
-            f"--data-dir: {where} needs images in at least two folders, one for each class; found {found}"
-        )
+    for train in map(Tree.unwrapped, folders_called(root, TRAINING_NAMES)):
+        if len(train.folders) > 1:  # a folder called train that holds no classes is a class
+            for tree in folders_called(root, VALIDATION_NAMES):
+                tree = tree if tree.folders.keys() <= train.folders.keys() else tree.unwrapped()
+                if tree.folders.keys() & train.folders.keys() or len(tree.folders) > 1:
+                    return train, tree
+            return train, None
+    require_classes(root)
     return root, None
+
+
+def require_classes(root: Tree) -> None:
+    """Refuse folders that are too few to be classes, or that look like splits under other names."""
+    names = str(list(root.folders)).lower()
+    nested = {name: tree.unwrapped().folders.keys() - {name} for name, tree in root.folders.items()}
+    uses = Counter(inner for inside in nested.values() if len(inside) > 1 for inner in inside)
+    holds_classes = any(inner in nested or uses[inner] > 1 for inside in nested.values() for inner in inside)
+    only_splits = "train" in names and all(re.search("train|val|test", name.lower()) for name in nested)
+    if len(nested) < 2 or holds_classes or only_splits:
+        found = textwrap.shorten(", ".join(nested), 120) or "no folder"
+        raise UserError(
+            f"--data-dir: {root.path} needs a folder for each of two or more classes, either directly or "
+            f"inside folders called train and val; found {len(root.files):,} images, in {found}"
+        )
 
 
 def left_out(whole: Tree, used: list[str]) -> list[str]:

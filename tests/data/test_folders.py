@@ -44,8 +44,7 @@ def test_a_messy_folder_is_a_clean_one(tmp_path, name):
 
 
 @pytest.mark.parametrize(("top", "splits"), [
-    (".", ("seg_train/seg_train", "seg_test/seg_test")), (".", ("train_set", "test_set")),
-    (".", ("train", "dev")), ("archive/photos", ("TrainData", "val2017")), ("one", ("Training", "Testing")),
+    (".", ("train/train", "test/test")), (".", ("train", "dev")), ("archive/one", ("Training", "Testing")),
 ])  # fmt: skip
 def test_folders_as_archives_unpack(tmp_path, top, splits):
     expected = folder.load(tree(tmp_path / "clean"), 16, None)
@@ -53,6 +52,20 @@ def test_folders_as_archives_unpack(tmp_path, top, splits):
     actual = folder.load(tmp_path / "messy", 16, None)
     assert actual[0].classes == expected[0].classes and len(actual[0]) == 12
     torch.testing.assert_close(contents(actual[1]), contents(expected[1]))
+
+
+@pytest.mark.parametrize(
+    "splits", [("seg_train/seg_train", "seg_test/seg_test"), ("trn", "val"), (".", "val")]
+)
+def test_splits_under_other_names_are_not_taken_for_classes(tmp_path, splits):
+    with pytest.raises(ValueError, match="inside folders called train and val; found 24 images"):
+        folder.load(tree(tmp_path, splits), 16, None)
+
+
+def test_a_class_may_have_folders_of_its_own(tmp_path):
+    tree(tmp_path, classes=["images"], splits=["cat", "dog"])
+    tree(tmp_path, classes=["emu", "owl"], splits=["bird"])
+    assert folder.load(tmp_path, 16, None)[0].classes == ["bird", "cat", "dog"]
 
 
 def test_a_class_may_be_called_train_but_splits_are_no_classes(tmp_path):
