@@ -9,7 +9,7 @@ from typing import Any
 # Modules that were directly in this folder.
 MODULES = {
     "amoebanet": "models.amoebanet",
-    "datasets": "data.named",
+    "datasets": "data.standard",
     "estimate": "compare.estimate",
     "failures": "job.failures",
     "folder": "data.folder",

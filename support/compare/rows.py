@@ -11,7 +11,7 @@ from typing import Any
 
 from ..checkpoints import history
 from ..core import UserError
-from ..data.named import SOURCES
+from ..data.standard import SETS
 from ..flags import having, spelling
 
 ALONE = "one-process"
@@ -117,7 +117,7 @@ def require_same_job(one: dict[str, Any], other: dict[str, Any], what: str, own:
     """With `own`, the strategy's flags must match too."""
     keys = sorted(one.keys() & other.keys() - having("repeat")) if own else list(JOB_FLAGS)
     places = {os.path.abspath(os.path.expanduser(args["data_dir"])) for args in (one, other)}
-    if len(places) > 1 and one["dataset"] not in ("synthetic", "fake", *SOURCES):
+    if len(places) > 1 and one["dataset"] not in ("synthetic", "fake", *SETS):
         keys.append("data_dir")
     for key in keys:
         if one.get(key) != other.get(key):

@@ -7,6 +7,7 @@ import signal
 import threading
 import warnings
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ from ..core import (
 )
 from ..neighbours import load_function
 from ..world import World
-from . import named
+from . import standard, text
 from .collate import Collate, Keywords, call
 from .rows import Rows
 
@@ -38,9 +39,19 @@ SHORT = 16  # tokens
 
 def load_data(args: argparse.Namespace) -> tuple[Any, Any]:
     """The training set, and the validation set or None."""
-    if ":" in args.dataset or args.dataset in ("synthetic", "fake"):
+    name, data_dir = args.dataset, Path(args.data_dir).expanduser()
+    if ":" in name or name in ("synthetic", "fake"):
         return _load_data(args, load_function)
-    return named.load(args)
+    if name == "folder":
+        from . import folder
+
+        return folder.load(data_dir, args.image_size or 224, args.dataset_size)
+    if name == "text":
+        return text.load(args)
+    if name not in standard.SETS:
+        known = ", ".join(["synthetic", "fake", *standard.SETS, "folder", "text"])
+        raise UserError(f"--dataset {name} is unknown: use {known} or FILE.py:function")
+    return standard.load(name, data_dir, args.image_size)
 
 
 class Loader(_Loader):

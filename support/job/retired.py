@@ -9,8 +9,8 @@ from torch import Tensor
 from ..checkpoints import Checkpoints
 from ..core import count_hits, length
 from ..cut import cut
-from ..data import named
 from ..data.collate import Collate
+from ..data.loader import load_data
 from ..models.pretrained import export
 from .failures import Watch, fresh_store
 from .masters import Masters
@@ -19,7 +19,7 @@ from .memory import Tensors
 
 def extras(flag: str = "") -> SimpleNamespace:
     parts = Checkpoints, Collate, Masters, Tensors, Watch, cut, export, fresh_store
-    return SimpleNamespace(**{part.__name__: part for part in parts}, load_data=named.load)
+    return SimpleNamespace(**{part.__name__: part for part in parts}, load_data=load_data)
 
 
 def score(outputs: Any, targets: Any, loss: Tensor) -> Tensor:
