@@ -11,8 +11,6 @@ ROLES = {
     "fixed": "model dataset dataset_size image_size batch_size seed optimizer momentum seq_length",
     # A resumed run does not announce that these have changed.
     "unannounced": "resume out max_steps evaluate",
-    # These do not change a step's memory.
-    "same_memory": "data_dir threads num_workers epochs save_every timeout tensorboard skip_steps",
     # Runs of different strategies are comparable if these are equal.
     "job": "model dataset dataset_size image_size num_classes loss init_from epochs max_steps batch_size "
     "optimizer lr momentum nesterov weight_decay no_decay_norm lr_schedule lr_milestones warmup_epochs "

@@ -9,13 +9,12 @@ import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .. import flags
-from ..core import CPU, Progress, UserError, each_tensor, summarize_timings, to_json
+from ..core import Progress, UserError, each_tensor, to_json
 from ..data import description
 from ..files import lock_folder, scratch_like, write_atomically, write_text
 from . import frozen, history, starting, weights
@@ -35,7 +34,6 @@ class Origin(NamedTuple):
     history: list[dict[str, Any]]
     best: float | None
     resumed: str = ""  # the strategy that wrote the checkpoint
-    peak_tensors: int | None = None  # of its job, if that is this one
 
 
 def laid_out(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
@@ -63,7 +61,6 @@ class Checkpoints:
         self.saved: dict[str, Any] = {}
         self.head: dict[str, Any] = {}  # it stays empty if none was found
         self.past = history.Past([], None, None)
-        self.same_memory = world.device == CPU  # whether its count of tensors holds for this job
 
         args = job.args
         self.names = set(world.everyone(identity(job)))
@@ -137,7 +134,6 @@ class Checkpoints:
                     )
             if old != new and key not in flags.having("unannounced"):
                 changes.append(f"{flags.spelling(key)} {new} (was {old})")
-                self.same_memory &= key in flags.having("same_memory")
         if head["samples"] != loader.samples and not args.evaluate:
             raise UserError(
                 f"--resume: the data had {head['samples']} samples and now has {loader.samples}; "
@@ -148,14 +144,6 @@ class Checkpoints:
             self.world.say(f"warning: the text or its tokenizer has changed since {self.path} was saved")
         changed = f" with {', '.join(changes)}" if changes else ""
         self.world.say(f"resuming {self.path} at step {head['step']}{changed}")
-
-    def measured(self) -> dict[str, Any]:
-        """The checkpoint's times and peaks, if they are of this strategy at this size."""
-        same = (self.head.get("strategy"), self.head.get("world_size")) == (
-            self.job.strategy,
-            self.world.world_size,
-        )
-        return self.head.get("measured", {"peak_tensor_bytes": 0}) if same else {}
 
     def parameters(self) -> dict[str, Tensor]:
         """The optimizer's, in the order in which its state_dict numbers them, by the model's first names."""
@@ -185,10 +173,7 @@ class Checkpoints:
         progress.skipped_steps = head.get("skipped_steps", logged)
         if head["args"]["precision"] == job.args.precision:
             progress.loss_scale, progress.steps_at_scale = head["loss_scale"]
-        # Counting tensors can change a kernel's rounding, so the same job is not counted a second time.
-        measured = self.measured()
-        peak = (measured.get("peak_tensor_bytes") or 0) if self.same_memory and measured else None
-        origin = Origin(self.out, progress, head["layout"], [], None, head["strategy"], peak)
+        origin = Origin(self.out, progress, head["layout"], [], None, head["strategy"])
         if job.args.evaluate or self.world.rank:
             return origin
         if past.lines and past.lines[0]["step"] > 1:
@@ -295,8 +280,6 @@ class Checkpoints:
         earlier = json.loads(path.read_text()) if path.exists() else {}
         if earlier.get("steps") == job.progress.step and earlier["samples_per_second"]:
             return "result.json", earlier | {"validation": result["validation"]}
-        if timings := (measured := self.measured()).pop("timings", None):
-            result |= summarize_timings(np.reshape(timings, (-1, job.world_size, 4)), job.args) | measured
         return "result.json", result
 
     def save(self) -> None:
@@ -326,7 +309,6 @@ class Checkpoints:
             "classes": description.class_names(job.loader),
             "corpus": description.describe(job.loader).get("corpus"),
             "sampled": job.loader.chosen is not None,
-            "measured": job.meter.measured(),
             "layout": job.trainee.layout,
             "per_rank": list(per_rank.values()),
         }

@@ -25,7 +25,6 @@ from ..world import World
 from .memory import Tensors
 
 WATCHED_STEPS = 2  # whose tensors are counted; the first makes the optimizer's state
-SAVED_STEPS = 100  # whose times go into a checkpoint
 
 
 def reset_peak_memory(device: torch.device) -> None:
@@ -119,8 +118,9 @@ class Meter(_Meter):
         self.stopping = 0  # that signal, once every rank knows of it
         self.peak_memory = 0  # of the training steps
         self.paused = True
-        self.peak_tensors = origin.peak_tensors or 0  # on a CPU
-        self.steps_watched = 0 if origin.peak_tensors is None else origin.progress.step
+        self.peak_tensors = 0  # on a CPU
+        # Counting can change a kernel's rounding, so a resumed run counts only what an unbroken one would.
+        self.steps_watched = origin.progress.step
         self.watching = ExitStack()
         self.counter: Tensors | None = None
         self.shown = time.monotonic()
@@ -216,10 +216,6 @@ class Meter(_Meter):
         peak = max(self.world.everyone(self.peak_memory or peak_memory(self.world.device)))
         counted = max(self.world.everyone(self.peak_tensors)) or None
         return {"peak_memory_bytes": peak, "peak_tensor_bytes": counted if self.world.device == CPU else peak}
-
-    def measured(self) -> dict[str, Any]:
-        """For a checkpoint, in case the run is killed after its last one."""
-        return self.peaks() | {"timings": self.timings[-4 * self.world.world_size * SAVED_STEPS :].tolist()}
 
     def summary(self, trainee: Trainee) -> dict[str, Any]:
         summary = super().summary(trainee) | self.peaks()

@@ -164,11 +164,12 @@ def test_files_agree_with_the_screen(train):
     assert read_run(run.out).result == run.result
 
 
-def test_a_run_that_was_killed_after_its_last_checkpoint_has_its_speed(train):
+def test_a_run_that_was_killed_after_its_last_checkpoint_has_its_scores(train):
     run = train("oss", 2, "run", *TABLE)
     (run.out / "result.json").unlink()
     again = train("oss", 2, "run", *TABLE, "--resume")
-    assert again.result | {"timeline": 0, "args": 0} == run.result | {"timeline": 0, "args": 0}
+    assert all(again.result[key] == run.result[key] for key in ("steps", "train_loss", "validation"))
+    assert again.result["samples_per_second"] is None
 
 
 def test_checkpoints_do_not_grow_and_the_log_stays_whole(train):
