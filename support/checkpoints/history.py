@@ -1,12 +1,10 @@
-"""A resumed run's past. A checkpoint has the log's last lines, and metrics.jsonl has the rest."""
+"""A resumed run's past: the log and the best weights in the folder that it resumes from."""
 
 import json
 import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from ..core import to_json
 
 LINES_SAVED = 100
 
@@ -26,22 +24,20 @@ def merit(scores: dict[str, Any]) -> float:
 def read(folder: Path) -> list[dict[str, Any]]:
     """The log, up to any line that a crash cut short."""
     lines = []
-    with suppress(FileNotFoundError, ValueError), (folder / "metrics.jsonl").open() as file:
+    with (
+        suppress(FileNotFoundError, NotADirectoryError, ValueError),
+        (folder / "metrics.jsonl").open() as file,
+    ):
         for line in file:
             lines.append(json.loads(line))
     return lines
 
 
-def recall(checkpoint: dict[str, Any], path: Path, out: Path) -> Past:
-    """The folder above a checkpoint is its run's only if the log there has the checkpoint's lines."""
-    folder = path.resolve().parent.parent
-    saved = json.loads(to_json(json.loads(checkpoint["metrics"])))  # as the file has them, without NaN
-    logged = read(folder)
-    same_run = saved[0] in logged
-    lines = logged[: logged.index(saved[0])] + saved if same_run else saved
+def recall(checkpoint: dict[str, Any], folder: Path) -> Past:
+    """A checkpoint without its run's folder has only the last lines of the log."""
+    step = checkpoint["step"]
+    # A checkpoint is saved before its step's validation, which therefore runs again.
+    lines = [line for line in read(folder) if line["step"] + ("validation" in line) <= step]
+    lines = lines or json.loads(checkpoint["metrics"])
     merits = [merit(line["validation"]) for line in lines if "validation" in line]
-    best = checkpoint.get("best", max(merits, default=None))
-    later = [line for line in logged if "validation" in line and line["step"] > checkpoint["step"]]
-    outdone = best is None or any(merit(line["validation"]) > best for line in later)
-    usable = folder == out.resolve() or (same_run and not outdone)
-    return Past(lines, best, folder / "best.pt" if usable else None)
+    return Past(lines, checkpoint.get("best", max(merits, default=None)), folder / "best.pt")

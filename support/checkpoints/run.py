@@ -83,7 +83,7 @@ class Checkpoints:
                 remedy = "continue it with a bare --resume, or give another folder"
                 raise UserError(f"--out {self.out} holds an earlier run: {remedy}")
 
-        if self.search(local if own or in_place else []) or self.search(given):
+        if self.search(local if own or in_place else [], self.out) or self.search(given, path):
             self.check_flags()
         elif path or (args.resume and args.evaluate):
             raise UserError(f"--resume: there is no checkpoint at {path or self.out}")
@@ -92,13 +92,13 @@ class Checkpoints:
                 f"--resume: {self.out} holds weights but no checkpoint; use --init-from and another --out"
             )
 
-    def search(self, candidates: list[Path]) -> bool:
+    def search(self, candidates: list[Path], folder: Any) -> bool:
         """Bring the newest whole checkpoint of all machines to rank 0, if there is one."""
         world, damaged, newest = self.world, [], None
         with world.first_rank_first():
             for path in candidates:
                 if newest := read(path):
-                    self.past = history.recall(newest, path, self.out)
+                    self.past = history.recall(newest, folder)
                     break
                 damaged.append(str(path))
         steps = world.everyone(newest["step"] if newest else -1)
