@@ -36,7 +36,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 if TYPE_CHECKING:
-    from common import Parser
+    from fourways.flags import Parser
 
 
 def plain_loop(
@@ -70,16 +70,13 @@ def plain_loop(
             param.detach().sub_(velocity, alpha=lr)  # w = w - lr * u
 
 
-# ------------------------------ The program, which needs common.py ------------------------------
+# ------------------------ The program, which needs common.py and fourways/ ------------------------
 
 
 def make_parser() -> Parser:
-    if TYPE_CHECKING or not __package__:  # imported here, so that this file alone needs only torch
-        import common
-    else:  # as pip installs it
-        from . import common
+    from fourways import flags  # imported here, so that this file alone needs only torch
 
-    parser, own = common.make_parser("ddp", __doc__)
+    parser, own = flags.make_parser("ddp", __doc__)
     own.add_argument("--stock", action="store_true", help="use torch's DistributedDataParallel")
     return parser
 
@@ -87,7 +84,7 @@ def make_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     if TYPE_CHECKING or not __package__:
         import common
-    else:
+    else:  # as pip installs it
         from . import common
 
     with common.open_job("ddp", make_parser(), argv) as job:
@@ -465,16 +462,6 @@ def _middle_column(param: Tensor) -> Tensor:
     while param.dim() > 1 and param.numel():
         param = param.select(1, param.shape[1] // 2)
     return param.flatten()
-
-
-# ------------ For programs written against earlier releases; nothing above uses these ------------
-
-NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
-
-
-def footprints(sizes: Any, ranks: int) -> Iterator[Any]:
-    """The formulas for memory and traffic are in support/plan/footprints.py."""
-    return sizes.ddp(ranks)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
 
 if TYPE_CHECKING:
-    from common import Parser
+    from fourways.flags import Parser
 
 
 def plain_loop(
@@ -95,27 +95,24 @@ def plain_loop(
             param.detach().sub_(update.view_as(param), alpha=lr)  # w = w - lr * G
 
 
-# ------------------------------ The program, which needs common.py ------------------------------
+# ------------------------ The program, which needs common.py and fourways/ ------------------------
 
 
 DENSE_BELOW = 5000  # the script's default; the class's is 0, as in the paper
 
 
 def make_parser() -> Parser:
-    if TYPE_CHECKING or not __package__:  # imported here, so that this file alone needs only torch
-        import common
-    else:  # as pip installs it
-        from . import common
+    from fourways import flags  # imported here, so that this file alone needs only torch
 
-    parser, own = common.make_parser("dgc", __doc__)
-    fraction, epochs = common.number(float, above=0, most=1), common.number(float, least=0)
+    parser, own = flags.make_parser("dgc", __doc__)
+    fraction, epochs = flags.number(float, above=0, most=1), flags.number(float, least=0)
     own.add_argument(
         "--compress-ratio", type=fraction, default=0.001, help="fraction of the entries that is sent"
     )
     own.add_argument("--compress-warmup-epochs", type=epochs, help="(default: --epochs / 4, at most 4)")
     own.add_argument(
         "--dense-below",
-        type=common.number(int, least=0),
+        type=flags.number(int, least=0),
         help=f"smaller tensors are not compressed (default: {DENSE_BELOW} elements, or the resumed run's)",
     )
     own.add_argument(
@@ -130,7 +127,7 @@ def make_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     if TYPE_CHECKING or not __package__:
         import common
-    else:
+    else:  # as pip installs it
         from . import common
 
     with common.open_job("dgc", make_parser(), argv) as job:
@@ -834,16 +831,6 @@ def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:
             store.add("arrivals", -1)
             raise RuntimeError(f"every rank must call {call}(): some had not after {PATIENCE} s")
         time.sleep(0.002)
-
-
-# ------------ For programs written against earlier releases; nothing above uses these ------------
-
-NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
-
-
-def footprints(sizes: Any, ranks: int) -> Iterator[Any]:
-    """The formulas for memory and traffic are in support/plan/footprints.py."""
-    return sizes.dgc(ranks)
 
 
 if __name__ == "__main__":

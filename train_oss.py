@@ -49,7 +49,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from torch.utils._pytree import tree_map_only
 
 if TYPE_CHECKING:
-    from common import Parser
+    from fourways.flags import Parser
 
 
 def plain_loop(
@@ -90,16 +90,13 @@ def plain_loop(
             param.detach().copy_(values.view_as(param))
 
 
-# ------------------------------ The program, which needs common.py ------------------------------
+# ------------------------ The program, which needs common.py and fourways/ ------------------------
 
 
 def make_parser() -> Parser:
-    if TYPE_CHECKING or not __package__:  # imported here, so that this file alone needs only torch
-        import common
-    else:  # as pip installs it
-        from . import common
+    from fourways import flags  # imported here, so that this file alone needs only torch
 
-    parser, own = common.make_parser("oss", __doc__)
+    parser, own = flags.make_parser("oss", __doc__)
     own.add_argument("--no-overlap-forward", action="store_true", help="wait for the weights in step()")
     return parser
 
@@ -107,7 +104,7 @@ def make_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     if TYPE_CHECKING or not __package__:
         import common
-    else:
+    else:  # as pip installs it
         from . import common
 
     with common.open_job("oss", make_parser(), argv) as job:
@@ -957,16 +954,6 @@ def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:
             store.add("arrivals", -1)
             raise RuntimeError(f"every rank must call {call}(): some had not after {PATIENCE} s")
         time.sleep(0.002)
-
-
-# ------------ For programs written against earlier releases; nothing above uses these ------------
-
-NO_ANSWER = "Another rank did not answer. It may have failed, or run out of batches."
-
-
-def footprints(sizes: Any, ranks: int) -> Iterator[Any]:
-    """The formulas for memory and traffic are in support/plan/footprints.py."""
-    return sizes.oss(ranks)
 
 
 if __name__ == "__main__":

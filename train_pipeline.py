@@ -60,7 +60,7 @@ from torch.autograd.graph import Node
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 if TYPE_CHECKING:
-    from common import Parser
+    from fourways.flags import Parser
 
 
 def plain_loop(
@@ -113,24 +113,21 @@ def plain_loop(
         optimizer.step()  # the sum over micro-batches is the batch's gradient, so this is plain SGD
 
 
-# ------------------------------ The program, which needs common.py ------------------------------
+# ------------------------ The program, which needs common.py and fourways/ ------------------------
 
 
 def make_parser() -> Parser:
-    if TYPE_CHECKING or not __package__:  # imported here, so that this file alone needs only torch
-        import common
-    else:  # as pip installs it
-        from . import common
+    from fourways import flags  # imported here, so that this file alone needs only torch
 
     def balance(text: str) -> list[int] | str:
         return text if text == "size" else [int(count) for count in text.split(",")]
 
-    parser, own = common.make_parser("pipeline", __doc__)
+    parser, own = flags.make_parser("pipeline", __doc__)
     parser.set_defaults(micro_batches=4)
     own.add_argument("--schedule", choices=list(SCHEDULES), default="1f1b", help="order of work")
     own.add_argument("--balance", type=balance, help="layers a stage, as 3,5; or size (default: by time)")
     own.add_argument("--recompute", choices=RECOMPUTE, default="never", help="repeat forwards, for memory")
-    own.add_argument("--stages", type=common.number(int, least=1), help="(default: one a rank)")
+    own.add_argument("--stages", type=flags.number(int, least=1), help="(default: one a rank)")
     own.add_argument("--deferred-batch-norm", action="store_true", help="update statistics once a step")
     return parser
 
@@ -138,7 +135,7 @@ def make_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     if TYPE_CHECKING or not __package__:
         import common
-    else:
+    else:  # as pip installs it
         from . import common
 
     with common.open_job("pipeline", make_parser(), argv) as job:
@@ -1087,7 +1084,7 @@ def _check_arguments(pipe: Pipeline, layers: nn.Module, world_size: int) -> nn.S
         warnings.warn("Pipeline cuts the model uncompiled: call pipe.module.compile()", stacklevel=3)
         layers = next(layers.children())
     if not isinstance(layers, nn.Sequential):
-        raise TypeError("give Pipeline an nn.Sequential: list the layers in one, or use support.cut.cut")
+        raise TypeError("give Pipeline an nn.Sequential: list the layers in one, or use fourways.cut.cut")
     if pipe.schedule not in SCHEDULES or pipe.recompute not in RECOMPUTE:
         raise ValueError(f"schedule must be one of {[*SCHEDULES]}, and recompute one of {RECOMPUTE}")
     if pipe.micro_batches < 1 or pipe.stages < 1 or world_size % pipe.stages:
@@ -1131,7 +1128,7 @@ def _cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> li
     ):
         raise ValueError(
             f"{type(layers).__name__} has a forward or hooks of its own, and `sample` does not show "
-            "that they can be cut: make that work a layer, or use support.cut.cut"
+            "that they can be cut: make that work a layer, or use fourways.cut.cut"
         )
     return stage_modules
 
@@ -1547,17 +1544,6 @@ def _in_background(function: Callable[[], Any]) -> Future[Any]:
 def _now(device: torch.device) -> float:
     torch.get_device_module(device).synchronize(device)
     return time.perf_counter()
-
-
-# ------------ For programs written against earlier releases; nothing above uses these ------------
-
-HEAVY = 4
-STALLED = "Another rank did not answer. It may have failed, or run out of batches."
-
-
-def footprints(sizes: Any, ranks: int) -> Iterator[Any]:
-    """The formulas for memory and traffic are in support/plan/footprints.py."""
-    return sizes.pipeline(ranks)
 
 
 if __name__ == "__main__":

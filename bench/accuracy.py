@@ -1,34 +1,89 @@
-"""DGC's accuracy against data parallel's: convnet, Fashion-MNIST, 10 epochs, 3 seeds.
+"""DGC's result against dense training's, over three seeds.
 
-torchrun --nproc_per_node=2 -m bench.accuracy --data-dir DIR [flags for both scripts]
+python -m bench.accuracy images [flags for the scripts]    top-1; the scripts' default job unless told
+python -m bench.accuracy language                          a byte-level GPT's validation loss, with PowerSGD's
 """
 
+import argparse
+import contextlib
+import io
 import json
+import os
 import statistics
 import sys
-import uuid
+import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
-import train_ddp
-import train_dgc
+from bench import data_parallel, harness
+from fourways import scripts
+from fourways.models import gpt
+from train_ddp import AllReduceOptimizer
+from train_dgc import DGCOptimizer
+
+LENGTH, BATCH_SIZE, STEPS = 64, 16, 1000
+ADAMW = {"lr": 2e-3, "weight_decay": 0.01, "fused": True}
+RATIO = 0.01
+POWERSGD_RANK = 2  # which sends as much as DGC at that ratio, on two ranks
 
 
-def main() -> None:
-    dist.init_process_group("gloo")
-    folder = [f"runs/accuracy-{uuid.uuid4().hex[:6]}"]
-    dist.broadcast_object_list(folder)
-    scores: dict[str, list[float]] = {"ddp": [], "dgc": []}
-    for seed in range(3):
-        for name, script in ("ddp", train_ddp), ("dgc", train_dgc):
-            out = Path(folder[0], f"{name}-{seed}")
-            job = ["--dataset", "fashion-mnist", "--epochs", "10", "--seed", str(seed)]
-            script.main([*job, "--device", "cpu", "--out", str(out), *sys.argv[1:]])
-            scores[name].append(json.loads((out / "result.json").read_text())["validation"]["top1"])
-    for name, values in scores.items() if dist.get_rank() == 0 else []:
-        each = ", ".join(f"{value:.2f}" for value in values)
-        print(f"{name} at {dist.get_world_size()} ranks: {statistics.fmean(values):.2f}% ({each})")
+def top1(way, seed, flags, device):
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
+        scripts.load(way).main([*flags, "--seed", str(seed), "--out", out])
+        return (
+            0 if dist.get_rank() else json.loads(Path(out, "result.json").read_text())["validation"]["top1"]
+        )
+
+
+def optimizer_for(way, model):
+    """The model to call, and its optimizer."""
+    if way == "ddp":
+        return model, AllReduceOptimizer(model, torch.optim.AdamW, **ADAMW)
+    if way == "dgc":
+        return model, DGCOptimizer(model, torch.optim.AdamW, compress_ratio=RATIO, **ADAMW)
+    wrapped = data_parallel.wrap(model, 100)
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=POWERSGD_RANK, start_powerSGD_iter=2)
+    wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return wrapped, torch.optim.AdamW(model.parameters(), **ADAMW)
+
+
+def validation_loss(way, seed, flags, device):
+    """On the text of Python's `help()` topics."""
+    torch.manual_seed(seed)
+    model = gpt.gpt(2, 128, 256, LENGTH).to(device)
+    forward, optimizer = optimizer_for(way, model)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, ADAMW["lr"], STEPS, pct_start=0.25, cycle_momentum=False
+    )
+    text = torch.tensor(list("\n".join(topics.values()).encode()), device=device)
+    training, held_out = text.tensor_split([len(text) * 9 // 10])
+    runs, order = training.unfold(0, LENGTH + 1, 1), torch.Generator().manual_seed(seed)
+    for _ in range(STEPS):
+        rows = runs[torch.randint(len(runs), (BATCH_SIZE,), generator=order).chunk(2)[dist.get_rank()]]
+        harness.stepper(forward, optimizer, rows[:, :-1], rows[:, 1:])()
+        schedule.step()
+    rows = held_out.unfold(0, LENGTH + 1, LENGTH)
+    with torch.no_grad():
+        return harness.loss_fn(model(rows[:, :-1]), rows[:, 1:]).item()
+
+
+def main():
+    jobs = {"images": (top1, ["ddp", "dgc"]), "language": (validation_loss, ["ddp", "dgc", "powersgd"])}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=jobs)
+    args, flags = parser.parse_known_args()
+    if "RANK" not in os.environ:
+        return harness.launch("bench.accuracy", 2, "none", sys.argv[1:])
+    device = harness.join()
+    score, ways = jobs[args.job]
+    for way in ways:
+        scores = [score(way, seed, flags, device) for seed in range(3)]
+        if dist.get_rank() == 0:
+            print(f"{way}: {statistics.fmean(scores):.3f} ({', '.join(f'{one:.3f}' for one in scores)})")
     dist.destroy_process_group()
 
 

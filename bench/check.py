@@ -15,11 +15,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-import common
 import train_dgc
 from bench import data_parallel, harness
-from support import compare
-from support.cut import cut
+from fourways import scripts
+from fourways.cut import cut
+from fourways.job.launch import accelerator
+from fourways.world import CPU
 from train_ddp import AllReduceOptimizer
 from train_oss import ShardedOptimizer
 from train_pipeline import SCHEDULES, Pipeline
@@ -45,7 +46,7 @@ def differences(device):
         optimizer = make(model := copy.deepcopy(start))
         getattr(optimizer, "overlap_forward", id)(model)
         for batch in data:
-            data_parallel.stepper(model, optimizer, *batch)()
+            harness.stepper(model, optimizer, *batch)()
         return model.state_dict()
 
     def staged(schedule):
@@ -76,12 +77,12 @@ def differences(device):
         yield name, worst.item()
 
 
-def scripts(device):
+def resumes(device):
     """Each script's `main` under autocast: a run that stops and resumes, against one that does not."""
-    job = ["--model", "gpt:4,32", "--dataset", "text", "--data-dir", common.__file__, "--seq-length", "16"]
+    job = ["--model", "gpt:4,32", "--dataset", "text", "--data-dir", train_dgc.__file__, "--seq-length", "16"]
     job += ["--optimizer", "adamw", "--precision", "bf16", "--dataset-size", "512", "--batch-size", "64"]
     for strategy in "ddp", "oss", "pipeline", "dgc":
-        main = compare.script(strategy).main
+        main = scripts.load(strategy).main
         flags = [*job, "--device", device.type, *["--balance", "size"] * (strategy == "pipeline")]
         with tempfile.TemporaryDirectory() as own, contextlib.redirect_stdout(io.StringIO()):
             dist.broadcast_object_list(folder := [own])
@@ -97,13 +98,13 @@ def scripts(device):
 def costs(args, device):
     side, rows = args.image_size or (32 if device.type == "cpu" else 224), args.batch_size
     data = harness.batch(rows, side, device, dist.get_rank())
-    steps = {"bare step": data_parallel.stepper(harness.build(args.model, device), None, *data)}
+    steps = {"bare step": harness.stepper(harness.build(args.model, device), None, *data)}
     for name, cls in ("ddp", AllReduceOptimizer), ("oss", ShardedOptimizer), ("dgc", train_dgc.DGCOptimizer):
         optimizer = cls(model := harness.build(args.model, device), torch.optim.SGD, **data_parallel.SGD)
         getattr(optimizer, "overlap_forward", id)(model)
-        steps[name] = data_parallel.stepper(model, optimizer, *data)
+        steps[name] = harness.stepper(model, optimizer, *data)
     whole = harness.batch(rows * args.ranks, side, device, 0)
-    layers = cut(harness.build(args.model, common.CPU), args.ranks)
+    layers = cut(harness.build(args.model, CPU), args.ranks)
     pipe = Pipeline(layers, whole[0], micro_batches=2 * args.ranks, schedule="zero-bubble", device=device)
     staged = torch.optim.SGD(pipe.parameters(), **data_parallel.SGD)
     steps["pipeline"] = lambda: (staged.zero_grad(), pipe.train_step(*whole, cross_entropy), staged.step())
@@ -117,13 +118,13 @@ def main():
     parser.add_argument("--model", default="resnet18")
     parser.add_argument("--image-size", type=int, help="(default: 224 on cards, else 32)")
     parser.add_argument("--batch-size", type=int, default=32, help="a rank")
-    cards = torch.accelerator.device_count() if common.accelerator() else 0
+    cards = torch.accelerator.device_count() if accelerator() else 0
     args, device = harness.start("bench.check", parser, rounds=7, ranks=cards or 2)
     say = print if dist.get_rank() == 0 else id
     name = "CPU" if device.type == "cpu" else torch.get_device_module(device).get_device_name()
     say(f"```\nfourways on {args.ranks} x {name}, {dist.get_backend()}, torch {torch.__version__}\n")
     passed = True
-    for check, tolerance in (differences, TOLERANCE), (scripts, RESUME_TOLERANCE):
+    for check, tolerance in (differences, TOLERANCE), (resumes, RESUME_TOLERANCE):
         for name, difference in check(device):
             passed &= (right := difference < tolerance)
             say(f"{name:26} {'ok' if right else 'WRONG':5} difference {difference:.1e}")

@@ -1,11 +1,14 @@
 """Our optimizers against the libraries': ResNet-18, 32 pixels, 32 images a rank.
 
-python -m bench.data_parallel {ddp,oss,dgc,dense,plain} [--link 1gbit]
+python -m bench.data_parallel {ddp,oss,dgc,dense} [--link 1gbit]
+python -m bench.data_parallel plain          each class against its `plain_loop`
+python -m bench.data_parallel fast-paths     each class against itself, with one fast path off
 """
 
 import argparse
 import inspect
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +19,7 @@ import train_ddp
 import train_dgc
 import train_oss
 from bench import harness
+from bench.harness import stepper
 from train_ddp import AllReduceOptimizer
 from train_dgc import DGCOptimizer
 from train_oss import ShardedOptimizer
@@ -111,19 +115,6 @@ RACES = {
 }
 
 
-def stepper(model, optimizer, inputs, targets):
-    def step():
-        (optimizer or model).zero_grad()
-        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
-        if optimizer:
-            optimizer.bytes_sent = 0
-            optimizer.step()
-
-    if isinstance(optimizer, ShardedOptimizer):
-        step.drain = optimizer.wait
-    return step
-
-
 def race_plain_loops(args, data, device):
     """Each script's class against its `plain_loop`, with momentum SGD."""
     for script, cls in (
@@ -139,17 +130,29 @@ def race_plain_loops(args, data, device):
             script.plain_loop, plain, data, torch.nn.functional.cross_entropy, lr=0.01
         )
         harness.show(harness.race(steps, args.rounds, device), "floor", cls.__name__)
-    dist.destroy_process_group()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("race", choices=[*RACES, "plain"])
-    parser.add_argument("--model", default="resnet18")
-    args, device = harness.start("bench.data_parallel", parser)
-    data = harness.batch(32, 32, device, dist.get_rank())
-    if args.race == "plain":
-        return race_plain_loops(args, data, device)
+def race_fast_paths(args, data, device):
+    def step_of(cls, **options):
+        model, optimizer = ours(harness.build(args.model, device), cls, **options)
+        return stepper(model, optimizer, *data), optimizer
+
+    collectives, optimizer = step_of(ShardedOptimizer)
+    optimizer._use_sends = False
+    steps = {"oss": step_of(ShardedOptimizer)[0], "the backend's collectives": collectives}
+    harness.show(harness.race(steps, args.rounds, device), "oss", "oss")
+
+    def sparse_step():
+        return step_of(DGCOptimizer, compress_ratio=0.01)[0]
+
+    one_level = mock.patch.object(train_dgc, "_top_k", lambda rows, k: rows.topk(k, sorted=False).indices)
+    steps = {"dgc": sparse_step(), "one level of selection": one_level(sparse_step())}
+    with mock.patch.object(train_dgc, "MESSAGE_ENTRIES", 1 << 60):
+        steps["one message"] = sparse_step()
+    harness.show(harness.race(steps, args.rounds, device), "dgc", "dgc")
+
+
+def race_peers(args, data, device):
     contenders = {"floor": lambda model: (model, None)} | RACES[args.race]
     made = {name: make(harness.build(args.model, device)) for name, make in contenders.items()}
     times = harness.race({name: stepper(*pair, *data) for name, pair in made.items()}, args.rounds, device)
@@ -164,6 +167,16 @@ def main():
         harness.show(times, "floor", "one rank's whole step")
     if args.race == "oss":
         harness.show(times, "floor", "ours, overlap_forward")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("race", choices=[*RACES, "plain", "fast-paths"])
+    parser.add_argument("--model", default="resnet18")
+    args, device = harness.start("bench.data_parallel", parser)
+    data = harness.batch(32, 32, device, dist.get_rank())
+    race = {"plain": race_plain_loops, "fast-paths": race_fast_paths}.get(args.race, race_peers)
+    race(args, data, device)
     dist.destroy_process_group()
 
 

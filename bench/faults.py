@@ -23,7 +23,7 @@ import torch
 import torch._dynamo  # optimizers import it; once, here, is enough
 from torch.distributed import run as torchrun
 
-import common
+from fourways import scripts
 
 STEPS = 24
 JOB = "--dataset-size 384 --batch-size 32 --image-size 16 --epochs 2 --save-every 3 --threads 1 --device cpu"
@@ -35,7 +35,7 @@ def launch(strategy: str, out: Path, log_path: str, restarts: int, *flags: str) 
     os.dup2(log, 2)
     launcher = f"--standalone --nproc_per_node=2 --max-restarts={restarts} --start-method=fork --run-path"
     own = {"pipeline": "--balance 4,9", "oss": "--optimizer adam"}.get(strategy, "")
-    script = str(common.HERE / f"train_{strategy}.py")
+    script = str(scripts.FOLDER / f"train_{strategy}.py")
     torchrun.main([*launcher.split(), script, *f"{JOB} {own}".split(), "--out", str(out), *flags])
 
 

@@ -1,6 +1,7 @@
 """Starting a benchmark's ranks, and letting contenders take turns inside one job."""
 
 import argparse
+import functools
 import os
 import queue
 import statistics
@@ -9,20 +10,22 @@ import sys
 import threading
 import time
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torchvision
 
-import common
-from support import compare
-from support.job.launch import keep_freed_pages
+from fourways.compare import shaping
+from fourways.job.launch import join_group, keep_freed_pages
+
+CLEANUP = ExitStack()  # never closed: each benchmark destroys its own group
 
 
 def launch(module: str, ranks: int, link: str, flags: list[str]) -> None:
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    subprocess.run(compare.torchrun(ranks, link, ["-m", module, *flags]), env=environment, check=True)
+    subprocess.run(shaping.torchrun(ranks, link, ["-m", module, *flags]), env=environment, check=True)
 
 
 def start(module: str, parser: argparse.ArgumentParser, rounds: int = 15, ranks: int = 2):
@@ -39,9 +42,7 @@ def start(module: str, parser: argparse.ArgumentParser, rounds: int = 15, ranks:
 
 def join() -> torch.device:
     warnings.simplefilter("ignore")  # the peers' deprecations
-    device, backend = common.choose_device(argparse.Namespace(device="auto", backend="auto"))
-    dist.init_process_group(backend)
-    return device
+    return join_group(argparse.Namespace(device="auto", backend="auto", timeout=3600), CLEANUP)[0]
 
 
 def build(name: str, device: torch.device) -> torch.nn.Module:
@@ -85,12 +86,33 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def race(steps: dict, rounds: int, device: torch.device, lead_in: int = 1, timed: int = 2) -> dict:
+def stepper(model, optimizer, inputs, targets):
+    """One training step. Without an optimizer, it is only forward and backward."""
+
+    def step():
+        (optimizer or model).zero_grad()
+        loss_fn(model(inputs), targets).backward()
+        if optimizer:
+            optimizer.bytes_sent = 0
+            optimizer.step()
+
+    step.drain = getattr(optimizer, "wait", lambda: None)
+    return step
+
+
+def loss_fn(outputs, targets):
+    return torch.nn.functional.cross_entropy(outputs.flatten(0, -2).float(), targets.flatten())
+
+
+def race(
+    steps: dict, rounds: int, device: torch.device, lead_in: int = 1, timed: int = 2, clock=None
+) -> dict:
     """Seconds a step on the slowest rank, for each contender in each round.
 
-    A turn's lead-in is not timed: it fills the caches, and whatever overlaps the next step.
+    A turn's lead-in is not timed: it fills the caches. `clock` replaces the wall clock.
     """
     keep_freed_pages()  # as the scripts do; otherwise one contender pays for the pages that another freed
+    clock = clock or functools.partial(now, device)
     times = {name: [] for name in steps}
     for number in range(-2, rounds):
         names = list(steps)
@@ -98,10 +120,10 @@ def race(steps: dict, rounds: int, device: torch.device, lead_in: int = 1, timed
             dist.barrier()
             for _ in range(lead_in):
                 steps[name]()
-            begin = now(device)
+            begin = clock()
             for _ in range(timed):
                 steps[name]()
-            seconds = torch.tensor((now(device) - begin) / timed, device=device)
+            seconds = torch.tensor((clock() - begin) / timed, device=device)
             getattr(steps[name], "drain", lambda: None)()
             dist.all_reduce(seconds, dist.ReduceOp.MAX)
             if number >= 0:

@@ -9,7 +9,6 @@ import argparse
 import cProfile
 import functools
 import pstats
-import statistics
 import time
 from collections import Counter
 
@@ -20,6 +19,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import data_parallel, harness
+from bench.harness import loss_fn
 from train_ddp import AllReduceOptimizer
 from train_dgc import DGCOptimizer
 from train_oss import ShardedOptimizer
@@ -58,10 +58,6 @@ def gpt():
     )
 
 
-def loss_fn(logits, targets):
-    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-
-
 def stock(model, backward):
     params = list(model.parameters())
     optimizer = torch.optim.AdamW(params, **ADAMW)
@@ -84,14 +80,7 @@ def ours(tokens, cls, overlap=False, **options):
     optimizer = cls(model := gpt().to(tokens.device), torch.optim.AdamW, **ADAMW, **options)
     if overlap:
         optimizer.overlap_forward(model)
-
-    def step():
-        optimizer.zero_grad()
-        loss_fn(model(tokens[:1]), tokens[:1]).backward()
-        optimizer.step()
-
-    step.drain = getattr(optimizer, "wait", lambda: None)
-    return step
+    return harness.stepper(model, optimizer, tokens[:1], tokens[:1])
 
 
 def balance():
@@ -156,34 +145,19 @@ def count(step):
 
 
 def race(names, tokens, args):
-    """The contenders and their plain step take turns. The seconds are the mean over the ranks."""
-    steps = {make: make(tokens) for name in names for make in CONTENDERS[name]}
-    counts = {make: count(step).total() for make, step in steps.items()}
-    times = torch.zeros(len(steps), args.rounds)
-    for number in range(args.rounds):
-        for row, step in zip(times, steps.values(), strict=True):
-            step()  # which fills the caches
-            start = time.thread_time()
-            step()
-            step()
-            row[number] = (time.thread_time() - start) / 2
-            getattr(step, "drain", lambda: None)()
-    dist.all_reduce(times := times.to(tokens.device))
-    seconds = dict(zip(steps, times / args.ranks, strict=True))
-    for name in names:
-        make, base = CONTENDERS[name]
-        low, middle, high = statistics.quantiles((seconds[make] / seconds[base]).tolist())
+    """The contenders and their plain step take turns."""
+    steps = {"plain": CONTENDERS[names[0]][1](tokens)} | {name: CONTENDERS[name][0](tokens) for name in names}
+    counts = {name: count(step).total() for name, step in steps.items()}
+    remarks = {name: f"{counts[name] - counts['plain']:+} operations" for name in names}
+    times = harness.race(steps, args.rounds, tokens.device, clock=time.thread_time)
+    harness.show(times, "plain", "plain", remarks)
+    for name in names if args.profile else []:
         profile = cProfile.Profile(time.thread_time)
-        for _ in range(20 * args.profile):
-            profile.runcall(steps[make])
-        getattr(steps[make], "drain", lambda: None)()
+        for _ in range(20):
+            profile.runcall(steps[name])
+        getattr(steps[name], "drain", lambda: None)()
         if dist.get_rank() == 0:
-            print(
-                f"{name:22} {1e3 * seconds[make].median():5.1f} ms, {middle:.3f} ({low:.2f}-{high:.2f}) "
-                f"of the plain step, and {counts[make] - counts[base]:+} operations"
-            )
-            if args.profile:
-                pstats.Stats(profile).sort_stats("cumtime").print_stats("train_", 25)
+            pstats.Stats(profile).sort_stats("cumtime").print_stats("train_", 25)
 
 
 def main():

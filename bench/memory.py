@@ -1,10 +1,11 @@
 """Peak memory of the worst rank, each contender in processes of its own.
 
-python -m bench.memory oss           ZeRO-1 and its peers: Adam, 32 pixels, 32 images a rank; add vgg16, say
-python -m bench.memory amoebanet     AmoebaNet-D (18, 256) at 224 pixels on 1, 2 and 4 stages
-python -m bench.memory activations   live activations as the micro-batches go from 4 to 32
+python -m bench.memory oss           ZeRO-1 and its peers: ResNet-50, Adam, 32 images of 32 pixels a rank
+python -m bench.memory masters       the same with bf16 weights, on bench.transformer's job
+python -m bench.memory activations   a pipeline's live activations, as the micro-batches go from 4 to 32
 """
 
+import importlib
 import os
 import sys
 import weakref
@@ -13,10 +14,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-import common
-from bench import data_parallel, harness
-from support import models
-from support.models.amoebanet import amoebanet_d
+from bench import data_parallel, harness, transformer
+from fourways.job.peaks import peak_memory
+from fourways.models import named
 from train_oss import ShardedOptimizer
 from train_pipeline import SCHEDULES, Pipeline
 
@@ -27,39 +27,21 @@ SHARDERS = {
     "fairscale-OSS": data_parallel.fairscale,
     "FSDP2": partial(data_parallel.fsdp2, reshard=True),
 }
-SETTINGS = [("1f1b", "never"), ("1f1b", "always"), ("gpipe", "never")]
 
 
-def oss(device, model, name):
-    step = data_parallel.stepper(
-        *SHARDERS[name](harness.build(model, device)), *harness.batch(32, 32, device, 0)
-    )
-    for _ in range(3):
-        step()
+def oss(name, device):
+    data = harness.batch(32, 32, device, 0)
+    return harness.stepper(*SHARDERS[name](harness.build("resnet50", device)), *data)
 
 
-def amoebanet(device, schedule, recompute):
-    inputs, targets = harness.batch(16, 224, device, 0)
-    pipe = Pipeline(
-        amoebanet_d(18, 256, 1000),
-        inputs,
-        micro_batches=8,
-        schedule=schedule,
-        balance="size",
-        recompute=recompute,
-        device=device,
-    )
-    optimizer = torch.optim.SGD(pipe.parameters(), lr=0.01, momentum=0.9, fused=True)
-    for _ in range(2):
-        optimizer.zero_grad()
-        pipe.train_step(inputs, targets, torch.nn.functional.cross_entropy)
-        optimizer.step()
+def masters(name, device):
+    return transformer.step_of(transformer.RACES["masters"][name], device)
 
 
 def live_bytes(device, schedule, count):
     """The most bytes that autograd's saved tensors, other than weights, keep alive at once."""
     pipe = Pipeline(
-        models.cifar_resnet(20, 10),
+        named.cifar_resnet(20, 10),
         None,
         micro_batches=count,
         schedule=schedule,
@@ -90,21 +72,22 @@ def report(label, count, device):
 def main():
     kind, *case = sys.argv[1:] or sys.exit(__doc__)
     if "RANK" not in os.environ:
-        for ranks, *flags in {
-            "oss": [(n, model, name) for model in case or ["resnet50"] for n in (2, 4) for name in SHARDERS],
-            "amoebanet": [(n, *setting) for setting in SETTINGS for n in (1, 2, 4)],
-            "activations": [(2,)],
-        }[kind]:
-            harness.launch("bench.memory", ranks, "none", [kind, *flags])
+        for name in {"oss": SHARDERS, "masters": transformer.RACES["masters"], "activations": [""]}[kind]:
+            harness.launch("bench.memory", 2, "none", [kind, name])
         return
     device = harness.join()
     if kind == "activations":
         for schedule, count in ((s, n) for s in SCHEDULES for n in (4, 8, 16, 32)):
             report(f"{schedule}, {count} micro-batches", live_bytes(device, schedule, count), device)
     else:
-        bare = common.peak_memory(device)
-        {"oss": oss, "amoebanet": amoebanet}[kind](device, *case)
-        report(f"{' '.join(case)}, above the bare interpreter", common.peak_memory(device) - bare, device)
+        (name,) = case
+        importlib.import_module("deepspeed" if "DeepSpeed" in name else "torch.distributed.fsdp")
+        bare = peak_memory(device)
+        step = {"oss": oss, "masters": masters}[kind](name, device)
+        for _ in range(3):
+            step()
+        getattr(step, "drain", lambda: None)()
+        report(f"{name}, above the bare interpreter", peak_memory(device) - bare, device)
     dist.barrier()  # or a peer's last collective can outlive the interpreter, and abort it
     dist.destroy_process_group()
 

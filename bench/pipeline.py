@@ -2,25 +2,26 @@
 
 python -m bench.pipeline
 python -m bench.pipeline --model gpt     a GPT of 16M parameters, 16 x 128 tokens, with its head untied
+python -m bench.pipeline --thread --link 100mbit     ours, with and without its receiving thread
 """
 
 import argparse
+import pickle
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
 
+import train_pipeline
 from bench import harness
-from support.cut import cut
-from support.models import gpt
+from bench.harness import loss_fn
+from fourways.cut import cut
+from fourways.models import gpt
 from train_pipeline import Pipeline, partition, plain_loop
 
 COUNT = 8
-
-
-def loss_fn(outputs, targets):
-    return nn.functional.cross_entropy(outputs.flatten(0, -2), targets.flatten())
 
 
 def build(name, device):
@@ -79,11 +80,38 @@ def chain(resnet):
     return nn.Sequential(*stem, *blocks, resnet.avgpool, nn.Flatten(), resnet.fc)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--finalists", type=int, default=3, help="of torch's schedules and cuts")
-    parser.add_argument("--model", choices=["resnet50", "gpt"], default="resnet50")
-    args, device = harness.start("bench.pipeline", parser)
+def post_header_only(link, i):
+    """Without a thread, the tensors can be asked for only when the stage needs them."""
+    header = torch.empty(train_pipeline.HEADER_BYTES, dtype=torch.uint8)
+    (work,) = link.post(dist.irecv, [header], link.network.cpu_group, link.source, i)
+
+    def receive():
+        work.wait()
+        layouts = pickle.loads(header.numpy().data)
+        values = train_pipeline._map(
+            lambda it: torch.empty(it.shape, dtype=it.dtype).requires_grad_(it.requires_grad),
+            layouts,
+            train_pipeline.Layout,
+        )
+        buffers = [tensor.detach() for tensor in train_pipeline._tensors(values)]
+        return values, link.post(dist.irecv, buffers, link.group, link.source, i)
+
+    link.arriving[i] = receive
+
+
+def race_thread(args, device):
+    inputs, targets = torch.randint(256, (2, 16, 128), device=device)
+    model = gpt.gpt(4, 256, 256, 128)
+    model[-1].weight = nn.Parameter(model[-1].weight.detach().clone())
+    pipe = Pipeline(model, inputs, schedule="zero-bubble", balance=[5, 5], device=device)
+    step = optimize(pipe.parameters(), lambda: pipe.train_step(inputs, targets, loss_fn))
+    no_thread = mock.patch.object(train_pipeline._Link, "post_receive", post_header_only)
+    harness.show(
+        harness.race({"ours": step, "no thread": no_thread(step)}, args.rounds, device), "ours", "ours"
+    )
+
+
+def race_peers(args, device):
     inputs, targets = harness.batch(64, 64, device, seed=0)
     if args.model == "gpt":
         inputs, targets = torch.randint(256, (2, 16, 128), device=device)
@@ -131,6 +159,15 @@ def main():
     )
     harness.show(times, "one rank", "ours, zero-bubble", remarks)
     harness.show(times, "one rank", "ours, zero-bubble-h2")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--finalists", type=int, default=3, help="of torch's schedules and cuts")
+    parser.add_argument("--model", choices=["resnet50", "gpt"], default="resnet50")
+    parser.add_argument("--thread", action="store_true")
+    args, device = harness.start("bench.pipeline", parser)
+    (race_thread if args.thread else race_peers)(args, device)
     dist.destroy_process_group()
 
 

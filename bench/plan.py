@@ -14,11 +14,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-import common
 from bench import harness
-from support import compare
+from fourways import compare, scripts
 
-TEXT = ["--dataset", "text", "--data-dir", str(common.HERE / "common.py"), "--optimizer", "adamw"]
+TEXT = ["--dataset", "text", "--data-dir", str(scripts.FOLDER / "train_pipeline.py"), "--optimizer", "adamw"]
 TEXT += ["--batch-size", "16", "--seq-length", "128", "--dataset-size", "160"]
 JOBS = {
     "resnet": ["--model", "resnet18", "--dataset", "fake", "--image-size", "64", "--batch-size", "32"],
@@ -38,9 +37,7 @@ def train(runs):
     harness.join()
     for run in json.loads(Path(runs).read_text()):
         with contextlib.redirect_stdout(io.StringIO()), tempfile.TemporaryDirectory() as out:
-            compare.script(run["strategy"]).main(
-                [*run["job"], *run["flags"], "--max-steps", "2", "--out", out]
-            )
+            scripts.load(run["strategy"]).main([*run["job"], *run["flags"], "--max-steps", "2", "--out", out])
             result = None if dist.get_rank() else json.loads(Path(out, "result.json").read_text())
         if result:
             planned, measured = run["peak_bytes"], result["peak_tensor_bytes"]

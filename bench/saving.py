@@ -21,17 +21,16 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-import common
 from bench import harness
-from support import compare
-from support.checkpoints import Checkpoints
-from support.job import Job
-from support.models import pretrained
+from common import Job
+from fourways import files, scripts
+from fourways.checkpoints.checkpoints import Checkpoints
+from fourways.models import pretrained
 
 PHASES = {
-    "start": (Job, "open_run"),
+    "start": (Checkpoints, "load"),
     "save": (Checkpoints, "save"),
-    "model.pt": (Job, "save_weights"),
+    "model.pt": (Checkpoints, "save_weights"),
     "export": (pretrained, "export"),
 }
 
@@ -65,27 +64,27 @@ class Sampler:
 def racing(save, times):
     """After each save, time one `torch.save` of the same tensors from memory. Both flush to the disk."""
 
-    def both(checkpoints):
+    def both(checkpoints, trainee):
         start = time.perf_counter()
-        save(checkpoints)
+        save(checkpoints, trainee)
         ours = time.perf_counter() - start
         if dist.get_rank() == 0:
-            saved = torch.load(path := max(checkpoints.out.glob("checkpoints/step-*")), weights_only=True)
-            start = time.perf_counter()
-            common.write_atomically(
-                path.with_name(f"plain-{path.stem}"), lambda file: torch.save(saved, file)
+            saved = torch.load(
+                path := max(checkpoints.folder.path.glob("checkpoints/step-*")), weights_only=True
             )
+            start = time.perf_counter()
+            files.write_atomically(path.with_name(f"plain-{path.stem}"), lambda file: torch.save(saved, file))
             times.append((ours, time.perf_counter() - start))
         dist.barrier()
 
     return both
 
 
-def make_model(folder, blocks, width, tokens=256):
+def make_model(folder, blocks, width):
     import transformers
 
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 64}
-    config = transformers.LlamaConfig(vocab_size=tokens, num_hidden_layers=blocks, **sizes)
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=blocks, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(folder / "base")
     (folder / "job.py").write_text(
         "import transformers\n"
@@ -94,11 +93,11 @@ def make_model(folder, blocks, width, tokens=256):
 
 
 def train(strategy, folder, *more):
-    flags = ["--model", f"{folder}/job.py:model", "--dataset", "text", "--data-dir", common.__file__]
+    flags = ["--model", f"{folder}/job.py:model", "--dataset", "text", "--data-dir", __file__]
     flags += ["--optimizer", "adamw", "--seq-length", "8", "--batch-size", "4", "--dataset-size", "64"]
     flags += {"dgc": ["--compress-warmup-epochs", "0"], "pipeline": ["--balance", "size"]}.get(strategy, [])
     with contextlib.redirect_stdout(io.StringIO()), mock.patch.object(Job, "validate"):
-        compare.script(strategy).main([*flags, "--out", f"{folder}/run", "--resume", *more])
+        scripts.load(strategy).main([*flags, "--out", f"{folder}/run", "--resume", *more])
 
 
 def memory(strategy, folder, steps):

@@ -22,7 +22,7 @@ def cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def ranks():
     """ranks(3)(function, *args) runs the function on three ranks, and returns their results."""
     groups = {}

@@ -14,7 +14,7 @@ BUDGET = {
     "train_oss.py": 3_900,
     "train_dgc.py": 3_850,
     "train_pipeline.py": 7_000,
-    "common.py": 6_000,
+    "common.py": 2_000,
     "all source": 49_000,
 }
 
@@ -40,7 +40,7 @@ def size(path):
 if __name__ == "__main__":
     sizes = {
         str(path.relative_to(ROOT)): size(path)
-        for path in [*ROOT.glob("*.py"), *ROOT.glob("support/**/*.py")]
+        for path in [*ROOT.glob("*.py"), *ROOT.glob("fourways/**/*.py")]
     }
     sizes["all source"] = sum(sizes.values())
     for name, most in BUDGET.items():

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from jobs import EVERY, ROOT, TABLE, assert_same, read_run, run
 from ranks import run_main
 
-from support import files
-from support.checkpoints import Checkpoints
-from support.job import Job, memory
+from fourways import files
+from fourways.checkpoints.checkpoints import Checkpoints
+from fourways.job import memory
 
 GPT = ["--model", "gpt:8,256", "--dataset", "text", "--data-dir", ROOT / "LICENSE", "--seq-length", 4]
 GPT += ["--batch-size", 4, "--optimizer", "adamw", "--device", "cpu", "--threads", 1]
@@ -30,12 +30,11 @@ def most_extra_bytes(strategy, *flags):
     """The most that each call holds beyond the model and the state, and the longest pickle of the run."""
     extra, pickles = [], []
 
-    def counted(function, job_of):
-        def call(owner, *args):
-            trainee = job_of(owner).trainee
+    def counted(function):
+        def call(owner, trainee, *args):
             with Private([*trainee.model.parameters(), *trainee.state()]) as counter:
                 before = counter.live
-                function(owner, *args)
+                function(owner, trainee, *args)
             extra.append(counter.peak - max(before, counter.live))
 
         return call
@@ -44,9 +43,8 @@ def most_extra_bytes(strategy, *flags):
         pickles.append(len((result := original(*args))[0]))
         return result
 
-    for name in "save", "restore":
-        mock.patch.object(Checkpoints, name, counted(getattr(Checkpoints, name), lambda it: it.job)).start()
-    mock.patch.object(Job, "save_weights", counted(Job.save_weights, lambda it: it)).start()
+    for name in "save", "restore", "save_weights":
+        mock.patch.object(Checkpoints, name, counted(getattr(Checkpoints, name))).start()
     mock.patch.object(dist.distributed_c10d, "_object_to_tensor", pickled).start()
     run_main(strategy, *flags)
     return extra, max(pickles)
@@ -81,7 +79,7 @@ def heap_grows():
 
 def heap_growth_in_and_after_saves(*flags):
     found = []
-    mock.patch.object(Checkpoints, "save", lambda _: found.append(heap_grows())).start()
+    mock.patch("fourways.checkpoints.checkpoints.write", lambda *_: found.append(heap_grows())).start()
     run_main("dgc", *flags)
     return *found, heap_grows()
 
@@ -89,8 +87,8 @@ def heap_growth_in_and_after_saves(*flags):
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
 def test_the_temporaries_of_a_save_cannot_add_up_in_the_heap(ranks, tmp_path):
     """A fragmented heap can grow by every tensor that a save passes on, as `bench.saving` shows for DGC."""
-    found = ranks(2)(heap_growth_in_and_after_saves, *GPT, "--max-steps", 1, "--out", tmp_path)
-    assert found == [(False, True)] * 2
+    found = ranks(1)(heap_growth_in_and_after_saves, *GPT, "--max-steps", 1, "--out", tmp_path)
+    assert found == [(False, True)]
 
 
 FULL_DISK = """
@@ -125,11 +123,12 @@ def test_a_full_disk_is_a_short_error_and_the_last_checkpoint_stays(tmp_path):
 
 def slow_save(out):
     def slowly(path, write):
-        assert (out / "model.pt").exists(), "the weights come first"
-        time.sleep(5)
+        if path.name.startswith("step-"):
+            assert (out / "model.pt").exists(), "the weights come first"
+            time.sleep(5)
         files.write_atomically(path, write)
 
-    mock.patch("support.checkpoints.run.write_atomically", slowly).start()
+    mock.patch("fourways.checkpoints.checkpoints.write_atomically", slowly).start()
     return run_main("oss", *TABLE, "--max-steps", 1, "--timeout", 4, "--out", out)
 
 
@@ -139,9 +138,9 @@ def test_a_save_shows_progress_and_may_outlast_the_timeout(ranks, tmp_path):
 
 
 def peak_with_a_greedy_save(out, megabytes):
-    def greedy(checkpoints, save=Checkpoints.save):
+    def greedy(*arguments, save=Checkpoints.save):
         torch.ones(megabytes * 10**6, dtype=torch.uint8)
-        save(checkpoints)
+        save(*arguments)
 
     mock.patch.object(Checkpoints, "save", greedy).start()
     run_main("ddp", *TABLE, "--max-steps", 4, "--save-every", 1, "--out", out)

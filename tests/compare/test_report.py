@@ -7,10 +7,10 @@ import shutil
 import pytest
 from jobs import ROOT, STRATEGIES, TABLE
 
-import common
 import train_dgc
-from support import compare
-from support.compare import report
+from fourways import compare
+from fourways.compare import rows
+from fourways.flags import parse
 
 SCORES = {"top1": 70.0, "loss": 1.0}
 
@@ -54,8 +54,8 @@ def test_the_verdict_weighs_accuracy_memory_and_one_process(runs, train, monkeyp
     text = make_report(runs)
     command = shlex.split(text.partition("run dgc.**")[2].split("\n")[2])
     assert command[:2] == ["torchrun", "--nproc_per_node=2"] and (ROOT / command[2]).name == "train_dgc.py"
-    given = common.parse(train_dgc.make_parser(), [*map(str, TABLE), "--half-values", "--device", "auto"])
-    assert common.parse(train_dgc.make_parser(), command[3:]) == given
+    given = parse(train_dgc.make_parser(), [*map(str, TABLE), "--half-values", "--device", "auto"])
+    assert parse(train_dgc.make_parser(), command[3:]) == given
     assert (
         "run pipeline.**" in (text := make_report(runs, "--memory", "0.9GB")) and "oss does not fit" in text
     )
@@ -80,7 +80,7 @@ def test_noise_is_not_ranked_and_users_text_stays_text(runs, monkeypatch):
 def test_repeats_give_the_median_and_the_spread(runs):
     for name, speed in ("second", 130), ("third", 90):
         edit(shutil.copytree(runs / "ddp", runs / name / "ddp"), speed)
-    row = report.read([runs])[0]
+    row = rows.read([runs])[0]
     assert (row["samples_per_second"], row.spread) == (100, [90, 130])
 
 

@@ -20,7 +20,7 @@ from jobs import read_run
 from ranks import refusal, run_main
 from torchvision import datasets
 
-from support.data import standard
+from fourways.data import standard
 
 
 def idx(array):

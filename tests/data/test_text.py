@@ -21,10 +21,11 @@ from jobs import EVERY, ROOT, assert_same, read_run
 from ranks import refusal, run_main
 from torch.nn.functional import cross_entropy
 
-import common
-from common import UserError, derive_seed
-from support.data import text
-from support.models import gpt
+from common import Job
+from fourways.data import text
+from fourways.errors import UserError, is_explained
+from fourways.models import gpt
+from fourways.seeds import derive_seed
 
 WORDS = ["a", "bad", "cafe", "had", "faded.", "big", "jade", "hid", "each", "cabbage."]
 BOOK = " ".join(random.Random(0).choices(WORDS, k=150)).replace(". ", ".\n")
@@ -98,7 +99,7 @@ def test_a_pretrained_model_equals_a_plain_loop_and_opens_again(train, book, tmp
 
 
 def tokens_of(path, model="gpt:1,8"):
-    train, _ = text.load(argparse.Namespace(data_dir=str(path), model=model, seq_length=2))
+    train, _ = text.load(argparse.Namespace(data_dir=str(path), model=model, seq_length=2, out=None))
     return train.path.read_bytes(), train.notices
 
 
@@ -128,7 +129,7 @@ def test_text_that_cannot_be_used_is_named(tmp_path, saved, why):
         (tmp_path / "a.txt").write_bytes(saved)
     with pytest.raises((UserError, OSError), match=why) as caught:
         tokens_of(tmp_path / "a.txt")
-    assert common.is_explained(caught.value)
+    assert is_explained(caught.value)
 
 
 def test_text_is_tokenized_in_pieces_as_if_whole(tmp_path, monkeypatch):
@@ -151,7 +152,7 @@ def test_without_transformers_the_error_is_one_line(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match="transformers") as caught:
         tokens_of(ROOT / "LICENSE", "hf:gpt2")
-    assert common.is_explained(caught.value)
+    assert is_explained(caught.value)
 
 
 def example_flags(name):
@@ -223,7 +224,9 @@ def test_runs_start_with_the_first_token_and_the_cache_follows_the_normaliser(tm
     (tmp_path / "a.txt").write_text("W5 W6 W7 W8 W9")
     for lowercase, expected in (False, [0, 0]), (True, [6, 7]):
         model = transformer_jobs.save_word_model(tmp_path / "hub", lowercase=lowercase)
-        data, _ = text.load(argparse.Namespace(data_dir=tmp_path / "a.txt", model=model, seq_length=2))
+        data, _ = text.load(
+            argparse.Namespace(data_dir=tmp_path / "a.txt", model=model, seq_length=2, out=None)
+        )
         if lowercase:
             data.path.unlink()  # a clean-up of the cache does no harm
         inputs, targets = data.load_batch(torch.tensor([0]), None)
@@ -239,8 +242,6 @@ def test_a_token_beyond_the_embedding_is_refused_only_if_it_occurs(train, ranks,
 
 
 def run_while_moving(hub, *flags):
-    from support.job import Job
-
     validate = Job.validate
     mock.patch.object(Job, "validate", lambda job: (shutil.move(hub, f"{hub}-moved"), validate(job))).start()
     with contextlib.suppress(UserError):  # of the export, which comes last

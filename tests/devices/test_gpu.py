@@ -8,7 +8,7 @@ import pipelines
 import pytest
 import torch
 from dgc_equations import adam_transcription, transcription
-from jobs import EVERY, NOISY, ROOT, TABLE, assert_same
+from jobs import EVERY, HELPERS, NOISY, TABLE, assert_same
 
 
 class Cards(NamedTuple):
@@ -79,7 +79,7 @@ def test_precision_and_resume(train, on_cards, strategy, precision):
     flags = ["--precision", precision, *(["--balance", "size"] if strategy == "pipeline" else [])]
     dense = ["--compress-ratio", 1] if strategy == "dgc" else []
     # At fp16's first scale right code may skip steps, which the fp32 run takes. A small loss fits.
-    small = ["--loss", f"{ROOT}/tests/user_job.py:small", "--lr", 0.05 * 64, "--weight-decay", 0]
+    small = ["--loss", f"{HELPERS}/user_job.py:small", "--lr", 0.05 * 64, "--weight-decay", 0]
     run = on_cards(strategy, "cards", *TABLE, *flags, *dense, *small)
     cpu = train("ddp", 1, "cpu", *TABLE, *small)
     weights = {name: weight.float() for name, weight in run.weights.items()}
@@ -92,7 +92,7 @@ def test_precision_and_resume(train, on_cards, strategy, precision):
 
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
 def test_a_transformer_in_the_pipeline(train, on_cards, model):
-    file = ROOT / "tests" / "transformer_jobs.py"
+    file = HELPERS / "transformer_jobs.py"
     job = ["--model", f"{file}:{model}", "--dataset", f"{file}:sentences", "--collate", f"{file}:pad"]
     job += ["--batch-size", 8, "--epochs", 1]
     run = on_cards("pipeline", "cards", *job, "--schedule", "zero-bubble")

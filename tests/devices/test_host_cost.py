@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import user_job
 from jobs import ROOT, STRATEGIES, TABLE, USER
 from ranks import run_main
@@ -116,22 +115,6 @@ def strides_after_a_cut():
 
 def test_an_expanded_mask_crosses_a_cut_with_a_last_stride_of_1(ranks):
     assert ranks(2)(strides_after_a_cut)[1] == [(50, 25, 5, 1)]
-
-
-def all_reduces_of_mixed_dtypes():
-    model = host.gpt()
-    for layer in model.modules():
-        layer.to(torch.bfloat16) if isinstance(layer, nn.Linear) else None
-    optimizer = train_ddp.AllReduceOptimizer(model, torch.optim.SGD)
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-        sum(param.sum() for param in model.parameters()).backward()
-    optimizer.close()
-    return all_reduce.call_count
-
-
-def test_buckets_do_not_multiply_with_the_dtypes(ranks):
-    """Vectors and matrices of two dtypes make four buckets. The step's own message is the fifth."""
-    assert ranks(1)(all_reduces_of_mixed_dtypes) == [5]
 
 
 def searches_after(*flags):

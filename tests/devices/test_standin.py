@@ -17,6 +17,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import common
+from fourways.job.launch import Cards, choose_device
+from fourways.models import loss as our_loss
 from train_pipeline import Pipeline
 
 pytestmark = pytest.mark.standin
@@ -61,7 +63,7 @@ def errors_of_the_loss():
     with torch.autocast("standin", torch.bfloat16):
         found = [
             loss(logits.to("standin"), targets.to("standin"))
-            for loss in (cross_entropy, common.cross_entropy)
+            for loss in (cross_entropy, our_loss.cross_entropy)
         ]
     return [abs(loss.item() - cross_entropy(logits.double(), targets).item()) for loss in found]
 
@@ -166,8 +168,8 @@ def test_the_program_adds_no_wait_and_copies_on_the_side(ranks, tmp_path, strate
 
 def choices():
     def choose(*seen, device="auto", backend="auto"):
-        args, seen = Namespace(device=device, backend=backend), [common.Cards(*c) for c in seen]
-        found = [common.choose_device(args, seen, rank) for rank in range(len(seen))]
+        args, seen = Namespace(device=device, backend=backend), [Cards(*c) for c in seen]
+        found = [choose_device(args, seen, rank) for rank in range(len(seen))]
         torch.accelerator.set_device_index(0)
         return [device.index for device, _ in found], {backend for _, backend in found}
 

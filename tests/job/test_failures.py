@@ -23,7 +23,7 @@ from jobs import (
     wait_until,
 )
 
-from support.job import failures
+from fourways.job import failures
 
 FAULTY = [*TABLE, "--model", f"{USER}:stateful", "--loss", f"{USER}:faulty", "--micro-batches", 1]
 FAULTY += ["--threads", 1]

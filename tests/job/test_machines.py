@@ -5,10 +5,10 @@ import re
 import signal
 
 import pytest
-from jobs import ROOT, SLOW, STRATEGIES, TABLE, USER, assert_same, family, read_run, run, wait_until
+from jobs import HELPERS, ROOT, SLOW, STRATEGIES, TABLE, USER, assert_same, family, read_run, run, wait_until
 from machines import Cluster, needs_links
 
-from support import compare
+from fourways.compare import shaping
 
 
 @pytest.fixture
@@ -60,8 +60,8 @@ def test_an_elastic_job_finishes_on_the_machine_that_is_left(cluster, train, tmp
 @needs_links
 @pytest.mark.parametrize("size", [2, 3])
 def test_reported_traffic_agrees_with_the_kernel(tmp_path, size):
-    program = [str(ROOT / "tests" / "count_bytes.py"), str(tmp_path)]
-    code, output = run(compare.torchrun(size, "1gbit", program), env=os.environ | {"PYTHONPATH": str(ROOT)})
+    program = [str(HELPERS / "count_bytes.py"), str(tmp_path)]
+    code, output = run(shaping.torchrun(size, "1gbit", program), env=os.environ | {"PYTHONPATH": str(ROOT)})
     found = re.findall(r"^(\w+) reported (\S+) counted (\S+)", output, re.M)
     assert code == 0 and [name for name, _, _ in found] == STRATEGIES, output
     for name, reported, counted in found:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from data_parallel import RULES, assert_equal
 from torch import nn, optim
 
-from support.job.masters import Masters
+from fourways.job.masters import Masters
 from train_ddp import AllReduceOptimizer
 from train_oss import ShardedOptimizer
 

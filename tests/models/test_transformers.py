@@ -8,14 +8,14 @@ import pytest
 import torch
 import transformer_jobs
 import user_job
-from jobs import EVERY, ROOT, assert_same
+from jobs import EVERY, HELPERS, assert_same
 from pipelines import EVERY_SCHEDULE
 from ranks import refusal
 
-from common import derive_seed
-from support.cut import cut
+from fourways.cut import cut
+from fourways.seeds import derive_seed
 
-FILE = ROOT / "tests" / "transformer_jobs.py"
+FILE = HELPERS / "transformer_jobs.py"
 DATA = {"bert": ("sentences", "pad_with_a_class"), "vit": ("pictures", "stack")}
 DENSE = {"dgc": ["--compress-ratio", 1]}
 

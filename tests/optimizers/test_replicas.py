@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from data_parallel import ALL, BOTH, Net, assert_equal, loss_of, our_step, pair
+from data_parallel import ALL, BOTH, Net, assert_equal
 from references import dense_weights, small_net, whole_batches
 from torch import nn, optim
 from torch.nn.functional import cross_entropy
@@ -88,20 +88,6 @@ def rounding(cls):
 @WHOLE_WEIGHTS
 def test_machines_that_round_differently_get_no_error(ranks, cls):
     ranks(2)(rounding, cls)
-
-
-def bare_zero_misses_clipping():
-    model, optimizer, _, _ = pair(AllReduceOptimizer)
-    if dist.get_rank() == 0:
-        loss_of(model, 0, 0).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-    optimizer.step()
-    with pytest.raises(RuntimeError, match="max_grad_norm="):
-        our_step(model, optimizer, 1)
-
-
-def test_a_rank_that_misses_stock_clipping_is_an_error(ranks):
-    ranks(2)(bare_zero_misses_clipping)
 
 
 def uneven_data(cls):

@@ -8,17 +8,16 @@ import sys
 from unittest import mock
 
 import pytest
-import torch
 import transformers
-from jobs import ROOT, STRATEGIES, USER, run
+from jobs import HELPERS, ROOT, STRATEGIES, USER, run
 from machines import needs_links
 
-from support import compare
-from support.job import memory
-from support.models import gpt
-from support.plan import sizing
+from fourways import compare
+from fourways.compare import runs, shaping
+from fourways.models import gpt
+from fourways.plan import sizing
 
-FILE = ROOT / "tests" / "transformer_jobs.py"
+FILE = HELPERS / "transformer_jobs.py"
 TEXT = ["--dataset", "text", "--data-dir", ROOT / "common.py", "--optimizer", "adamw", "--dataset-size", 32]
 TEXT += ["--seq-length", 32, "--batch-size", 16]
 JOBS = {
@@ -61,7 +60,7 @@ def test_the_plan_opens_with_a_command_that_fits_or_with_what_must_change(train,
 def test_a_model_of_billions_is_planned_without_its_memory(tmp_path):
     flags = ["--plan", "--model", "gpt:4,8192", *TEXT, "--nproc", 8, "--memory", "24GB", "--out", tmp_path]
     # Not `getrusage`, whose peak begins at that of the process that started ours.
-    program = "from support.compare import main; main(); print(open('/proc/self/status').read())"
+    program = "from fourways.compare import main; main(); print(open('/proc/self/status').read())"
     code, output = run([sys.executable, "-c", program, *flags], cwd=ROOT)
     assert code == 0 and "3,223," in output and int(re.search(r"VmHWM:\s*(\d+) kB", output)[1]) < 2e6, output
 
@@ -156,11 +155,11 @@ def test_the_traffic_between_machines_agrees_with_the_kernel(tmp_path):
     own = {"dgc": ["--compress-warmup-epochs", "0", "--compress-ratio", "0.05"]}
     machines = [*job, "--nproc", 4, "--nnodes", 2, "--link", "1gbit"]
     rows = [plan(tmp_path, *machines, "--only", name, *own.get(name, []))[0] for name in STRATEGIES]
-    runs = [[row["strategy"], *job, *own.get(row["strategy"], []), *row["flags"]] for row in rows]
+    jobs = [[row["strategy"], *job, *own.get(row["strategy"], []), *row["flags"]] for row in rows]
     rows.append(plan(tmp_path, *machines, "--only", "pipeline", "--stages", 2)[0])
-    runs.append(["pipeline", *job, *rows[-1]["flags"]])
-    program = [str(ROOT / "tests" / "count_crossing.py"), str(tmp_path), json.dumps(runs)]
-    code, output = run(compare.torchrun(2, "1gbit", program), env=os.environ | {"PYTHONPATH": str(ROOT)})
+    jobs.append(["pipeline", *job, *rows[-1]["flags"]])
+    program = [str(HELPERS / "count_crossing.py"), str(tmp_path), json.dumps(jobs)]
+    code, output = run(shaping.torchrun(2, "1gbit", program), env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert code == 0, output
     for row, counted in zip(rows, re.findall(r"^counted (\S+)", output, re.M), strict=True):
         assert row["bytes_between_machines"] == pytest.approx(float(counted), rel=0.1), row
@@ -170,7 +169,7 @@ def test_the_traffic_between_machines_agrees_with_the_kernel(tmp_path):
     ("24GB", 24e9), ("24 gb", 24e9), ("80G", 80e9), ("1.5GiB", 1.5 * 2**30), ("11,264 MiB", 11264 * 2**20),
 ])  # fmt: skip
 def test_memory_as_people_type_it(text, count):
-    assert compare.memory(text) == count
+    assert runs.memory(text) == count
 
 
 @pytest.mark.parametrize(("flags", "why"), [
@@ -185,14 +184,3 @@ def test_memory_as_people_type_it(text, count):
 def test_what_cannot_be_planned_says_why(tmp_path, flags, why):
     with pytest.raises(SystemExit, match=f"^error: .*{why}"):
         plan(tmp_path, *flags)
-
-
-def test_tensors_are_counted_once_and_while_they_live():
-    flat = torch.zeros(1000)
-    piece = torch.empty(0).set_(flat.untyped_storage()[400:800])
-    with memory.Tensors([piece]) as counter:
-        assert counter.live == 400
-        flat[:10].add_(1)
-        assert counter.live == 4000
-        (flat * 2).view(10, 100).sum()
-    assert (counter.live, counter.peak) == (4000, 8004)

@@ -1,0 +1,134 @@
+"""A run's folder: choosing it, keeping other jobs out, and writing the result into it."""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import socket
+import time
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch.distributed as dist
+
+from fourways.checkpoints.finding import files_in
+from fourways.errors import UserError
+from fourways.files import scratch_like, to_json, write_text
+from fourways.world import World
+
+JOBS_IN_PROCESS = itertools.count()
+
+
+class RunFolder:
+    """Every rank makes each call. The first rank of each machine looks after that machine's disk."""
+
+    def __init__(
+        self, strategy: str, args: argparse.Namespace, argv: list[str], world: World, cleanup: ExitStack
+    ) -> None:
+        self.args = args
+        self.world = world
+        self.cleanup = cleanup
+        self.keeper = world.local_rank == 0
+        self.names = set(world.everyone(identity(strategy, argv)))
+        if args.out:
+            self.path = Path(args.out).expanduser()
+        else:  # a restart finds the default folder of its first attempt
+            earlier = [path for path in Path("runs").glob(f"{strategy}-*") if self.is_ours(path)]
+            new = Path(f"runs/{strategy}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+            self.path = next(itertools.chain(*world.everyone(earlier)), world.share(new))
+        self.scratch = functools.partial(scratch_like, self.path)
+        self.source = Path(args.resume).expanduser() if isinstance(args.resume, str) else None
+        self.mirrors: list[int] = []  # the ranks that keep copies of the checkpoints
+        with world.first_rank_first():
+            self.locked = world.rank == 0 and self.path.is_dir()  # a new folder is locked when it is made
+            if self.locked:
+                self.lock()
+            self.restarted = self.is_ours(self.path)
+            self.continues = self.restarted or self.resumes_in_place()
+            if self.keeper and not (self.continues or args.evaluate):
+                self.require_no_run()
+
+    def is_ours(self, path: Path) -> bool:
+        return self.keeper and not self.names.isdisjoint(owners(path))
+
+    def resumes_in_place(self) -> bool:
+        if not self.source:
+            return bool(self.args.resume)
+        local, given = ([file.resolve() for file in files_in(path)[:1]] for path in (self.path, self.source))
+        return self.source.resolve() == self.path.resolve() or local == given != []
+
+    def require_no_run(self) -> None:
+        patterns = ("result.json", "metrics.jsonl", "model.pt", "best.pt", "checkpoints/*.pt")
+        if any(path.stat().st_size for pattern in patterns for path in self.path.glob(pattern)):
+            remedy = "continue it with a bare --resume, or give another folder"
+            raise UserError(f"--out {self.path} holds an earlier run: {remedy}")
+
+    def lock(self) -> None:
+        """Keep other jobs out. The system frees the lock when this process ends, however it does."""
+        try:
+            self.cleanup.enter_context(filelock.FileLock(lock := self.path / ".lock").acquire(timeout=2))
+        except filelock.Timeout:
+            remedy = f"end that, or give another folder. If none is running, delete {lock}"
+            raise UserError(f"--out {self.path} is in use by a running job: {remedy}") from None
+
+    def take(self) -> None:
+        """Make the folder if it is new."""
+        with self.world.first_rank_first():
+            if self.world.rank == 0 and not self.locked:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self.lock()
+                self.require_no_run()  # a job that began at the same time may have been quicker
+
+    def claim(self, description: dict[str, Any]) -> None:
+        """Mark the folder as this job's, and find the machines that need copies of checkpoints."""
+        world = self.world
+        attempt = world.share(uuid.uuid4().hex)
+
+        def mark() -> None:
+            (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
+            write_text(self.path / ".job", json.dumps([attempt, *self.names]))
+
+        if world.rank == 0:
+            for partial in [*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")]:
+                partial.unlink()
+            mark()
+            write_text(self.path / "model.json", to_json(description, indent=1))
+        dist.barrier(world.control)
+        # A job that torchrun may restart can lose any machine, so each disk gets the checkpoints.
+        restartable = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+        apart = world.everyone(self.keeper and restartable and attempt not in owners(self.path))
+        self.mirrors = [rank for rank, wanted in enumerate(apart) if wanted]
+        if world.rank in self.mirrors:
+            mark()
+
+    def write_result(self, result: dict[str, Any]) -> None:
+        """On rank 0. A run that trains nothing new does not replace the training's measurements."""
+        path = self.path / "result.json"
+        if self.args.evaluate and (self.path / "metrics.jsonl").exists():
+            self.world.say("the scores are in evaluation.json, as result.json is the training's")
+            path = self.path / "evaluation.json"
+        elif not (self.args.evaluate or result["step_seconds"]) and path.exists():
+            earlier = json.loads(path.read_text())
+            if earlier["steps"] == result["steps"]:
+                result = earlier | {"validation": result["validation"]}
+        write_text(path, to_json(result, indent=1))
+
+
+def identity(strategy: str, argv: list[str]) -> str:
+    """A name for this job on this machine, which lasts through torchrun's restarts."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return uuid.uuid4().hex
+    logs = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent  # a random name
+    launcher = socket.gethostname(), os.getppid(), os.environ["TORCHELASTIC_RUN_ID"], logs
+    return repr((launcher, strategy, argv, next(JOBS_IN_PROCESS)))
+
+
+def owners(folder: Path) -> set[str]:
+    try:
+        return set(json.loads((folder / ".job").read_text()))
+    except (OSError, ValueError):
+        return set()

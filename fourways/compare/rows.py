@@ -1,0 +1,124 @@
+"""Read run folders into the rows of a comparison."""
+
+import json
+import math
+import os
+import statistics
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fourways.data.standard import SETS
+from fourways.errors import UserError
+from fourways.flags import having, spelling
+from fourways.job import log
+
+ALONE = "one-process"
+ORDER = [ALONE, "ddp", "oss", "pipeline", "dgc"]
+
+
+@dataclass
+class Row:
+    """The repeats of one strategy on one link at one world size."""
+
+    name: str
+    link: str
+    results: list[dict[str, Any]] = field(default_factory=list)
+    why: str = ""
+    failed: bool = False
+
+    def __getitem__(self, key: str) -> float:
+        return statistics.median(result[key] for result in self.results)
+
+    @property
+    def spread(self) -> list[float]:
+        """Of samples a second: over the repeats, or else the quartiles of one run's steps."""
+        speeds = [result["samples_per_second"] for result in self.results]
+        return (
+            [min(speeds), max(speeds)] if len(speeds) > 1 else self.results[0]["samples_per_second_quartiles"]
+        )
+
+    def score(self, key: str) -> float | None:
+        """The median over the repeats, or None where it means nothing."""
+        scores = [(result["validation"] or {}).get(key) for result in self.results]
+        fake = self.results[0]["args"]["dataset"] == "fake"
+        return None if fake or None in scores else statistics.median(scores)  # type: ignore[type-var]
+
+    @property
+    def top1(self) -> float | None:
+        return self.score("top1")
+
+    @property
+    def loss(self) -> float | None:
+        return self.score("loss")
+
+    @property
+    def curve(self) -> list[tuple[float, float]]:
+        """Seconds of training and top-1, at each validation of the first repeat."""
+        return self.results[0]["curve"] if self.top1 is not None else []
+
+
+def memory_key(rows: list[Row]) -> str:
+    """The measure of memory that all these runs have. Older ones have only the whole process's."""
+    counted = all(result.get("peak_tensor_bytes") for row in rows for result in row.results)
+    return "peak_tensor_bytes" if counted else "peak_memory_bytes"
+
+
+def bits_per_second(link: str) -> float:
+    return math.inf if link == "none" else float(link[:-4]) * {"k": 1e3, "m": 1e6, "g": 1e9}[link[-4]]
+
+
+def read(folders: list[Path]) -> list[Row]:
+    rows: dict[tuple[str, str, int], Row] = {}
+    for folder in folders:
+        paths = sorted([*folder.rglob("result.json"), *folder.rglob("absent.json")])
+        if not paths:
+            raise UserError(f"{folder} holds no result.json: give the --out of a run or a comparison")
+        for path in paths:
+            try:
+                found = json.loads(path.read_text())
+                if path.name == "absent.json":
+                    rows[found["name"], found["link"], 0] = Row(**found)
+                    continue
+                if found["format"] != 1:
+                    raise ValueError(f"format {found['format']}")
+                lines = [line for line in log.read(path.parent) if "validation" in line]
+                found["curve"] = [(line["elapsed"], line["validation"]["top1"]) for line in lines]
+                found["loss_curve"] = [(line["elapsed"], line["validation"]["loss"]) for line in lines]
+                alone = found["world_size"] == 1 and found["strategy"] == "ddp" and path.parent.name != "ddp"
+                name = ALONE if alone else found["strategy"]
+                link = found["environment"]["link"]
+                if not found["samples_per_second"]:
+                    rows[str(path), link, 0] = Row(name, link, why=f"{path.parent} timed no step")
+                    continue
+                rows.setdefault((name, link, found["world_size"]), Row(name, link)).results.append(found)
+            except (ValueError, KeyError, TypeError) as error:
+                raise UserError(f"cannot read {path} ({error!r}): remove it, or update fourways") from None
+    for row in rows.values():
+        for result in row.results:
+            require_same_job(first_result(rows.values())["args"], result["args"], "one of the runs")
+            require_same_job(row.results[0]["args"], result["args"], f"one {row.name} run", own=True)
+    return sorted(
+        rows.values(),
+        key=lambda row: (row.name != ALONE, bits_per_second(row.link), [*ORDER, row.name].index(row.name)),
+    )
+
+
+def first_result(rows: Collection[Row]) -> dict[str, Any]:
+    for row in rows:
+        if row.results:
+            return row.results[0]
+    raise UserError("none of those runs finished, so there is nothing to compare")
+
+
+def require_same_job(one: dict[str, Any], other: dict[str, Any], what: str, own: bool = False) -> None:
+    """With `own`, the strategy's flags must match too."""
+    keys = sorted(one.keys() & other.keys() - having("repeat")) if own else having("job")
+    places = {os.path.abspath(os.path.expanduser(args["data_dir"])) for args in (one, other)}
+    if len(places) > 1 and one["dataset"] not in ("synthetic", "fake", *SETS):
+        keys.append("data_dir")
+    for key in keys:
+        if one.get(key) != other.get(key):
+            difference = f"{spelling(key)} {one.get(key)} against {other.get(key)}"
+            raise UserError(f"{what} is of another job ({difference}): compare like with like")

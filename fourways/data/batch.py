@@ -1,0 +1,53 @@
+"""A batch of inputs and targets, and cutting it into micro-batches."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fourways.nested import each_tensor, tensors
+
+PADDING = -100  # a target that does not count, as in torch's losses
+
+
+class Batch(NamedTuple):
+    inputs: Any
+    targets: Any
+    share: float = 1.0  # a micro-batch's fraction of this rank's slice
+    last: bool = True  # whether it is the step's last micro-batch
+
+
+class Keywords(dict[str, Any]):
+    """A batch that is a dict. The model gets its entries as keywords, the labels too."""
+
+
+def call(model: Callable[..., Any], inputs: Any) -> Any:
+    return model(**inputs) if isinstance(inputs, Keywords) else model(inputs)
+
+
+def length(value: Any) -> int:
+    return next(len(tensor) for tensor in tensors(value) if tensor.dim())
+
+
+def take_rows(value: Any, rows: int, part: slice | Tensor) -> Any:
+    """Index each tensor that has `rows` rows. Others, such as a table of positions, stay whole."""
+    return each_tensor(lambda tensor: tensor[part] if tensor.shape[:1] == (rows,) else tensor, value)
+
+
+def split_rows(batch: Batch, count: int) -> Iterator[Batch]:
+    rows = length(batch.targets)
+    start = 0
+    for piece in torch.arange(rows).tensor_split(min(count, rows)):
+        stop = start + len(piece)
+        inputs, targets = take_rows(batch[:2], rows, slice(start, stop))
+        yield Batch(inputs, targets, len(piece) / rows, stop == rows)
+        start = stop
+
+
+def are_labels(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and not targets.is_floating_point()
+
+
+def is_pair(sample: Any) -> bool:
+    return isinstance(sample, tuple | list) and len(sample) == 2

@@ -1,0 +1,47 @@
+"""From the user's samples to a batch of inputs and targets: dicts, and `--collate`."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from fourways.data.batch import Keywords, is_pair
+from fourways.errors import UserError
+from fourways.user_code import load_function
+
+
+def stack(samples: list[Any]) -> Any:
+    if isinstance(samples[0], Mapping):  # torch would turn a list of tokens into a tensor for each position
+        samples = [{key: as_tensor(value) for key, value in sample.items()} for sample in samples]
+    return default_collate(samples)
+
+
+def as_tensor(value: Any) -> Any:
+    numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+    return torch.tensor(value) if numbers else value
+
+
+class Collate:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.function = load_function("--collate", args.collate) if args.collate else stack
+
+    def __call__(self, samples: list[Any]) -> Any:
+        batch = self.function(samples)
+        if isinstance(batch, Mapping) and isinstance(batch.get("labels"), torch.Tensor):
+            return Keywords(batch), batch["labels"]
+        if is_pair(batch):
+            return batch
+        found = f"has {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else "is neither"
+        wanted = "(inputs, targets) or a dict with a tensor of labels"
+        raise UserError(
+            f"a batch must be {wanted}, and this {found}: let --collate FILE.py:function make one"
+        )
+
+    def target_of(self, sample: Any) -> torch.Tensor:
+        """For counting the classes. A sample's labels may exist only in a batch."""
+        if self.function is stack and is_pair(sample):
+            return torch.as_tensor(sample[1])
+        _, targets = self([sample])
+        return targets if isinstance(targets, torch.Tensor) else torch.tensor(0)

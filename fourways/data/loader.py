@@ -1,0 +1,154 @@
+"""The job's data: its sizes, and this rank's slice of each batch, on this rank's device."""
+
+import argparse
+import random
+import sys
+import warnings
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from fourways.data import named
+from fourways.data.batch import Batch, Keywords, are_labels, split_rows
+from fourways.data.collate import Collate
+from fourways.data.rows import Rows
+from fourways.data.slices import Slices, follow_rank, load
+from fourways.errors import UserError
+from fourways.flags import MOST_CLASSES
+from fourways.nested import each_tensor, tensors
+from fourways.seeds import derive_seed, seed_all
+from fourways.world import CPU, Place, World
+
+SHORT = 16  # tokens
+
+
+class Loader:
+    def __init__(self, args: argparse.Namespace, world: World) -> None:
+        self.args = args
+        self.device = world.device
+        self.own_data = ":" in args.dataset
+        self.text = args.dataset == "text"
+        world.announce("reading and tokenising the text" if self.text else "reading the data")
+        with world.first_rank_first():
+            seed_all(derive_seed(args.seed, "data"))
+            self.train, self.validation = named.load(args)
+            self.collate = Collate(args)
+            self.classes = args.num_classes or (len(self.train) and self.count_classes())
+        self.samples = min(len(self.train), args.dataset_size or len(self.train))
+        self.held_out = 0 if self.validation is None else len(self.validation)
+        self.steps_per_epoch = max(1, self.samples // args.batch_size)
+        self.last_step = min(args.epochs * self.steps_per_epoch, args.max_steps or sys.maxsize)
+        world.require_same({"the data's size": (self.samples, self.held_out, self.classes)})
+        self.check_flags()
+
+        self.chosen = None  # the samples that --dataset-size takes, if not the first ones
+        if self.own_data and self.samples < len(self.train):  # the data may be sorted by class
+            self.chosen = torch.tensor(random.Random(0).sample(range(len(self.train)), self.samples))
+        inputs, targets, *_ = self.first(1)
+        self.keywords = isinstance(inputs, Keywords)
+        self.labels_a_sample = max(1, targets.numel()) if are_labels(targets) else 1
+        is_split = args.micro_batches > 1 and (self.own_data or args.collate)
+        self.rows = Rows(self.first(2), self.first(3)) if is_split else None
+        self.unsplittable = self.rows and self.rows.unsplittable
+
+    def check_flags(self) -> None:
+        args = self.args
+        if self.samples < args.batch_size and not args.evaluate:
+            raise UserError(
+                f"--batch-size {args.batch_size} exceeds the {self.samples} training samples: lower it"
+            )
+        if self.classes < len(getattr(self.train, "classes", [])):
+            raise UserError(f"--num-classes {self.classes}: the data has {len(self.train.classes)}")
+        if self.classes > MOST_CLASSES:
+            raise UserError(f"a label is {self.classes - 1:,}: number up to {MOST_CLASSES:,} classes from 0")
+        if args.evaluate and not self.held_out:
+            raise UserError("--evaluate needs a dataset with a validation set")
+        if args.collate and hasattr(self.train, "load_batch"):
+            raise UserError(f"--dataset {args.dataset} makes its own batches: leave out --collate")
+
+    def count_classes(self) -> int:
+        """From a `classes` attribute, the width of a float target, or else the largest label."""
+        if hasattr(self.train, "classes"):
+            return len(self.train.classes)
+        if (first := self.collate.target_of(self.train[0])).is_floating_point():
+            return first.numel()
+        sets = [data for data in (self.train, self.validation) if data is not None]
+        return 1 + max(int(self.collate.target_of(data[i]).max()) for data in sets for i in range(len(data)))
+
+    def first(self, count: int) -> Batch:
+        """A batch of the first samples, on the CPU."""
+        data = self.train if self.samples else self.validation
+        numbers = torch.arange(count) % len(data)
+        with torch.random.fork_rng([]):  # loading a sample seeds the generator, and a model may be built next
+            return to_batch(load(data, numbers, numbers, self.collate), CPU)
+
+    def short(self, model: nn.Module) -> Batch:
+        """A batch of two samples to try a model on. For a transformers model they are cut to SHORT tokens."""
+        batch = self.first(2)
+        are_tokens = all(are_labels(tensor) and tensor.dim() <= 2 for tensor in tensors(batch))
+        if are_tokens and hasattr(model, "save_pretrained"):
+            return each_tensor(lambda rows: rows[:, :SHORT].contiguous() if rows.dim() == 2 else rows, batch)
+        return batch
+
+    def slices(self, numbers: range, place: Place, training: bool) -> Generator[Batch]:
+        """This rank's slices of the batches with these numbers. An empty slice is left out."""
+        args = self.args
+        if numbers and not training and self.held_out - numbers[-1] * args.batch_size <= place.replica:
+            numbers = numbers[:-1]  # validation's last batch is too short to reach this replica
+        if 0 < place.stage < place.stages - 1:  # a middle stage needs neither inputs nor targets
+            yield from (Batch(None, None) for _ in numbers)
+            return
+        if training:
+            slices = Slices(self.train, self.samples, args, place, True, self.chosen, self.collate)
+        else:
+            slices = Slices(self.validation, self.held_out, args, place, False, None, self.collate)
+        batches = (to_batch(loaded, self.device) for loaded in self.iterate(slices, numbers))
+        shapes = set()
+        for batch in batches if self.device == CPU else one_ahead(batches, self.device):
+            shapes.add(tuple(tensor.shape[1:] for tensor in tensors(batch)))
+            torch.backends.cudnn.benchmark &= len(shapes) == 1  # it would search again at each new shape
+            if self.rows and training:
+                self.rows.check(batch)
+            yield batch
+
+    def iterate(self, slices: Any, numbers: range) -> Iterator[Any]:
+        workers = self.args.num_workers if numbers else 0
+        if workers is None:
+            workers = 4 if self.args.dataset == "folder" else 0 if self.device == CPU else 2
+        options: Any = {"worker_init_fn": follow_rank, "pin_memory": self.device != CPU}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            return iter(DataLoader(slices, None, sampler=numbers, num_workers=workers, **options))
+
+    def split(self, batch: Batch, count: int) -> Iterator[Batch]:
+        """The batch as `count` micro-batches, or as fewer if it has fewer rows."""
+        try:
+            if self.rows:
+                self.rows.check(batch)
+        except UserError:  # a short last batch can match an unbatched tensor's length, so leave it whole
+            count = 1
+        return iter([batch]) if count == 1 or self.unsplittable else split_rows(batch, count)
+
+
+def to_batch(loaded: Any, device: torch.device) -> Batch:
+    if isinstance(loaded, UserError):
+        raise loaded
+    return Batch(*each_tensor(lambda tensor: tensor.to(device, non_blocking=True), loaded))
+
+
+def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Copy the next batch on a stream of its own, while the device works on this one."""
+    copying = torch.Stream(device)
+    computing = torch.accelerator.current_stream(device)
+    with copying:
+        coming = next(batches, None)
+    while (batch := coming) is not None:
+        computing.wait_stream(copying)
+        for tensor in tensors(batch):
+            tensor.record_stream(computing)  # or the next copy could get its memory while it is in use
+        with copying:
+            coming = next(batches, None)
+        yield batch

@@ -1,0 +1,33 @@
+"""The data that --dataset names. A new name needs a branch here, and a word in the flag's help."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from fourways.data import generated, standard, text
+from fourways.data.batch import is_pair
+from fourways.errors import UserError
+from fourways.user_code import load_function
+
+
+def load(args: argparse.Namespace) -> tuple[Any, Any]:
+    """The training set, and the validation set or None."""
+    name = args.dataset
+    data_dir = Path(args.data_dir).expanduser()
+    if name in ("synthetic", "fake"):
+        return generated.load(args)
+    if name in standard.SETS:
+        return standard.load(name, data_dir, args.image_size)
+    if name == "text":
+        return text.load(args)
+    if name == "folder":
+        from fourways.data import folder  # which imports torchvision, in a second or two
+
+        return folder.load(data_dir, args.image_size or 224, args.dataset_size)
+    if ":" not in name:
+        known = ", ".join(["synthetic", "fake", *standard.SETS, "folder", "text"])
+        raise UserError(f"--dataset {name} is unknown: use {known} or FILE.py:function")
+    if args.image_size:
+        raise UserError("--image-size resizes built-in sets only: resize in your own dataset")
+    sets = load_function("--dataset", name)()
+    return sets if isinstance(sets, tuple) and is_pair(sets) else (sets, None)

@@ -1,0 +1,47 @@
+"""Which errors are a user's mistake, to be shown once and without a traceback."""
+
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class UserError(ValueError):
+    """A mistake in the flags, the data or the files. Its message has the cause and the remedy."""
+
+
+def is_explained(error: BaseException) -> bool:
+    """Whether the message is enough. A bug in the user's own code needs its traceback too.
+
+    It is enough for a UserError, and for an ImportError, OSError or ValueError that comes from our own
+    code. The strategies import only torch, so they refuse a setting with a plain ValueError.
+    """
+    caller = ""  # the innermost one's package and file, other than torch and Python's own library
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if (package := frame.f_globals["__name__"].split(".")[0]) not in {*sys.stdlib_module_names, "torch"}:
+            caller = f"{package} {frame.f_code.co_filename}"
+    ours = re.search(r"^(fourways|filelock) |\btrain_(ddp|oss|pipeline|dgc)\.py$", caller)
+    return isinstance(error, (ImportError, OSError, ValueError) if ours else UserError)
+
+
+@contextmanager
+def exit_on_mistake() -> Iterator[None]:
+    """End the process with an explained error's message. Only a machine's first rank to fail prints it."""
+    try:
+        yield
+    except Exception as error:
+        if not is_explained(error):
+            raise
+        if log := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun's ranks log in neighbouring folders
+            try:
+                Path(log).parent.with_name("failed").mkdir()
+            except FileExistsError:
+                sys.exit(1)
+        sys.exit(f"error: {error}")
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -1,0 +1,71 @@
+"""Writing files so that a crash or a full disk loses nothing."""
+
+import json
+import os
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+SMALLEST_SCRATCH = 1 << 18  # bytes; a process can map only 65,000 files
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Put the file's name into any failure to write it, as a full disk's error lacks that."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save wraps the cause
+        cause = error.__context__ if isinstance(error, RuntimeError) and error.__context__ else error
+        raise OSError(f"cannot write {path} ({cause}): make room or fix that, then continue") from error
+
+
+def _open_nameless(path: str, flags: int) -> int:
+    """A file that a kill cannot leave behind. Only Linux has those, and not on NFS: there it is `path`."""
+    with suppress(AttributeError, OSError):
+        return os.open(Path(path).parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    return os.open(path, flags, 0o666)
+
+
+def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
+    """After a crash `path` is the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with writing(path), open(partial, "wb", opener=_open_nameless) as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+            if not partial.exists():  # any `src_dir_fd` makes Python follow the link
+                os.link(f"/proc/self/fd/{file.fileno()}", partial, src_dir_fd=file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    os.fsync(folder := os.open(path.parent, os.O_RDONLY))
+    os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_atomically(path, lambda file: file.write(text.encode()))
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent) + "\n"
+
+
+def scratch_like(folder: Path, like: Tensor, **options: Any) -> Tensor:
+    """`torch.empty_like`, in a nameless file in `folder`. It can be paged out, and no kill leaves it."""
+    form = torch.empty_like(like, **options)  # which takes no memory until it is written
+    if form.nbytes < SMALLEST_SCRATCH or sys.platform != "linux":
+        return form
+    folder.mkdir(parents=True, exist_ok=True)
+    with writing(folder), tempfile.TemporaryFile(dir=folder) as file:
+        os.posix_fallocate(file.fileno(), 0, form.nbytes)  # or a full disk would be a bus error
+        flat = torch.from_file(f"/dev/fd/{file.fileno()}", shared=True, size=form.numel(), dtype=form.dtype)
+    return flat.as_strided(form.shape, form.stride())

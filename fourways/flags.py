@@ -1,0 +1,220 @@
+"""The flags that the four scripts share, and what each means for resuming and comparing runs."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import optim
+
+from fourways.errors import UserError
+
+OPTIMIZERS = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW, "rmsprop": optim.RMSprop}
+PRECISIONS = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "bf16-weights": torch.bfloat16,
+}
+LARGEST_IMAGE_SIDE = 4096
+MOST_SAMPLES = 100_000_000
+MOST_CLASSES = 1_000_000
+LONGEST_TIMEOUT = 1_000_000_000
+
+
+def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._ArgumentGroup]:
+    """The shared flags, and an empty group for the script's own. A new shared flag needs its `ROLES` too."""
+    parser = Parser(description=(doc or "").split("\n")[0], formatter_class=Help, allow_abbrev=False)
+    own = parser.add_argument_group(strategy)
+    count = number(int, least=1)
+    whole = number(int, least=0)
+    amount = number(float, least=0)
+
+    add = parser.add_argument_group("data").add_argument
+    sets = "synthetic, fake, cifar10, cifar100, mnist, fashion-mnist, folder, text or FILE.py:function"
+    add("--dataset", default="synthetic", help=sets)
+    add("--data-dir", default="data", help="where the data is, or is downloaded to")
+    add(
+        "--dataset-size",
+        type=number(int, least=1, most=MOST_SAMPLES),
+        help="training samples (default: all; 12800 if generated)",
+    )
+    add(
+        "--image-size",
+        type=number(int, least=4, most=LARGEST_IMAGE_SIDE),
+        help="side (default: the set's own; 32 if generated; 224 for folder)",
+    )
+    add(
+        "--num-classes",
+        type=number(int, least=1, most=MOST_CLASSES),
+        help="(default: the data's; 10 if generated)",
+    )
+    add(
+        "--seq-length",
+        type=number(int, least=1, most=1 << 20),
+        help="tokens a sample, for text (default: 128)",
+    )
+    add("--collate", help="FILE.py:function that turns a list of samples into a batch")
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        default="convnet",
+        help="convnet, plainnet, resnet20 to 110, amoebanet-d:L,D, gpt:L,D, hf:NAME, "
+        "a torchvision classifier or FILE.py:function",
+    )
+    add("--init-from", help="starting weights: a state_dict or a checkpoint")
+    add("--loss", default="cross-entropy", help="cross-entropy or FILE.py:function(outputs, targets)")
+    add("--compile", action="store_true", help="torch.compile the model, or the stage")
+    add = parser.add_argument_group("recipe").add_argument
+    add("--epochs", type=count, default=3, help="the schedule's length")
+    add("--max-steps", type=count, help="stop at this step, without changing the schedule")
+    add("--batch-size", type=count, default=128, help="samples a step, over all ranks")
+    add("--micro-batches", type=count, default=1, help="accumulation steps, or pipeline chunks")
+    add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="sgd", help="the update rule")
+    add("--lr", type=amount, help="used as given (default: 0.05 for sgd, else 0.001)")
+    add("--momentum", type=number(float, least=0, most=1), default=0.9, help="momentum, or Adam's beta 1")
+    add("--nesterov", action="store_true", help="for sgd")
+    add("--weight-decay", type=amount, default=5e-4, help="as the optimizer defines it")
+    add("--no-decay-norm", action="store_true", help="no weight decay on norms and biases")
+    add("--lr-schedule", choices=["cosine", "step", "constant"], default="cosine", help="after warm-up")
+    add("--lr-milestones", nargs="+", action=listing(amount), help="epochs (default: 50%%, 75%%)")
+    add("--warmup-epochs", type=amount, default=0.0, help="epochs of linear learning-rate warm-up")
+    add("--clip-grad", type=number(float, above=0), help="largest global gradient norm")
+    add(
+        "--precision",
+        type=str.lower,
+        choices=PRECISIONS,
+        default="fp32",
+        help="autocast's dtype; bf16-weights casts the weights too",
+    )
+    add("--seed", type=whole, default=0, help="of the weights, order, augmentation and dropout")
+    add = parser.add_argument_group("machine").add_argument
+    devices = {"auto", "cpu", "cuda", str(torch.accelerator.current_accelerator() or "cpu")}
+    add("--device", choices=sorted(devices), default="auto", help="auto: a GPU each, if there are enough")
+    add("--backend", choices=["auto", "gloo", "nccl"], default="auto", help="auto: torch's choice")
+    add(
+        "--threads",
+        type=number(int, least=1, most=1024),
+        help="for each rank (default: the cores, divided equally)",
+    )
+    add(
+        "--num-workers",
+        type=number(int, least=0, most=256),
+        help="loader processes a rank (default: 4 for folder, 2 on a GPU)",
+    )
+    add(
+        "--timeout",
+        type=number(float, above=0, most=LONGEST_TIMEOUT),
+        default=600.0,
+        help="seconds to wait for another rank",
+    )
+    add = parser.add_argument_group("output").add_argument
+    add("--out", help="the run's folder (default: a new one under runs/)")
+    add("--resume", nargs="?", const=True, metavar="PATH", help="continue from --out, or from PATH")
+    add("--save-every", type=whole, help="steps between checkpoints; 0: only at the end (default: an epoch)")
+    add("--evaluate", action="store_true", help="only score --init-from or --resume")
+    add("--skip-steps", type=whole, default=5, help="first steps left out of the timing")
+    add("--tensorboard", action="store_true", help="log to OUT/tensorboard too")
+    return parser, own
+
+
+def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
+    args = parser.parse_args(argv)
+    if args.lr is None:
+        args.lr = 0.05 if args.optimizer == "sgd" else 0.001
+    if args.nesterov and not (args.optimizer == "sgd" and args.momentum):
+        parser.error("--nesterov needs --optimizer sgd and a --momentum")
+    if args.lr_milestones and args.lr_schedule != "step":
+        parser.error("--lr-milestones needs --lr-schedule step")
+    kind = model_kind(args.model)
+    if args.seq_length and not (args.dataset == "text" or kind == "gpt"):
+        parser.error("--seq-length is for --dataset text, or --model gpt:L,D")
+    if args.evaluate and not (args.init_from or args.resume or kind == "hf"):
+        parser.error("--evaluate needs --init-from or --resume")
+    if args.resume is True and not args.out:
+        parser.error("--resume needs a PATH or an --out")
+    return args
+
+
+ROLES = {
+    # These may differ between the machines of one job.
+    "per_machine": "data_dir out resume threads num_workers",
+    # A resumed run must keep these, or its step and its optimizer's state would change their meaning.
+    "fixed": "model dataset dataset_size image_size batch_size seed optimizer momentum seq_length",
+    # A resumed run does not announce that these have changed.
+    "unannounced": "resume out max_steps evaluate",
+    # Runs of different strategies are comparable if these are equal.
+    "job": "model dataset dataset_size image_size num_classes loss init_from epochs max_steps batch_size "
+    "optimizer lr momentum nesterov weight_decay no_decay_norm lr_schedule lr_milestones warmup_epochs "
+    "clip_grad precision seq_length collate",
+    # Repeats of one strategy may differ in these alone.
+    "repeat": "out data_dir resume seed timeout save_every tensorboard",
+    # A comparison sets these itself, so the command that it recommends leaves them out.
+    "comparison": "out threads device resume evaluate",
+}
+
+
+def having(role: str) -> list[str]:
+    return ROLES[role].split()
+
+
+def spelling(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def model_kind(name: str) -> str:
+    """What --model names: "hf", "file", "gpt", or else "image", for the built-in and torchvision models."""
+    if name.startswith("hf:"):
+        return "hf"
+    return "file" if ".py" in name else "gpt" if name.partition(":")[0] == "gpt" else "image"
+
+
+def same_everywhere(args: argparse.Namespace) -> dict[str, Any]:
+    """The values that all ranks must share, by flag. Only the path of --resume may differ."""
+    shared = {spelling(key): value for key, value in vars(args).items() if key not in having("per_machine")}
+    return shared | {"--resume": bool(args.resume)}
+
+
+# How argparse reads and reports them.
+
+
+def number(kind: type, least: float = -math.inf, above: float = -math.inf, most: float = 2**62) -> Any:
+    """An argparse type with bounds."""
+
+    def parse(text: str) -> Any:
+        if not (least <= (value := kind(text)) <= most and value > above):
+            bound = f"above {above}" if above > least else f"at least {least}"
+            raise argparse.ArgumentTypeError(f"{text} must be {bound}, and at most {most}")
+        return value
+
+    parse.__name__ = kind.__name__
+    return parse
+
+
+def listing(parse_item: Callable[[str], Any]) -> type[argparse.Action]:
+    """An argparse action for `nargs="+"`, whose items may be set apart by commas too."""
+
+    class Listing(argparse.Action):
+        def __call__(self, parser: Any, args: argparse.Namespace, words: Any, flag: Any = None) -> None:
+            items = re.findall(r"[\d.]+ [a-zA-Z/]+|[^\s,\[\]]+", ",".join(words)) or [""]
+            try:
+                setattr(args, self.dest, [parse_item(item) for item in items])
+            except (argparse.ArgumentTypeError, ValueError) as error:
+                parser.error(f"argument {flag}: {error}")
+
+    return Listing
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
+
+
+class Help(argparse.ArgumentDefaultsHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        plain = action.default is None or action.default is False
+        return action.help if plain else super()._get_help_string(action)

@@ -1,0 +1,1 @@
+"""Launching, failures, signals, the optimizer's settings, timing and the log."""

@@ -1,0 +1,116 @@
+"""When a rank fails: end the whole job promptly, name the real cause once, and restart cleanly."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+import uuid
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fourways.errors import UserError, is_explained
+from fourways.job.clock import Clock
+
+STALLED = 0.9  # of the timeout, at which NCCL would abort without a word
+
+
+def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: float) -> dist.Store:
+    """A part of the store that only this attempt uses.
+
+    torchrun's store outlives a restart with the dead workers' addresses in it, and its restart
+    count differs between machines. So rank 0 names the attempt, in reply to fresh greetings.
+    """
+    name = uuid.uuid4().hex
+    deadline = time.monotonic() + timeout
+    if rank:
+        store.set(f"greeting/{rank}", name)
+        name = store.get(f"reply/{name}").decode()
+        store.add(f"{name}/joined", 1)
+    else:
+        store.delete_key("exception_dump")  # torch leaves it after an NCCL error, and aborts on seeing it
+    while rank == 0 and store.add(f"{name}/joined", 0) < world_size - 1:
+        for peer in range(1, world_size):
+            store.set(f"reply/{store.get(f'greeting/{peer}').decode()}", name)
+        if time.monotonic() > deadline:
+            raise UserError("some ranks did not start within --timeout: see their machines' logs")
+        time.sleep(0.01)
+    return dist.PrefixStore(name, store)
+
+
+def blame(store: dist.Store, error: Exception, rank: int, world_size: int) -> None:
+    """Put the job's first error into the store. A broken link is a symptom: find who is absent."""
+    message = f"error: {error}"
+    if not is_explained(error):
+        message = f"rank {rank} failed:\n" + "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/" in str(error)):
+        store.set(f"present/{rank}", "")
+        time.sleep(2)
+        if absent := [peer for peer in range(world_size) if not store.check([f"present/{peer}"])]:
+            message = f"error: rank {absent[0]} died (out of memory?) or stalled for longer than --timeout"
+    store.compare_set("error", "", message)
+
+
+class Watch:
+    """Within it, an error on any rank ends this process, whatever it is blocked in."""
+
+    def __init__(self, store: dist.Store, timeout: float, clock: Clock) -> None:
+        self.store = store
+        self.timeout = timeout
+        self.rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
+        self.clock = clock
+        self.done = threading.Event()
+        self.watcher = threading.Thread(target=self.exit_on_error, daemon=True)
+        self.listener = threading.Thread(target=self.listen, daemon=True)
+        # gloo raises when a peer dies or stalls. Other backends do not, so we look for ourselves.
+        self.lifeline: Any = None
+        if dist.get_backend() != "gloo":
+            self.lifeline = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
+
+    def __enter__(self) -> None:
+        self.watcher.start()
+        if self.lifeline:
+            self.listener.start()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, Exception):
+            with suppress(dist.DistError):
+                blame(self.store, error, self.rank, self.world_size)
+                self.watcher.join()
+            print(f"error: lost the other machines: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
+        self.done.set()
+        self.watcher.join()
+        if self.lifeline:
+            with suppress(RuntimeError):
+                dist.send(torch.zeros(1), (self.rank - 1) % self.world_size, self.lifeline)
+            self.listener.join(5)
+
+    def listen(self) -> None:
+        """The next rank sends one message, as it ends well. If it dies, the connection closes."""
+        peer = (self.rank + 1) % self.world_size
+        try:
+            dist.recv(torch.zeros(1), peer, self.lifeline)
+        except RuntimeError:
+            with suppress(dist.DistError):
+                self.store.compare_set("error", "", f"error: rank {peer} died (out of memory?)")
+
+    def exit_on_error(self) -> None:
+        """One rank a machine says why."""
+        with suppress(dist.DistError):  # the store's machine is gone; our next message will say so
+            while not self.store.check(["error"]):
+                if self.done.wait(0.5):
+                    return
+                if self.lifeline and time.monotonic() - self.clock.waiting_since > STALLED * self.timeout:
+                    blame(
+                        self.store, dist.DistError("no answer within --timeout"), self.rank, self.world_size
+                    )
+            if self.store.add(f"told/{os.environ.get('GROUP_RANK')}", 1) == 1:
+                print("\n" + self.store.get("error").decode(), file=sys.stderr, flush=True)
+            time.sleep(0.6)  # until the others have seen it: once we exit, torchrun ends them
+            os._exit(1)

@@ -1,0 +1,68 @@
+"""metrics.jsonl, which has a line for each step and each validation, and its copy for TensorBoard."""
+
+import itertools
+import json
+import math
+import statistics
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from fourways.files import to_json, write_text, writing
+
+BOARD_KEYS = ("loss", "top1", "top5", "perplexity", "lr")
+
+
+class Log:
+    """Only rank 0 of a training run has lines."""
+
+    def __init__(self, folder: Path, lines: list[dict[str, Any]]) -> None:
+        self.path = folder / "metrics.jsonl"
+        self.lines = lines
+        self.elapsed = lines[-1]["elapsed"] if lines else 0.0
+        self.board: Any = None
+
+    def open(self, step: int, tensorboard: bool, cleanup: ExitStack) -> None:
+        """Write the lines so far. A resumed run thereby drops those that came after its checkpoint."""
+        write_text(self.path, "".join(map(to_json, self.lines)))
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(self.path.with_name("tensorboard")), purge_step=step + 1)
+            cleanup.callback(self.board.close)
+
+    def add(self, line: dict[str, Any]) -> None:
+        self.elapsed += line.get("seconds", 0)
+        self.lines.append(line := line | {"elapsed": self.elapsed})
+        with writing(self.path), self.path.open("a") as file:
+            file.write(to_json(line))
+        kind, values = ("validation", line["validation"]) if "validation" in line else ("train", line)
+        for key in BOARD_KEYS:
+            if self.board and values.get(key) is not None:
+                self.board.add_scalar(f"{kind}/{key}", values[key], line["step"])
+
+    def epoch_mean(self, key: str) -> float:
+        """The mean of a figure's finite values in the last epoch."""
+        epoch = itertools.takewhile(
+            lambda line: line["epoch"] == self.lines[-1]["epoch"], reversed(self.lines)
+        )
+        values = [line[key] for line in epoch if line.get(key) is not None]
+        return statistics.fmean(list(filter(math.isfinite, values)) or [math.nan])
+
+
+def read(folder: Path) -> list[dict[str, Any]]:
+    """The log, up to any line that a crash cut short."""
+    lines = []
+    with (
+        suppress(FileNotFoundError, NotADirectoryError, ValueError),
+        (folder / "metrics.jsonl").open() as file,
+    ):
+        for line in file:
+            lines.append(json.loads(line))
+    return lines
+
+
+def merit(scores: dict[str, Any]) -> float:
+    """Higher is better: top-1 if there is one, or else minus the loss. A file has None for NaN."""
+    top1, loss = (math.nan if scores[key] is None else scores[key] for key in ("top1", "loss"))
+    return next(value for value in (top1, -loss, -math.inf) if not math.isnan(value))

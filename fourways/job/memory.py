@@ -1,0 +1,69 @@
+"""The bytes of live tensors, on a CPU, where no allocator counts them."""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fourways.nested import tensors
+
+
+@dataclass
+class Extent:
+    start: int
+    size: int
+    borrowed: bool  # its memory is part of another storage, or of a file
+
+
+class Tensors(TorchDispatchMode):
+    """`peak` follows the tensors in `held`, and all that any operation within this takes or returns."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, held: Iterable[Any] = ()) -> None:
+        super().__init__()
+        self.alive: dict[int, Extent] = {}  # by the storage's id
+        self.live = self.peak = 0
+        self.note(list(held), new=False)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.note((args, kwargs), new=False)
+        results = func(*args, **(kwargs or {}))
+        self.note(results, new=True)
+        return results
+
+    def note(self, values: Any, new: bool) -> None:
+        for tensor in filter(self.follows, tensors(values)):
+            if id(storage := tensor.untyped_storage()) not in self.alive:
+                self.alive[id(storage)] = extent = self.extent(storage, new)
+                self.live += extent.size
+                self.peak = max(self.peak, self.live)
+                weakref.finalize(storage, self.drop, id(storage))
+
+    def follows(self, tensor: Tensor) -> bool:
+        return (
+            tensor.layout == torch.strided and tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter)
+        )
+
+    def extent(self, storage: torch.UntypedStorage, new: bool) -> Extent:
+        """A flat buffer and the storages that are cut from it count once, in whichever order they come."""
+        start, size, borrowed = storage.data_ptr(), storage.nbytes(), not storage.resizable()
+        for other in list(self.alive.values()) if borrowed or not new else []:
+            if borrowed and other.start <= start < other.start + other.size:
+                size = 0
+            elif other.borrowed and start <= other.start < start + size:
+                self.live -= other.size
+                other.size = 0
+        return Extent(start, size, borrowed)
+
+    def drop(self, key: int) -> None:
+        size = self.alive.pop(key).size
+        self.live -= size

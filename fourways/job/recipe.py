@@ -1,0 +1,51 @@
+"""What the flags ask of the optimizer: its options, its parameter groups and its learning rate."""
+
+import argparse
+import math
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from fourways.flags import PRECISIONS
+
+
+def optimizer_options(args: argparse.Namespace) -> dict[str, Any]:
+    own = {
+        "sgd": {"momentum": args.momentum, "nesterov": args.nesterov, "fused": True},
+        "rmsprop": {"momentum": args.momentum},
+    }
+    adam = {"betas": (args.momentum, 0.999), "fused": True}
+    return {"lr": args.lr, "weight_decay": args.weight_decay} | own.get(args.optimizer, adam)
+
+
+def param_groups(args: argparse.Namespace, model: nn.Module) -> list[dict[str, Any]]:
+    params = [param for param in model.parameters() if param.requires_grad]
+    if not args.no_decay_norm:
+        return [{"params": params}]
+    vectors = [param for param in params if param.dim() <= 1]
+    return [{"params": [p for p in params if p.dim() > 1]}, {"params": vectors, "weight_decay": 0.0}]
+
+
+def learning_rate(args: argparse.Namespace, step: int, steps_per_epoch: int) -> float:
+    warmup = args.warmup_epochs * steps_per_epoch
+    total = args.epochs * steps_per_epoch
+    if step < warmup:
+        return args.lr * min(1, (step + 1) / warmup)
+    if args.lr_schedule == "cosine":
+        return args.lr * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+    if args.lr_schedule == "step":
+        milestones = args.lr_milestones or [0.5 * args.epochs, 0.75 * args.epochs]
+        return args.lr * 0.1 ** sum(step >= epoch * steps_per_epoch for epoch in milestones)
+    return args.lr
+
+
+def add_missing_momentum(optimizer: optim.Optimizer, *_: object) -> None:
+    """Fused SGD fails if a parameter gets its first gradient later than the others do."""
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        if param.grad is not None and "momentum_buffer" not in optimizer.state[param]:
+            optimizer.state[param]["momentum_buffer"] = torch.zeros_like(param)
+
+
+def autocast(args: argparse.Namespace, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, PRECISIONS[args.precision], enabled=args.precision != "fp32")

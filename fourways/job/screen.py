@@ -1,0 +1,62 @@
+"""What a run prints before its first step and after its last."""
+
+import re
+from typing import Any
+
+import torch
+
+from fourways.job.launch import why_no_gpu
+from fourways.models.builder import Builder
+from fourways.models.inventory import Inventory
+from fourways.world import CPU
+
+HEADER = (
+    "{strategy}: {args.model} ({inventory.parameters:,} parameters) on {args.dataset} "
+    "({loader.samples:,} samples, {held_out})\n"
+    "{loader.last_step} steps, {loader.steps_per_epoch} an epoch; batch {args.batch_size}, "
+    "micro-batches {args.micro_batches}, {args.optimizer} at {args.lr:g}, {args.precision}\n"
+    "world size {world.world_size}, {device}, {backend}, threads a rank {threads}, torch {torch}"
+)
+SUMMARY = (
+    "{samples_per_second:,.1f} samples/s (quartiles {samples_per_second_quartiles[0]:,.1f} to "
+    "{samples_per_second_quartiles[1]:,.1f}); a step: data {data_seconds:.4f} s, compute "
+    "{compute_seconds:.4f} s, waiting {wait_seconds:.4f} s\npeak memory {peak_memory_bytes:,.0f} MB, "
+    "optimizer state {optimizer_state_bytes:,.2f} MB, sent {bytes_sent_per_step:,.3f} MB a step"
+)
+
+
+def header(
+    strategy: str, argv: list[str], builder: Builder, inventory: Inventory, half_weights: bool
+) -> list[str]:
+    args = builder.args
+    loader = builder.loader
+    world = builder.world
+    held_out = f"{loader.held_out:,} for validation" if loader.held_out else "no validation set"
+    lines = [HEADER.format(**locals(), **world.environment), *getattr(loader.train, "notices", [])]
+    if frozen := inventory.parameters - inventory.trainable:
+        lines.append(f"{inventory.trainable:,} trainable parameters, {frozen:,} frozen")
+    if args.precision == "bf16-weights" and not half_weights:
+        lines.append(f"{strategy} keeps fp32 weights, and computes in bf16 under autocast")
+    if args.device == "auto" and world.device == CPU and torch.cuda.device_count():
+        lines.append(why_no_gpu())
+    if loader.unsplittable:
+        lines.append(f"warning: {loader.unsplittable}, so each rank takes its slice whole")
+    if loader.text and builder.is_pretrained and loader.classes == 256:
+        lines.append("warning: the text is read as bytes; define tokenizer() in the model's file")
+    if (builder.is_pretrained or args.init_from) and not re.search(r"--lr\b(?!-)|--evaluate", str(argv)):
+        lines.append("warning: the default --lr can ruin pretrained weights; try 1e-4 with --optimizer adamw")
+    return lines
+
+
+def summary(result: dict[str, Any]) -> list[str]:
+    lines = []
+    if result["step_seconds"]:
+        megabytes = {key: value / 1e6 for key, value in result.items() if "bytes" in key and value}
+        lines.append(SUMMARY.format_map(result | megabytes))
+        if result["peak_tensor_bytes"] not in (None, result["peak_memory_bytes"]):
+            lines.append(f"tensors take {megabytes['peak_tensor_bytes']:,.1f} MB of that peak")
+    if "tokens_per_second" in result:
+        lines.append(f"{result['tokens_per_second']:,.0f} tokens/s")
+    if result["skipped_steps"]:
+        lines.append("{skipped_steps} of {steps} steps were skipped, as not finite".format_map(result))
+    return lines + result["notes"]

@@ -1,0 +1,40 @@
+"""SIGTERM and Ctrl-C. Ranks see a signal at different steps, so it only sets `meter.signal`.
+
+The flag travels with each step's figures, and all ranks save at the step at which they learn of it.
+"""
+
+import os
+import shlex
+import signal
+import sys
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from fourways import scripts
+from fourways.job.meter import Meter
+from fourways.world import World
+
+
+def note_signals(meter: Meter, cleanup: ExitStack) -> None:
+    def note(number: int, _: Any) -> None:
+        if meter.signal == signal.SIGINT:  # a second Ctrl-C; schedulers may send SIGTERM twice
+            os._exit(130)
+        meter.signal = number
+
+    with suppress(ValueError):  # only the main thread may set handlers
+        for number in signal.SIGINT, signal.SIGTERM:
+            cleanup.callback(signal.signal, number, signal.signal(number, note))
+
+
+def leave(number: int, step: int, strategy: str, flags: list[str], world: World) -> NoReturn:
+    """Print the command that continues with these flags, and exit as the signal would have."""
+    machines = int(os.environ.get("GROUP_WORLD_SIZE", 1))
+    torchrun = ["torchrun", f"--nproc_per_node={world.world_size // machines}"]
+    words = torchrun if "RANK" in os.environ else [sys.executable]
+    words += ["-m", "fourways", strategy] if scripts.INSTALLED else [sys.argv[0]]
+    remark = "  # on each machine, with torchrun's rendezvous flags" if machines > 1 else ""
+    world.say(f"Saved at step {step}. To continue:\n{shlex.join(words + flags)}{remark}")
+    dist.barrier(world.control)
+    raise SystemExit(128 + number)

@@ -1,0 +1,111 @@
+"""`--model hf:NAME`: load a model of the transformers library, and leave a folder that it opens."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fourways.data import description
+from fourways.data.batch import PADDING, Keywords, call
+from fourways.data.hub import library
+from fourways.data.loader import Loader
+from fourways.data.text import find_tokenizer
+from fourways.errors import UserError, first_line
+from fourways.files import writing
+
+FOLDER = "pretrained"
+OWN_FILE = "build the model yourself, in --model FILE.py:function"
+
+
+def task_of(loader: Loader) -> str:
+    """Which of the library's AutoModelFor classes suits the data."""
+    inputs, targets, *_ = loader.first(4)
+    keywords = isinstance(inputs, Keywords)
+    if "pixel_values" in inputs if keywords else inputs.is_floating_point():
+        return "ImageClassification"
+    if targets.dim() < 2 or targets.is_floating_point():
+        return "SequenceClassification"
+    # The model shifts a dict's labels itself. A pair's targets are already the next tokens.
+    tokens, labels = (
+        (inputs.get("input_ids", targets), targets) if keywords else (inputs[:, 1:], targets[:, :-1])
+    )
+    are_text = tokens.shape == labels.shape and not (tokens != labels)[labels != PADDING].float().mean() > 0.5
+    if not are_text and loader.args.loss == "cross-entropy":
+        raise UserError(f"--model {loader.args.model}: the labels are not the text's own tokens; {OWN_FILE}")
+    return "CausalLM"
+
+
+def load(loader: Loader, task: str) -> Any:
+    """The weights are mapped from their file, and take a rank's own memory only once it changes them."""
+    with library(loader.args.model) as (transformers, name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        options: dict[str, Any] = {"dtype": "auto"}
+        if task != "CausalLM":
+            names = description.class_names(loader) or [str(label) for label in range(loader.classes)]
+            config.id2label = dict(enumerate(names))
+            config.label2id = {name: label for label, name in enumerate(names)}
+            options = {"dtype": torch.float32 if "Image" in task else "auto", "ignore_mismatched_sizes": True}
+        auto = getattr(transformers, f"AutoModelFor{task}")
+        return auto.from_pretrained(name, config=config, trust_remote_code=False, **options)
+
+
+@torch.no_grad()
+def build(loader: Loader) -> nn.Module:
+    """The model, once it is seen to take the data."""
+    model = load(loader, task := task_of(loader))
+    flag = f"--model {loader.args.model}"
+    if task == "CausalLM":
+        longest = getattr(model.config, "max_position_embeddings", None)
+        if loader.text and longest and loader.train.length > longest:
+            raise UserError(f"{flag} takes {longest} tokens at most: lower --seq-length")
+        rows = len(model.get_input_embeddings().weight)
+        if loader.classes > rows and (not loader.text or loader.train.tokens().max() >= rows):
+            raise UserError(
+                f"{flag} knows {rows} tokens, and the data or its tokenizer has more. Check that they belong "
+                f"together. To resize the embedding, {OWN_FILE}"
+            )
+    if model.device.type == "meta":  # for a plan
+        return model
+    if task == "CausalLM" and sees_ahead(model):
+        raise UserError(f"{flag} sees the tokens that it is to predict: give a causal model, such as GPT-2")
+    try:
+        if task != "CausalLM":
+            call(model, loader.short(model).inputs)
+    except (ValueError, RuntimeError) as error:
+        side = getattr(model.config, "image_size", 224)
+        remedy = f"try --image-size {side}, or {OWN_FILE}" if task == "ImageClassification" else OWN_FILE
+        raise UserError(f"{flag} cannot take this data ({first_line(error)}): {remedy}") from None
+    return model
+
+
+def sees_ahead(model: nn.Module) -> bool:
+    one, other = (model(torch.tensor([[5, last]])).logits[0, 0].float() for last in (6, 7))
+    return not torch.allclose(one, other, rtol=0, atol=1e-4 * one.abs().max().item())
+
+
+def export(skeleton: Any, loader: Loader, out: Path) -> None:
+    """Write model.pt for `from_pretrained`, with its tokenizer or its preprocessing."""
+    partial = out / f".{FOLDER}"
+    facts = description.describe(loader)
+    skeleton.load_state_dict(torch.load(out / "model.pt", weights_only=True, mmap=True), assign=True)
+    with writing(out / FOLDER):
+        partial.mkdir(exist_ok=True)
+        skeleton.save_pretrained(str(partial))
+        if "mean" in facts and hasattr(skeleton, "name_or_path"):
+            from transformers import BitImageProcessor
+
+            BitImageProcessor(
+                size={"shortest_edge": facts["resize"]},
+                crop_size=facts["image_size"],
+                resample=2,  # bilinear
+                image_mean=facts["mean"],
+                image_std=facts["deviation"],
+            ).save_pretrained(partial)
+        with suppress(UserError):  # a model of images has no tokenizer
+            if tokenizer := find_tokenizer(loader.args.model):
+                tokenizer.save_pretrained(partial)
+        shutil.rmtree(out / FOLDER, ignore_errors=True)
+        partial.replace(out / FOLDER)

@@ -1,0 +1,132 @@
+"""A run is never lost, mixed with another, or taken for a success when it is none."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from jobs import ODD, ROOT, SLOW, TABLE, USER, Forked, assert_same, read_run, steps_logged, wait_until
+from ranks import refusal, run_main
+
+from fourways.job.log import Log
+from fourways.models.builder import Builder
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_live_run_keeps_its_folder_and_a_killed_one_frees_it(train, ranks, tmp_path):
+    flags = [*SLOW, "--epochs", 50, "--num-workers", 1, "--out", tmp_path / "run"]
+    job = Forked(tmp_path, ROOT / "train_ddp.py", *flags)
+    wait_until(lambda: steps_logged(tmp_path / "run") > 6)
+    for why in ranks(2)(refusal, "oss", *flags, "--resume"):
+        assert "in use by a running job" in why and f"delete {tmp_path}/run/.lock" in why
+    os.kill(job.process.pid, signal.SIGKILL)
+    job.wait()
+    assert "resuming" in train("ddp", 1, "run", *flags, "--resume", "--max-steps", 7).printed
+
+
+def start_when_another_has(flags, out):
+    build = Builder.build
+
+    def slowly(builder, lazy):
+        out.mkdir()
+        (out / "metrics.jsonl").write_text("theirs")
+        return build(builder, lazy)
+
+    with mock.patch.object(Builder, "build", slowly):
+        return refusal("ddp", *flags, "--out", out)
+
+
+def test_of_two_jobs_that_start_together_the_slower_is_refused(ranks, tmp_path):
+    assert "holds an earlier run" in ranks(1)(start_when_another_has, TABLE, tmp_path / "run")[0]
+    assert (tmp_path / "run" / "metrics.jsonl").read_text() == "theirs"
+
+
+def refusal_when(target, code, *flags):
+    """Root may read anything, so the system's refusal is simulated."""
+    with mock.patch(target, side_effect=OSError(code, os.strerror(code))):
+        return refusal("ddp", *flags)
+
+
+@pytest.mark.parametrize(("target", "code"), [
+    ("zipfile.ZipFile", errno.EACCES), ("zipfile.ZipFile", errno.EIO), ("pathlib.Path.iterdir", errno.EACCES)
+])  # fmt: skip
+def test_an_unreadable_checkpoint_is_not_called_damaged(train, ranks, target, code):
+    out = train("ddp", 1, "run", *TABLE, "--max-steps", 7).out
+    before = files(out)
+    for why in ranks(2)(refusal_when, target, code, *TABLE, "--resume", "--out", out):
+        assert os.strerror(code) in why and "damaged" not in why
+    assert files(out) == before
+
+
+def log_to_a_full_disk(flags):
+    def open_full(log, *_):
+        log.path.symlink_to("/dev/full")
+
+    with mock.patch.object(Log, "open", open_full), pytest.raises(OSError) as caught:
+        run_main("ddp", *flags)
+    return str(caught.value)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no /dev/full")
+def test_a_full_disk_names_the_log(ranks, tmp_path):
+    (why,) = ranks(1)(log_to_a_full_disk, [*TABLE, "--out", tmp_path])
+    assert f"cannot write {tmp_path}/metrics.jsonl" in why and "No space left" in why
+
+
+def test_best_pt_is_this_runs_best(train, tmp_path):
+    flags = [*TABLE, "--epochs", 3, "--lr-schedule", "constant"]
+    run = train("ddp", 1, "run", *flags, "--max-steps", 10)
+    other = train("ddp", 1, "other", *flags, "--seed", 1)
+    stray = shutil.copy(run.out / "checkpoints" / "step-000000010.pt", other.out / "checkpoints" / "mine.pt")
+    worse = [*flags, "--lr", 30, "--max-steps", 12]
+    for name, source in ("carried", run.out), ("strayed", stray):
+        best = torch.load(
+            train("ddp", 1, name, *worse, "--resume", source).out / "best.pt", weights_only=True
+        )
+        assert_same(best, run.weights)
+    # From an earlier checkpoint, the folder's best.pt is of a future that this run does not have.
+    early = run.out / "checkpoints" / "step-000000005.pt"
+    branch = train("ddp", 1, "branch", *flags, "--lr", 30, "--max-steps", 7, "--resume", early)
+    best = torch.load(branch.out / "best.pt", weights_only=True)
+    assert_same(best, torch.load(early, weights_only=True)["model"])
+
+
+def test_a_nan_validation_does_not_freeze_best_pt(train):
+    run = train("ddp", 1, "run", *TABLE, "--dataset", f"{USER}:regression", "--loss", f"{ODD}:nan_at_first")
+    assert run.validations[0]["validation"]["loss"] is None
+    assert_same(torch.load(run.out / "best.pt", weights_only=True), run.weights)
+
+
+def test_files_agree_with_the_screen(train):
+    runs = [train("ddp", 1, f"run-{steps}", *TABLE, "--max-steps", steps) for steps in (1, 10)]
+    for run in runs:
+        scored = train("ddp", 1, "scored", *TABLE, "--evaluate", "--init-from", run.out / "model.pt")
+        assert scored.result["validation"] == run.result["validation"]
+    train("ddp", 1, "run-10", *TABLE, "--evaluate", "--init-from", runs[0].out / "model.pt")
+    assert json.loads((run.out / "evaluation.json").read_text())["validation"] == runs[0].result["validation"]
+    assert read_run(run.out).result == run.result
+
+
+def test_a_run_that_was_killed_after_its_last_checkpoint_has_its_scores(train):
+    run = train("oss", 2, "run", *TABLE)
+    (run.out / "result.json").unlink()
+    again = train("oss", 2, "run", *TABLE, "--resume")
+    assert all(again.result[key] == run.result[key] for key in ("steps", "train_loss", "validation"))
+    assert again.result["samples_per_second"] is None
+
+
+def test_checkpoints_do_not_grow_and_the_log_stays_whole(train):
+    flags = [*TABLE, "--batch-size", 2, "--epochs", 8, "--save-every", 0]
+    short = train("ddp", 1, "run", *flags, "--max-steps", 110)
+    long = train("ddp", 1, "elsewhere", *flags, "--resume", short.out)
+    (small,), (large,) = ((run.out / "checkpoints").iterdir() for run in (short, long))
+    assert large.stat().st_size < 1.05 * small.stat().st_size
+    assert [line["step"] for line in long.steps] == [*range(1, 441)] and long.steps[:110] == short.steps

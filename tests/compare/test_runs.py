@@ -1,0 +1,87 @@
+"""run_all.sh: running every strategy, on shaped links too."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from jobs import HELPERS, ROOT, TABLE, children, family, is_running, run, steps_logged, wait_until
+from machines import needs_links
+
+from fourways import compare
+from fourways.compare import rows, runs
+
+ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+RUN_ALL = ["bash", ROOT / "run_all.sh"]
+
+
+def test_run_all_from_elsewhere_goes_on_after_a_failure(tmp_path):
+    (home := tmp_path / "my $work `dir`").mkdir()
+    shutil.copy(HELPERS / "user_job.py", home / "my job.py")
+    (home / "common.py").write_text("raise SystemExit('the user has a common.py too')")
+    flags = [*TABLE, "--model", "my job.py:mlp", "--optimizer", "rmsprop", "--balance", "1,99"]
+    flags += ["--only", "pipeline,oss,dgc", "--half-values", "--out", "a b"]
+    code, output = run([*RUN_ALL, *flags], cwd=home, env=ENVIRONMENT)
+    text = (home / "a b" / "report.md").read_text()
+    assert code == 1 and "failed: balance must be 2 positive counts" in text, output
+    assert "does not apply: DGC has no rule for rmsprop" in text
+    alone, sharded = (row for row in rows.read([home / "a b"]) if row.results)
+    assert (alone["world_size"], sharded["world_size"]) == (1, 2) and alone.top1 == sharded.top1
+    assert f"{sharded.top1:.2f}%" in text and (home / "a b" / "accuracy.png").stat().st_size
+    with pytest.raises(SystemExit, match="not empty"):
+        compare.main(["--out", str(home / "a b")])
+
+
+@needs_links
+def test_a_shaped_link_is_slow_and_ctrl_c_leaves_nothing(tmp_path):
+    flags = [
+        "--link",
+        "20mbit",
+        "--only",
+        "ddp",
+        "--model",
+        "convnet",
+        "--image-size",
+        "8",
+        "--max-steps",
+        "100",
+    ]
+    flags += ["--out", tmp_path, "--device", "cpu"]
+    before = Path("/etc/hosts").read_text(), sorted(os.listdir("/sys/class/net"))
+    with subprocess.Popen([*RUN_ALL, *flags], env=ENVIRONMENT, stdout=subprocess.DEVNULL) as job:
+        try:
+            wait_until(lambda: steps_logged(tmp_path / "ddp") >= 3)
+            processes = family(job.pid)
+            assert len(children(children(job.pid)[0])) == 2
+        finally:
+            job.send_signal(signal.SIGINT)
+    assert job.returncode == 130 and not any(map(is_running, processes))
+    assert before == (Path("/etc/hosts").read_text(), sorted(os.listdir("/sys/class/net")))
+    line = json.loads((tmp_path / "ddp" / "metrics.jsonl").read_text().splitlines()[2])
+    assert line["seconds"] > 0.8 * 207_258 * 4 * 8 / 20e6  # what the link allows, less a burst
+
+
+def test_links_that_cannot_be_made_get_one_line(monkeypatch, tmp_path):
+    monkeypatch.setattr(compare.shaping, "LINK", ["sh", "-c", "echo tc: not found >&2; exit 127"])
+    with pytest.raises(SystemExit, match="^error: --link needs .*install iproute2.*tc: not found$"):
+        compare.main(["--link", "1gbit", "--out", str(tmp_path)])
+
+
+@pytest.mark.parametrize("flags", [
+    "--link 1gbit;ls", "--link 0mbit", "--link 100MB/s", "--only zero", "--epoch 3", "--repeat 0",
+    "--resume x", "--nproc 1000",
+])  # fmt: skip
+def test_bad_flags_start_nothing(tmp_path, flags):
+    with pytest.raises(SystemExit, match=f"^error: .*{flags.split()[0]}"):
+        compare.main([*flags.split(), "--out", str(tmp_path)])
+    assert not list(tmp_path.iterdir())
+
+
+def test_lists_and_rates_as_people_type_them():
+    words = ["--link", "1g,", "100Mbps", "2.5 Gbit/s, None", "--only", "ddp, OSS", "dgc"]
+    options = runs.make_parser().parse_args(words)
+    assert options.link == ["1gbit", "100mbit", "2.5gbit", "none"] and options.only == ["ddp", "oss", "dgc"]

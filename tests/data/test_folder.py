@@ -1,0 +1,202 @@
+"""Folders of images."""
+
+import json
+import re
+import shutil
+import tracemalloc
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from jobs import ROOT
+from photos import picture, tree
+from PIL import Image
+from ranks import refusal
+
+from fourways.data import folder
+from fourways.data.generated import Generated
+
+
+def contents(photos):
+    return [photos[i] for i in range(len(photos))]
+
+
+@pytest.mark.parametrize("name", ["val", "Valid", "VALIDATION", "test"])
+def test_a_messy_folder_is_a_clean_one(tmp_path, name):
+    clean, messy = tree(tmp_path / "clean"), tree(tmp_path / "messy", ("Train", name))
+    cats = messy / name / "cat"
+    (messy / name / "café au lait").rename(messy / name / unicodedata.normalize("NFD", "café au lait"))
+    for junk in messy / "Train" / ".ipynb_checkpoints", messy / name / "__MACOSX", cats / ".thumbnails":
+        junk.mkdir()
+        picture(0).save(junk / "junk.png")
+    for junk in ".DS_Store", "._photo 0.png", "Thumbs.db", "notes.txt":
+        (cats / junk).write_text("no image")
+    (exif := Image.Exif())[0x0112] = 6
+    picture(0).transpose(Image.Transpose.ROTATE_90).save(cats / "photo 0.png", exif=exif)
+    picture(1).convert("RGBA").save(cats / "photo 1.png")
+    picture(2).quantize().save(cats / "photo 2.png")
+    (cats / "photo 3.png").unlink()
+    picture(3).convert("CMYK").save(cats / "photo 3.TIF")
+    expected, actual = folder.load(clean, 16, None), folder.load(messy, 16, None)
+    assert actual[0].classes == expected[0].classes and len(actual[0]) == 12
+    torch.testing.assert_close(contents(actual[1]), contents(expected[1]))
+
+
+@pytest.mark.parametrize(("top", "splits"), [
+    (".", ("train/train", "test/test")), (".", ("train", "dev")), ("archive/one", ("Training", "Testing")),
+])  # fmt: skip
+def test_folders_as_archives_unpack(tmp_path, top, splits):
+    expected = folder.load(tree(tmp_path / "clean"), 16, None)
+    tree(tmp_path / "messy" / top, splits)
+    actual = folder.load(tmp_path / "messy", 16, None)
+    assert actual[0].classes == expected[0].classes and len(actual[0]) == 12
+    torch.testing.assert_close(contents(actual[1]), contents(expected[1]))
+
+
+@pytest.mark.parametrize(
+    "splits", [("seg_train/seg_train", "seg_test/seg_test"), ("trn", "val"), (".", "val")]
+)
+def test_splits_under_other_names_are_not_taken_for_classes(tmp_path, splits):
+    with pytest.raises(ValueError, match="inside folders called train and val; found 24 images"):
+        folder.load(tree(tmp_path, splits), 16, None)
+
+
+def test_a_class_may_have_folders_of_its_own(tmp_path):
+    tree(tmp_path, classes=["images"], splits=["cat", "dog"])
+    tree(tmp_path, classes=["emu", "owl"], splits=["bird"])
+    assert folder.load(tmp_path, 16, None)[0].classes == ["bird", "cat", "dog"]
+
+
+def test_a_class_may_be_called_train_but_splits_are_no_classes(tmp_path):
+    tree(tmp_path / "vehicles" / "wrapper", ["."], ["bus", "train"])
+    assert folder.load(tmp_path / "vehicles", 16, None)[0].classes == ["bus", "train"]
+    tree(tmp_path / "split", classes=["bus", "train"])
+    assert folder.load(tmp_path / "split", 16, None)[0].classes == ["bus", "train"]
+    tree(tmp_path / "unlabelled", ["."], ["train_images", "test_images"])
+    with pytest.raises(ValueError, match="found 8 images, in test_images, train_images"):
+        folder.load(tmp_path / "unlabelled", 16, None)
+
+
+def test_links_are_followed_and_what_is_left_out_is_counted(tmp_path):
+    root = tree(tmp_path / "photos", ("train", "val", "test"))
+    more = tree(tmp_path / "elsewhere", ["."], ["more"]) / "more"
+    (root / "train" / "cat" / "more").symlink_to(more)
+    (more / "loop").symlink_to(root / "train")
+    picture(0).save(root / "train" / "dog" / "new.avif")
+    (root / "train" / "dog" / "phone.HEIC").touch()
+    train, _ = folder.load(root, 16, None)
+    assert len(contents(train)) == 12 + 4 + 1
+    said = "\n".join(train.notices)
+    assert "3 classes" in said and "café au lait, cat, dog" in said
+    assert (
+        "in no class in use: 12" in said and "no known kind of image: 1," in said and ".heic" in said.lower()
+    )
+
+
+def test_classes_are_saved_and_a_renamed_one_is_refused(train, ranks, tmp_path):
+    root = tree(tmp_path / "photos")
+    flags = ["--dataset", "folder", "--data-dir", root, "--image-size", 16, "--batch-size", 6, "--epochs", 1]
+    flags += ["--num-workers", 0, "--device", "cpu"]
+    out = train("ddp", 1, "run", *flags).out
+    facts = json.loads((out / "model.json").read_text())
+    assert (facts["model"], facts["classes"]) == ("convnet", ["café au lait", "cat", "dog"])
+    for split in "train", "val":
+        (root / split / "cat").rename(root / split / "tabby")
+    (checkpoint,) = (out / "checkpoints").iterdir()
+    for more in (
+        ["--resume", out],
+        ["--evaluate", "--resume", out],
+        ["--evaluate", "--init-from", out / "best.pt"],
+        ["--evaluate", "--init-from", checkpoint],
+    ):
+        for why in ranks(2)(refusal, "ddp", *flags, *more, "--out", tmp_path / "new"):
+            assert "class 1 was 'cat' in training and is 'dog' now" in why
+    assert "was 'cat'" in train("ddp", 1, "tuned", *flags, "--init-from", out / "model.pt").printed
+
+
+def test_grey_deep_and_jpeg_images(tmp_path):
+    Image.new("L", (9, 70), 128).save(tmp_path / "grey.JPG")
+    Image.fromarray(np.full((5, 5), 128 << 8, np.uint16)).save(tmp_path / "deep.png")
+    Image.new("RGB", (9, 9), (128,) * 3).convert("CMYK").save(tmp_path / "print.jpeg")
+    for path in tmp_path.iterdir():
+        assert path.suffix.lower() in folder.SUFFIXES
+        assert folder.read_image(str(path)).getpixel((2, 2)) == pytest.approx((128,) * 3, abs=1)
+
+
+def test_classes_that_one_split_lacks(tmp_path):
+    shutil.rmtree(tree(tmp_path) / "val" / "cat")
+    train, validation = folder.load(tmp_path, 16, None)
+    assert {train.classes[label] for label in validation.labels} == {"café au lait", "dog"}
+    shutil.rmtree(tmp_path / "train" / "dog")
+    with pytest.raises(ValueError, match="the class 'dog' is in"):
+        folder.load(tmp_path, 16, None)
+
+
+def test_no_split_gives_a_stated_hold_out(train, tmp_path):
+    root = tree(tmp_path / "photos", ["."], ["a", "b"], count=20)
+    first, second = folder.load(root, 16, None), folder.load(root, 16, None)
+    assert list(first[1].paths) == list(second[1].paths) and not set(first[0].paths) & set(first[1].paths)
+    run = train(
+        "oss",
+        2,
+        "run",
+        "--dataset",
+        "folder",
+        "--data-dir",
+        root,
+        "--image-size",
+        16,
+        "--batch-size",
+        12,
+        "--epochs",
+        1,
+        "--device",
+        "cpu",
+    )
+    assert "a tenth of each class is held out" in run.printed
+    assert (run.result["validation"]["samples"], run.result["validation"]["top5"]) == (4, None)
+
+
+@pytest.mark.parametrize("fault", ["truncated", "huge"])
+def test_a_bad_image_is_named(ranks, tmp_path, fault):
+    path = tree(tmp_path / "photos") / "train" / "dog" / "photo 1.png"
+    if fault == "huge":
+        Image.new("1", (10_000, 10_000)).save(path)
+    else:
+        path.write_bytes(path.read_bytes()[:70])
+    flags = ["--dataset", "folder", "--data-dir", tmp_path / "photos", "--image-size", 16, "--batch-size", 12]
+    (why,) = ranks(1)(refusal, "ddp", *flags, "--num-workers", 1, "--out", tmp_path / "run")
+    assert why.startswith(f"cannot use the image {path}") and "\n" not in why
+
+
+def test_memory_grows_by_the_index_alone(tmp_path):
+    def held(make):
+        tracemalloc.start()
+        data = make()
+        traced = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return traced + sum(v.nbytes for v in vars(data).values() if isinstance(v, torch.Tensor))
+
+    for learnable in False, True:
+        small, large = (held(lambda: Generated(n, 224, 10, learnable, 0)) for n in (1000, 10_000))  # noqa: B023
+        assert large - small < 9000 * 32
+    roots = [tree(tmp_path / str(count), count=count) for count in (5, 50)]
+    small, large = (held(lambda: folder.load(root, 224, None)[0]) for root in roots)  # noqa: B023
+    assert large - small < 135 * 400
+
+
+def test_the_docs_lines_score_photos_as_validation_did(train, tmp_path, monkeypatch):
+    flags = ["--dataset", "folder", "--data-dir", tree(tmp_path / "photos"), "--model", "resnet18"]
+    flags += ["--image-size", 32, "--batch-size", 12, "--epochs", 1, "--num-workers", 0, "--device", "cpu"]
+    run = train("ddp", 1, "run", *flags, "--lr", 1e-3)
+    lines, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.S)
+    monkeypatch.chdir(tmp_path)
+    losses = []
+    for photo in tmp_path.glob("photos/val/*/*.png"):
+        shutil.copy(photo, "photo.jpg")
+        exec(lines, names := {})
+        losses.append(
+            -names["scores"].log_softmax(1)[0, names["about"]["classes"].index(photo.parent.name)].item()
+        )
+    assert np.mean(losses) == pytest.approx(run.result["validation"]["loss"], rel=1e-4)

@@ -1,0 +1,93 @@
+"""What a release wrote still opens, whole. stored/ has a folder of runs for each release."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from jobs import EVERY, HELPERS, STORED, TABLE, USER, assert_same
+from photos import tree
+
+from fourways import compare
+from fourways.compare import rows
+
+FROZEN = ["--model", f"{HELPERS}/odd_jobs.py:mostly_frozen"]
+MASTERS = ["--precision", "bf16-weights", "--optimizer", "adamw"]
+
+
+def stored_run(path, tmp_path):
+    stored = shutil.copytree(STORED / path, tmp_path / "stored")
+    assert rows.read([stored])[0]["steps"] == 4
+    return stored
+
+
+def assert_continues(train, stored, strategy, *flags):
+    run = train(strategy, 2, "stored", *TABLE, *flags, "--resume")
+    assert_same(run.weights, torch.load(stored / "after-10-steps.pt", weights_only=True), 1e-5)
+    assert [line["step"] for line in run.steps] == [*range(1, 11)]
+
+
+@EVERY
+def test_a_run_of_afeaa50_continues(train, tmp_path, strategy):
+    assert_continues(train, stored_run(f"afeaa50/{strategy}", tmp_path), strategy)
+
+
+@pytest.mark.parametrize(("name", "strategy", "flags"), [
+    ("ddp", "ddp", []),
+    ("oss", "oss", ["--optimizer", "adamw"]),
+    ("pipeline", "pipeline", []),
+    ("dgc", "dgc", ["--dataset", f"{USER}:doubles", "--model", f"{USER}:double_mlp", "--dataset-size", 110]),
+    ("fine-tuning", "ddp", ["--init-from", STORED / "10e2e0e/ddp/model.pt"]),
+    ("text", "oss", ["--dataset", "text", "--data-dir", STORED / "10e2e0e/book.txt", "--model", "gpt:1,8",
+                     "--seq-length", 16, "--batch-size", 12]),
+])  # fmt: skip
+def test_a_run_of_10e2e0e_continues(train, tmp_path, name, strategy, flags):
+    assert_continues(train, stored_run(f"10e2e0e/{name}", tmp_path), strategy, *flags)
+
+
+def test_a_run_on_a_folder_keeps_the_pictures_that_it_held_out(train, tmp_path):
+    flags = ["--dataset", "folder", "--data-dir", tree(tmp_path / "photos", ["."], count=12)]
+    flags += ["--model", f"{USER}:small_convnet", "--image-size", 8, "--batch-size", 6, "--num-workers", 0]
+    assert_continues(train, stored_run("10e2e0e/folder", tmp_path), "ddp", *flags)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "oss", "pipeline"])
+def test_a_run_with_its_frozen_weights_apart_continues(train, tmp_path, strategy):
+    assert_continues(train, stored_run("91d1286/frozen", tmp_path), strategy, *FROZEN)
+
+
+def test_dgc_with_adamw_continues(train, tmp_path):
+    flags = ["--optimizer", "adamw", "--compress-ratio", 0.05]
+    assert_continues(train, stored_run("91d1286/dgc-adamw", tmp_path), "dgc", *flags)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "oss", "pipeline"])
+def test_masters_load_bit_for_bit(train, tmp_path, strategy):
+    """CPUs round bfloat16 products differently, so this takes a step that changes no weight."""
+    stored = stored_run("91d1286/masters", tmp_path)
+    train(strategy, 2, "stored", *TABLE, *MASTERS, "--resume", "--lr", 0, "--max-steps", 5)
+    old, new = (torch.load(path, weights_only=True) for path in sorted(stored.glob("checkpoints/*.pt")))
+    masters = {name: state["master"] for name, state in old["optimizer"].items() if "master" in state}
+    assert len(masters) == 6 and {int(state["step"]) for state in new["optimizer"].values()} == {5}
+    assert_same({name: new["optimizer"][name]["master"] for name in masters}, masters)
+    assert_same(new["model"], old["model"])
+
+
+@pytest.mark.parametrize("release", ["91d1286", "10e2e0e"])
+def test_a_plan_keeps_the_keys_and_the_sizes_of_a_stored_one(tmp_path, release):
+    compare.main(["--plan", *map(str, TABLE), "--memory", "1MB", "--out", str(tmp_path)])
+    old = json.loads((STORED / release / "plan.json").read_text())
+    new = json.loads((tmp_path / "plan.json").read_text())
+    assert all(new[key] == value for key, value in old.items() if key != "rows")
+    for strategy in "ddp", "oss", "pipeline", "dgc":
+        before, after = (next(r for r in plan["rows"] if r["strategy"] == strategy) for plan in (old, new))
+        assert before.keys() <= after.keys()
+        for key in "flags", "weight_bytes", "optimizer_state_bytes", "fits":
+            assert before[key] == after[key], (strategy, key)
+
+
+def test_an_old_run_that_is_resumed_twice_never_calls_resident_memory_tensors(train, tmp_path):
+    stored_run("afeaa50/ddp", tmp_path)
+    for steps in 6, 10:
+        result = train("ddp", 2, "stored", *TABLE, "--resume", "--max-steps", steps).result
+        assert (result["peak_tensor_bytes"] or 0) < 1e6 < result["peak_memory_bytes"]
