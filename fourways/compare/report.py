@@ -1,10 +1,9 @@
-"""Turn run folders into report.md: the table, a verdict, estimates and the regression gate."""
+"""Turn run folders into report.md: the table, a verdict and the regression gate."""
 
 import importlib.util
 from pathlib import Path
 from typing import Any
 
-from fourways.compare import estimate
 from fourways.compare.rows import ALONE, Row, first_result, memory_key, require_same_job
 from fourways.compare.verdict import verdict
 from fourways.errors import UserError
@@ -52,25 +51,6 @@ def main_table(rows: list[Row]) -> str:
     return table(cells)
 
 
-def estimates(rows: list[Row]) -> list[str]:
-    free = [row for row in rows if row.results and row["world_size"] > 1 and row.link == "none"]
-    if not free:
-        return ["Estimates for other links and sizes need a run on several ranks with `--link none`."]
-    cases = [(ranks, gigabits) for ranks in (8, 64) for gigabits in (1, 10, 100)]
-    cells = [["strategy", *(f"{ranks} ranks, {gigabits} Gbit/s" for ranks, gigabits in cases)]]
-    for row in free:
-        result = row.results[0] | {"step_seconds": row["step_seconds"]}
-        cells.append(
-            [row.name, *(f"{estimate.step_seconds(result, ranks, rate * 1e9):.3f}" for ranks, rate in cases)]
-        )
-    return [
-        "## Estimate: seconds a step on more ranks",
-        "These are not measurements. They add each strategy's traffic to the step measured above, with the "
-        "same batch a rank. The pipeline grows by replicas. Latency and stragglers are left out.",
-        table(cells),
-    ]
-
-
 def regressions(rows: list[Row], earlier: list[Row]) -> list[str]:
     def key(row: Row) -> Any:
         environment = row.results[0]["environment"]
@@ -115,7 +95,6 @@ def write(rows: list[Row], earlier: list[Row], out: Path, memory: float | None =
             "Memory is the worst rank's.",
             "## Verdict",
             *verdict(rows, memory),
-            *estimates(rows),
         ]
         if earlier:
             try:

@@ -144,7 +144,7 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[Row]) -
     most = max(MOST_RANKS, count_cores(), cards)
     if options.nproc > most:
         raise UserError(
-            f"--nproc {options.nproc}: this machine takes {most} ranks at most; see the estimates"
+            f"--nproc {options.nproc}: this machine takes {most} ranks at most; use --plan for more"
         )
     if earlier:
         require_same_job(first_result(earlier)["args"], vars(args), "--baseline")
