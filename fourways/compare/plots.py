@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from fourways.compare.rows import ALONE, ORDER, Row, memory_key
+from fourways.compare.rows import ALONE, ORDER, Row
 from fourways.files import writing
 
 COLOURS = {ALONE: "#777777", "ddp": "#0072b2", "oss": "#56b4e9", "pipeline": "#009e73", "dgc": "#d55e00"}
@@ -37,24 +37,6 @@ def speed(axes: Any, rows: list[Row]) -> None:
     axes.set(title="Median speed, with its spread", ylabel="samples a second")
 
 
-def accuracy(axes: Any, rows: list[Row]) -> None:
-    link = next((row.link for row in rows if row.name != ALONE), "none")  # the slowest
-    curve, score = ("curve", "top-1, %") if any(row.top1 for row in rows) else ("loss_curve", "loss")
-    for row in rows:
-        if row.loss is not None and (row.link == link or row.name == ALONE):
-            for result in row.results:
-                axes.plot(*zip(*result[curve], strict=True), "o-", color=COLOURS[row.name], label=row.name)
-    axes.set(title=f"Each run's validations ({link_name(link)})", xlabel="seconds of training", ylabel=score)
-
-
-def memory(axes: Any, rows: list[Row]) -> None:
-    by_name = {row.name: row for row in reversed(rows)}  # the link makes no difference
-    for key, label in (memory_key(rows), "peak"), ("optimizer_state_bytes", "of which optimizer state"):
-        bars = axes.barh(list(by_name), [row[key] / 1e6 for row in by_name.values()], label=label)
-        axes.bar_label(bars, fmt="{:,.1f}", padding=3, fontsize=8)
-    axes.set(title="Memory of the worst rank", xlabel="MB")
-
-
 def timeline(axes: Any, rows: list[Row]) -> None:
     for row in [row for row in rows if row.name == "pipeline"][-1:]:  # on the fastest link
         result = row.results[0]
@@ -73,7 +55,7 @@ def timeline(axes: Any, rows: list[Row]) -> None:
 def draw(rows: list[Row], out: Path) -> list[str]:
     """Save each picture for which there is data, and return their names."""
     names = []
-    for picture in speed, accuracy, memory, timeline:
+    for picture in speed, timeline:
         figure = Figure(figsize=(8, 3.4), layout="constrained")
         axes = figure.subplots()
         axes.spines[["top", "right"]].set_visible(False)

@@ -18,13 +18,11 @@ ACCURACY_MARGIN = 0.2  # points; GPU kernels do not repeat exactly
 def main_table(rows: list[Row]) -> str:
     done = [row for row in rows if row.results]
     alone = next((row["samples_per_second"] for row in done if row.name == ALONE), None)
-    goal = min((max(top1 or 0 for _, top1 in row.curve) for row in done if row.curve), default=None)
-    by_loss = goal is None and any(row.loss is not None for row in done)
+    by_top1 = any(row.top1 is not None for row in done)
     memory = memory_key(done)
     head = ["strategy", "link", "ranks", "samples/s (spread)", "speed-up", "waiting"]
     head += ["peak tensors" if memory == "peak_tensor_bytes" else "peak memory", "optimizer", "sent a step"]
-    head += ["validation loss"] if by_loss else ["top-1", f"time to {goal:.1f}%"] if goal else []
-    cells = [head]
+    cells = [[*head, "top-1" if by_top1 else "validation loss"]]
     for row in rows:
         if not row.results:
             why = ("failed: " if row.failed else "does not apply: ") + plain(row.why)
@@ -32,6 +30,7 @@ def main_table(rows: list[Row]) -> str:
             continue
         speed = row["samples_per_second"]
         low, high = row.spread
+        score, form = (row.top1, "{:.2f}%") if by_top1 else (row.loss, "{:.4f}")
         cells.append([
             row.name + (" (in warm-up)" if row.results[0].get("ended_in_warmup") else ""),
             "-" if row.name == ALONE else row.link,
@@ -42,12 +41,8 @@ def main_table(rows: list[Row]) -> str:
             size(row[memory]),
             size(row["optimizer_state_bytes"]),
             size(row["bytes_sent_per_step"]),
+            "-" if score is None else form.format(score),
         ])  # fmt: skip
-        if by_loss:
-            cells[-1].append("-" if row.loss is None else f"{row.loss:.4f}")
-        elif goal:
-            reached = next((f"{seconds:.1f} s" for seconds, top1 in row.curve if (top1 or 0) >= goal), "-")
-            cells[-1] += ["-" if row.top1 is None else f"{row.top1:.2f}%", reached]
     return table(cells)
 
 

@@ -12,7 +12,6 @@ from typing import Any
 from fourways.data.standard import SETS
 from fourways.errors import UserError
 from fourways.flags import having, spelling
-from fourways.job import log
 
 ALONE = "one-process"
 ORDER = [ALONE, "ddp", "oss", "pipeline", "dgc"]
@@ -53,11 +52,6 @@ class Row:
     def loss(self) -> float | None:
         return self.score("loss")
 
-    @property
-    def curve(self) -> list[tuple[float, float]]:
-        """Seconds of training and top-1, at each validation of the first repeat."""
-        return self.results[0]["curve"] if self.top1 is not None else []
-
 
 def memory_key(rows: list[Row]) -> str:
     """The measure of memory that all these runs have. Older ones have only the whole process's."""
@@ -83,9 +77,6 @@ def read(folders: list[Path]) -> list[Row]:
                     continue
                 if found["format"] != 1:
                     raise ValueError(f"format {found['format']}")
-                lines = [line for line in log.read(path.parent) if "validation" in line]
-                found["curve"] = [(line["elapsed"], line["validation"]["top1"]) for line in lines]
-                found["loss_curve"] = [(line["elapsed"], line["validation"]["loss"]) for line in lines]
                 alone = found["world_size"] == 1 and found["strategy"] == "ddp" and path.parent.name != "ddp"
                 name = ALONE if alone else found["strategy"]
                 link = found["environment"]["link"]

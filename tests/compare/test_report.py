@@ -45,7 +45,7 @@ def test_the_verdict_weighs_speed_then_simplicity_and_names_the_lean(runs):
         in text
     )
     assert "If memory is short, pipeline needs 400.0 MB a rank, not 800.0 MB" in text
-    assert all(f"({name}.png)" in text for name in ("speed", "accuracy", "memory", "timeline"))
+    assert all(f"({name}.png)" in text for name in ("speed", "timeline"))
 
 
 def test_the_verdict_weighs_accuracy_memory_and_one_process(runs, train, monkeypatch):

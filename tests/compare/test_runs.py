@@ -31,7 +31,7 @@ def test_run_all_from_elsewhere_goes_on_after_a_failure(tmp_path):
     assert "does not apply: DGC has no rule for rmsprop" in text
     alone, sharded = (row for row in rows.read([home / "a b"]) if row.results)
     assert (alone["world_size"], sharded["world_size"]) == (1, 2) and alone.top1 == sharded.top1
-    assert f"{sharded.top1:.2f}%" in text and (home / "a b" / "accuracy.png").stat().st_size
+    assert f"{sharded.top1:.2f}%" in text and (home / "a b" / "speed.png").stat().st_size
     with pytest.raises(SystemExit, match="not empty"):
         compare.main(["--out", str(home / "a b")])
 
