@@ -19,7 +19,7 @@ from fourways.checkpoints.trainee import EXTRA, Trainee, require_plain_extra_sta
 from fourways.data import description
 from fourways.data.loader import Loader
 from fourways.errors import UserError
-from fourways.files import to_json, write_atomically
+from fourways.files import write_atomically
 from fourways.job import log
 from fourways.job.launch import keep_freed_pages
 from fourways.job.progress import Progress
@@ -46,7 +46,6 @@ class Checkpoints:
         self.saved: dict[str, Any] = {}  # the checkpoint that was found, on rank 0
         self.head: dict[str, Any] = {}  # its small entries, on every rank
         self.best: float | None = None  # the `merit` of best.pt
-        self.mirrored = 0  # lines of the log that the mirrors have
         scaling = args.precision == "fp16"
         self.progress = Progress(loader.last_step, scaling, loss_scale=65536.0 if scaling else 1.0)
 
@@ -219,17 +218,11 @@ class Checkpoints:
             "layout": trainee.layout,
             "per_rank": list(per_rank.values()),
         }
-        news = self.log.lines[self.mirrored :]
-        mirrors = self.folder.mirrors
-        for mirror in mirrors:
-            saved, news = world.transfer((saved, news), 0, mirror, scratch)
+        for mirror in self.folder.mirrors:
+            saved = world.transfer(saved, 0, mirror, scratch)
         with world.first_rank_first():  # which may outlast --timeout
-            if world.rank in mirrors:
-                with self.log.path.open("a" if self.mirrored else "w") as file:
-                    file.writelines(map(to_json, news))
-            if world.rank in (0, *mirrors):
+            if world.rank in (0, *self.folder.mirrors):
                 write(saved, self.folder.path, trainee.inventory)
-        self.mirrored += len(news)
         keep_freed_pages()
 
     def save_weights(self, trainee: Trainee, name: str) -> None:
