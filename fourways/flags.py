@@ -173,6 +173,12 @@ def model_kind(name: str) -> str:
     return "file" if ".py" in name else "gpt" if name.partition(":")[0] == "gpt" else "image"
 
 
+def model_size(name: str) -> tuple[int, ...]:
+    """The depth and the width in a --model such as gpt:L,D, or zeros if it has none."""
+    match = re.fullmatch(r"(?:gpt|amoebanet-d): ?(\d+), ?(\d+)", name)
+    return tuple(map(int, match.groups())) if match else (0, 0)
+
+
 def same_everywhere(args: argparse.Namespace) -> dict[str, Any]:
     """The values that all ranks must share, by flag. Only the path of --resume may differ."""
     shared = {spelling(key): value for key, value in vars(args).items() if key not in having("per_machine")}

@@ -126,22 +126,21 @@ class World:
             return each_tensor(receive, box[0], lists=list)
         return value
 
-    def gather(self, own: dict[Any, Any], scratch: Callable[..., Tensor] | None = None) -> dict[Any, Any]:
-        """The union of the ranks' dicts, on rank 0's CPU.
+    def gather(self, own: dict[Any, Any], scratch: Callable[..., Tensor]) -> dict[Any, Any]:
+        """The union of the ranks' dicts, on rank 0's CPU, to be written to a file.
 
-        `scratch` allocates what is only to be written to a file. Rank 0 then does not copy what it can keep.
+        `scratch` allocates the copies. Rank 0 does not copy what it can save as it is.
         """
-        empty_like = scratch or torch.empty_like
 
         def keep(tensor: Tensor) -> Tensor:
-            ready = scratch and tensor.is_cpu and tensor.is_contiguous()
-            return tensor if ready else empty_like(describe(tensor), device="cpu").copy_(tensor)
+            ready = tensor.is_cpu and tensor.is_contiguous()
+            return tensor if ready else scratch(describe(tensor), device="cpu").copy_(tensor)
 
         seen, *others = self.everyone(set(own))
         whole = {} if self.rank else each_tensor(keep, dict(own), lists=list)
         for source, keys in enumerate(others, 1):
             if new := keys - seen:
-                whole |= self.transfer({key: own[key] for key in own if key in new}, source, 0, empty_like)
+                whole |= self.transfer({key: own[key] for key in own if key in new}, source, 0, scratch)
                 seen |= new
         dist.barrier(self.long_timeout_group)
         return {} if self.rank else whole

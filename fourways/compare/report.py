@@ -73,7 +73,7 @@ def regressions(rows: list[Row], earlier: list[Row]) -> list[str]:
     return found
 
 
-def write(rows: list[Row], earlier: list[Row], out: Path, memory: float | None = None) -> bool:
+def write(rows: list[Row], earlier: list[Row], out: Path, memory: float | None) -> bool:
     """Print the report and save it. Returns whether nothing failed or regressed."""
     out.mkdir(parents=True, exist_ok=True)
     (out / ".job").touch()  # which keeps the folder out of any later --dataset text

@@ -18,7 +18,7 @@ from fourways import scripts
 from fourways.compare import report
 from fourways.compare.rows import ALONE, Row, bits_per_second, first_result, read, require_same_job
 from fourways.compare.shaping import link, link_problem, torchrun
-from fourways.errors import UserError
+from fourways.errors import UserError, exit_on_mistake
 from fourways.files import write_text, writing
 from fourways.flags import Help, Parser, listing, number, parse
 from fourways.flags import make_parser as make_script_parser
@@ -30,10 +30,6 @@ from fourways.world import count_cores
 MOST_RANKS = 16  # or one for each core or card; each is a process of over 500 MB
 MOST_PLANNED_RANKS = 4096
 FAIR_MODEL = "plainnet"  # for the default job; the scripts' convnet has no even cut
-
-
-def shared_parser() -> Parser:
-    return make_script_parser("", "")[0]
 
 
 def strategy(text: str) -> str:
@@ -83,7 +79,7 @@ def make_parser() -> Parser:
 
 def sort_flags(flags: list[str]) -> tuple[list[str], dict[str, list[str]]]:
     """The shared flags, and each script's own. Flags that no script knows count as shared."""
-    args, unshared = shared_parser().parse_known_args(flags)
+    args, unshared = make_script_parser("", "")[0].parse_known_args(flags)
     if args.resume or args.evaluate:
         raise UserError("--resume and --evaluate are for one script: a plan or a comparison starts anew")
     own = {}
@@ -131,7 +127,7 @@ def launch(command: list[str], log: Path, threads: int) -> str | None:
 
 def run_all(options: argparse.Namespace, flags: list[str], earlier: list[Row]) -> None:
     shared, own = sort_flags(flags)
-    parser = shared_parser()
+    parser = make_script_parser("", "")[0]
     parser.set_defaults(model="")
     args = parse(parser, shared)
     if not args.model:
@@ -188,34 +184,36 @@ def plan(options: argparse.Namespace, flags: list[str]) -> None:
     advice.write({name: shared + own[name] for name in options.only}, options)
 
 
+def compare(argv: list[str] | None) -> None:
+    options, flags = (parser := make_parser()).parse_known_args(argv)
+    name = time.strftime(f"runs/{'plan' if options.plan else 'compare'}-%Y%m%d-%H%M%S-{os.getpid()}")
+    options.out = (options.out or Path(name)).expanduser()
+    options.memory = options.memory and memory(" ".join(options.memory))
+    for key in ("report", "baseline", "repeat") if options.plan else ("nnodes", "tflops"):
+        if getattr(options, key) != parser.get_default(key):
+            raise UserError(
+                f"--{key} has no use {'with' if options.plan else 'without'} --plan: leave it out"
+            )
+    if options.plan:
+        return plan(options, flags)
+    earlier = read([options.baseline]) if options.baseline else []
+    if options.report and flags:
+        raise UserError(f"--report trains nothing, so leave out {flags[0]}")
+    if not options.report:
+        if any(options.out.glob("*")):
+            raise UserError(f"--out {options.out} is not empty: give a new folder")
+        run_all(options, flags, earlier)
+    rows = read(options.report or [options.out])
+    if not report.write(rows, earlier, options.out, options.memory):
+        sys.exit(1)
+
+
 def main(argv: list[str] | None = None) -> None:
     for stop in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
             signal.signal(stop, signal.default_int_handler)
     try:
-        options, flags = (parser := make_parser()).parse_known_args(argv)
-        name = time.strftime(f"runs/{'plan' if options.plan else 'compare'}-%Y%m%d-%H%M%S-{os.getpid()}")
-        options.out = (options.out or Path(name)).expanduser()
-        options.memory = options.memory and memory(" ".join(options.memory))
-        for key in ("report", "baseline", "repeat") if options.plan else ("nnodes", "tflops"):
-            if getattr(options, key) != parser.get_default(key):
-                raise UserError(
-                    f"--{key} has no use {'with' if options.plan else 'without'} --plan: leave it out"
-                )
-        if options.plan:
-            return plan(options, flags)
-        earlier = read([options.baseline]) if options.baseline else []
-        if options.report and flags:
-            raise UserError(f"--report trains nothing, so leave out {flags[0]}")
-        if not options.report:
-            if any(options.out.glob("*")):
-                raise UserError(f"--out {options.out} is not empty: give a new folder")
-            run_all(options, flags, earlier)
-        rows = read(options.report or [options.out])
-        passed = report.write(rows, earlier, options.out, options.memory)
-    except (UserError, OSError, ImportError) as error:
-        sys.exit(f"error: {error}")
+        with exit_on_mistake():
+            compare(argv)
     except KeyboardInterrupt:
         sys.exit(130)
-    if not passed:
-        sys.exit(1)

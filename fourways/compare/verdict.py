@@ -83,7 +83,7 @@ def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
     return [" ".join(reasons), to_run(best)]
 
 
-def verdict(rows: list[Row], memory: float | None = None) -> list[str]:
+def verdict(rows: list[Row], memory: float | None) -> list[str]:
     """Paragraphs of Markdown."""
     done = [row for row in rows if row.results]
     parts = []

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fourways.cut.layers import Named, run, twin
+from fourways.cut.layers import Named, forked, run, twin
 from fourways.nested import each_tensor, tensors
 
 
@@ -203,8 +203,7 @@ class Back(Shell):
         self.early = replace(relay.fill(relay.early), Blank, functools.partial(poison, device=device))
         self.hidden = [poison(relay.hidden, device)] * (self.outline.blocks - 1) + [relay.hidden]
         with self.replay:  # what ran before the blocks has had its random numbers
-            devices = [] if relay.hidden.is_cpu else [device]
-            self.replay.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+            self.replay.enter_context(forked([relay.hidden]))
             return self.call_model(relay.fill(relay.inputs))
 
     def skip_early(self, *args: Any, **kwargs: Any) -> Any:

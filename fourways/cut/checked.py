@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fourways.cut import blocks, traced
-from fourways.cut.layers import Layers, run, twin
+from fourways.cut.layers import Layers, forked, run, twin
 from fourways.cut.traced import Layer
 from fourways.errors import first_line
 from fourways.nested import tensors
@@ -32,7 +32,7 @@ def cut(
     failures = []
     for way, make in ways.items():
         try:
-            with forked(model):
+            with forked(model.parameters()):
                 layers = make()
             if check and sample is not None:
                 require_same(model, layers, sample, keywords)
@@ -45,11 +45,6 @@ def cut(
     )
 
 
-def forked(model: nn.Module) -> Any:
-    device = next(model.parameters(), torch.empty(0)).device
-    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
-
-
 def require_same(model: nn.Module, layers: Layers, sample: Any, keywords: bool) -> None:
     """Compare the outputs, and the gradient of each layer's smallest weight, in train and eval mode."""
     trainable = [[param for param in layer.parameters() if param.requires_grad] for layer in layers]
@@ -59,7 +54,7 @@ def require_same(model: nn.Module, layers: Layers, sample: Any, keywords: bool) 
         trial = twin(net, probes)
         for module in trial.modules():  # what the user has put in eval mode stays so
             module.training &= training
-        with forked(model), torch.enable_grad():
+        with forked(model.parameters()), torch.enable_grad():
             outputs = tensors(run(trial, copy.deepcopy(sample), keywords))
             if roots := [output for output in outputs if output.requires_grad]:
                 torch.autograd.backward(roots, [torch.randn(root.shape).to(root) for root in roots])

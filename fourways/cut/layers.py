@@ -1,9 +1,11 @@
 """What the two ways to cut a model share: layers that keep the model's own names, and trial copies."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -48,3 +50,9 @@ def twin(model: nn.Module, trainable: Collection[Tensor] = ()) -> nn.Module:
     """A copy to try out, which leaves the model as it is. Its weights take no memory of their own."""
     weights = {id(param): nn.Parameter(param.detach(), param in trainable) for param in model.parameters()}
     return copy.deepcopy(model, weights)
+
+
+def forked(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
+    """Leaving this restores the random state of the CPU, and of the first tensor's device."""
+    device = next(iter(tensors), torch.empty(0)).device
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)

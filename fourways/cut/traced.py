@@ -17,7 +17,7 @@ from fourways.cut.layers import Layers, Named
 class Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, keywords: list[str] | None = None) -> None:
+    def __init__(self, keywords: list[str] | None) -> None:
         super().__init__()
         self.keywords = keywords
 

@@ -30,18 +30,17 @@ def length(value: Any) -> int:
     return next(len(tensor) for tensor in tensors(value) if tensor.dim())
 
 
-def take_rows(value: Any, rows: int, part: slice | Tensor) -> Any:
-    """Index each tensor that has `rows` rows. Others, such as a table of positions, stay whole."""
-    return each_tensor(lambda tensor: tensor[part] if tensor.shape[:1] == (rows,) else tensor, value)
-
-
 def split_rows(batch: Batch, count: int) -> Iterator[Batch]:
+    """Tensors without a row for each sample, such as a table of positions, go whole into each piece."""
     rows = length(batch.targets)
     start = 0
+
+    def take(tensor: Tensor) -> Tensor:
+        return tensor[start:stop] if tensor.shape[:1] == (rows,) else tensor
+
     for piece in torch.arange(rows).tensor_split(min(count, rows)):
         stop = start + len(piece)
-        inputs, targets = take_rows(batch[:2], rows, slice(start, stop))
-        yield Batch(inputs, targets, len(piece) / rows, stop == rows)
+        yield each_tensor(take, batch)._replace(share=len(piece) / rows, last=stop == rows)
         start = stop
 
 

@@ -41,7 +41,5 @@ class Collate:
 
     def target_of(self, sample: Any) -> torch.Tensor:
         """For counting the classes. A sample's labels may exist only in a batch."""
-        if self.function is stack and is_pair(sample):
-            return torch.as_tensor(sample[1])
         _, targets = self([sample])
         return targets if isinstance(targets, torch.Tensor) else torch.tensor(0)

@@ -101,10 +101,8 @@ class Loader:
         if 0 < place.stage < place.stages - 1:  # a middle stage needs neither inputs nor targets
             yield from (Batch(None, None) for _ in numbers)
             return
-        if training:
-            slices = Slices(self.train, self.samples, args, place, True, self.chosen, self.collate)
-        else:
-            slices = Slices(self.validation, self.held_out, args, place, False, None, self.collate)
+        data = (self.train, self.samples, self.chosen) if training else (self.validation, self.held_out, None)
+        slices = Slices(*data, args, place, training, self.collate)
         batches = (to_batch(loaded, self.device) for loaded in self.iterate(slices, numbers))
         shapes = set()
         for batch in batches if self.device == CPU else one_ahead(batches, self.device):

@@ -6,18 +6,16 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fourways.data.collate import Collate
 from fourways.errors import UserError
 from fourways.seeds import derive_seed, seed_all
 from fourways.world import Place
-
-Collate = Callable[[list[Any]], Any]
 
 
 @dataclass
@@ -26,10 +24,10 @@ class Slices:
 
     data: Any
     count: int
+    chosen: Tensor | None  # which `count` samples of the data, if not the first
     args: argparse.Namespace
     place: Place
     shuffle: bool
-    chosen: Tensor | None  # which `count` samples of the data, if not the first
     collate: Collate
 
     def __getitem__(self, step: int) -> Any:

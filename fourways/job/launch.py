@@ -40,8 +40,8 @@ class Cards(NamedTuple):
     current: int
 
 
-def visible_cards() -> Cards:
-    if not (kind := accelerator()):
+def visible_cards(wanted: str) -> Cards:
+    if wanted == "cpu" or not (kind := accelerator()):
         return Cards(platform.node(), [], 0)
     cards = map(torch.get_device_module(kind).get_device_properties, range(torch.accelerator.device_count()))
     names = [str(getattr(card, "uuid", "")) for card in cards]
@@ -94,8 +94,9 @@ def join_group(args: argparse.Namespace, cleanup: ExitStack) -> tuple[torch.devi
     watched = world_size > 1 and not borrowed
     if watched:
         store = fresh_store(store, rank, world_size, args.timeout)
-    own = Cards(platform.node(), [], 0) if args.device == "cpu" else visible_cards()
-    device, backend = choose_device(args, everyones_cards(store, rank, world_size, own), rank)
+    device, backend = choose_device(
+        args, everyones_cards(store, rank, world_size, visible_cards(args.device)), rank
+    )
     if not borrowed:
         dist.init_process_group(backend, None, timeout, world_size, rank, store)
         cleanup.callback(dist.destroy_process_group)

@@ -6,12 +6,12 @@ weights that the whole model would have.
 
 import math
 import os
-import re
 
 import torch
 from torch import Tensor, nn
 
 from fourways.errors import UserError
+from fourways.flags import model_size
 
 DEVIATION = 0.02
 HEAD_WIDTH = 64  # at most
@@ -91,9 +91,8 @@ def gpt(blocks: int, width: int, vocabulary: int, length: int, lazy: bool = Fals
 
 
 def size_of(name: str) -> tuple[int, int]:
-    match = re.fullmatch(r"gpt: ?([1-9]\d*), ?([1-9]\d*)", name)
-    blocks, width = map(int, match.groups() if match else (0, 0))
-    if not 0 < blocks <= 999 or width > 16384 or width % 8:
+    blocks, width = model_size(name)
+    if not 0 < blocks <= 999 or width not in range(8, 16385, 8):
         raise UserError("--model gpt:L,D takes up to 999 blocks, and a width up to 16384 that 8 divides")
     return blocks, width
 

@@ -1,12 +1,12 @@
 """The image models that --model names: two small nets, the CIFAR ResNets, AmoebaNet-D, torchvision's."""
 
-import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fourways.errors import UserError
+from fourways.flags import model_size
 from fourways.models.amoebanet import amoebanet_d
 
 CIFAR_RESNETS = {f"resnet{depth}": depth for depth in (20, 32, 44, 56, 110)}
@@ -67,12 +67,11 @@ def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
     return models.get_model(name, num_classes=num_classes, **options)
 
 
-def build(name: str, num_classes: int, sample: Any, lazy: bool = False) -> nn.Module:
+def build(name: str, num_classes: int, sample: Any, lazy: bool) -> nn.Module:
     """With `lazy`, a model that can build its layers one by one is left on the meta device."""
     side = sample.shape[-1]
     if name.startswith("amoebanet"):
-        match = re.fullmatch(r"amoebanet-d:([1-9]\d*),([1-9]\d*)", name)
-        depth, width = map(int, match.groups() if match else (0, 0))
+        depth, width = model_size(name)
         if depth not in range(3, 1000, 3) or width not in range(8, 8193, 8) or side % 32:
             raise UserError(
                 "--model amoebanet-d:L,D needs multiples: L of 3 up to 999, D of 8 up to 8192, and "

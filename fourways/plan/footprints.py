@@ -10,8 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fourways import scripts
-from fourways.plan import traffic
 from fourways.plan.sizing import ModelSizes, Portion
+
+
+def all_reduce(size: float, ranks: float) -> float:
+    """The bytes that a rank sends. A ring passes each of its `ranks` pieces on twice."""
+    return 2 * size * (ranks - 1) / ranks
 
 
 class Footprint(NamedTuple):
@@ -50,7 +54,7 @@ class Sizes(ModelSizes):
     def ddp(self, ranks: int) -> Iterator[Footprint]:
         model = self.model(ranks)
         packing = np.minimum(model.complete / 2, scripts.load("ddp").BUCKET_BYTES[self.kind])
-        sent = traffic.all_reduce(model.trainable, ranks)
+        sent = all_reduce(model.trainable, ranks)
         at_step = model.trainable + model.widened
         return self.replicated(model, ranks, model.accumulated + packing, at_step, model.state, sent)
 
@@ -65,7 +69,7 @@ class Sizes(ModelSizes):
         summed = model.complete - in_flight
         gradients = unsent + in_flight + arriving + summed * widening / ranks + np.minimum(summed, largest)
         at_step = model.trainable * widening / ranks
-        sent = traffic.all_reduce(model.trainable, ranks)
+        sent = all_reduce(model.trainable, ranks)
         for needs in self.replicated(model, ranks, gradients, at_step, model.state / ranks, sent):
             local = ranks / self.machines  # on a CPU, each of these sends to each rank elsewhere
             pairs = local * (ranks - local) / max(1, ranks - 1) if self.kind == "cpu" else 1
@@ -93,8 +97,9 @@ class Sizes(ModelSizes):
         in_flight = entries * (4 if ranks * ratio > 1 else ratio * (20 + 8 * ranks))
         choosing = min(entries, max(dgc.MESSAGE_ENTRIES, entries / 3)) * max(4, 30 * ratio)  # one message
         at_step = model.trainable + whole + in_flight + choosing
-        sent = traffic.sparse_exchange(4 * entries, ranks, args.compress_ratio, args.half_values)
-        sent += traffic.all_reduce(whole, ranks)
+        # An entry is an index and a value, and goes to each peer, unless a dense message is smaller.
+        sparse = entries * args.compress_ratio * (6 if args.half_values else 8) * (ranks - 1)
+        sent = min(sparse, all_reduce(4 * entries, ranks)) + all_reduce(whole, ranks)
         return self.replicated(model, ranks, model.accumulated, at_step, state, sent)
 
     def pipeline(self, ranks: int) -> Iterator[Footprint]:
@@ -156,7 +161,7 @@ class Sizes(ModelSizes):
         users = Counter(param for part in parts for param in part.params)
         here = Counter(param for stage in stages for param in parts[stage].params)
         return self.args.micro_batches * messages + sum(
-            traffic.all_reduce(4 * param.numel(), replicas * users[param])  # in float32
+            all_reduce(4 * param.numel(), replicas * users[param])  # in float32
             for param in here
             if here[param] < replicas * users[param]
         )

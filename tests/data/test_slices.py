@@ -19,7 +19,7 @@ def test_a_global_batch_depends_on_the_seed_and_step_alone():
     def batch(step, replicas, seed=0):
         args = Namespace(batch_size=22, seed=seed)
         parts = [
-            Slices(user_job.jittered()[0], 110, args, Place(r, 0, replicas, 1), True, None, default_collate)[
+            Slices(user_job.jittered()[0], 110, None, args, Place(r, 0, replicas, 1), True, default_collate)[
                 step
             ]
             for r in range(replicas)
