@@ -101,7 +101,10 @@ def stepper(model, optimizer, inputs, targets):
 
 
 def loss_fn(outputs, targets):
-    return torch.nn.functional.cross_entropy(outputs.flatten(0, -2).float(), targets.flatten())
+    logits = outputs.flatten(0, -2)
+    return torch.nn.functional.cross_entropy(
+        logits.float() if logits.itemsize < 4 else logits, targets.flatten()
+    )
 
 
 def race(

@@ -8,6 +8,9 @@ import standin
 import torch
 from ranks import Ranks
 
+# The cores are shared with the ranks, so a second thread would only spin.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 # With more ranks than cores, gloo's threads preempt the thread whose lock they need, and then spin.
 # This policy has no preemption on waking, and the ranks inherit it.
 if hasattr(os, "SCHED_BATCH"):

@@ -14,14 +14,14 @@ from fourways.errors import UserError, is_explained
 def kind_of_error(strategy, *flags):
     with pytest.raises(ValueError) as caught:
         run_main(strategy, *flags)
-    return type(caught.value).__name__
+    return "one line" if is_explained(caught.value) else "traceback"
 
 
 @pytest.mark.parametrize(
     ("strategy", "flags"), [("ddp", ["--batch-size", 0]), ("pipeline", ["--balance", "1,99"])]
 )
 def test_a_bad_flag_is_one_line(ranks, tmp_path, strategy, flags):
-    assert ranks(1)(kind_of_error, strategy, *TABLE, *flags, "--out", tmp_path) == ["UserError"]
+    assert ranks(1)(kind_of_error, strategy, *TABLE, *flags, "--out", tmp_path) == ["one line"]
     assert is_explained(UserError()) and not is_explained(ValueError())
 
 
@@ -46,7 +46,7 @@ def test_a_script_of_ones_own_keeps_its_traceback(module, file, explained):
 )
 def test_a_bug_in_the_users_code_keeps_its_traceback(ranks, tmp_path, strategy, flag, function):
     flags = [*TABLE, flag, f"{USER}:{function}", "--out", tmp_path]
-    assert ranks(1)(kind_of_error, strategy, *flags) == ["ValueError"]
+    assert ranks(1)(kind_of_error, strategy, *flags) == ["traceback"]
 
 
 @pytest.mark.parametrize(("flag", "function", "line"), [

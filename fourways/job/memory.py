@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fourways.nested import tensors
@@ -49,9 +49,7 @@ class Tensors(TorchDispatchMode):
                 weakref.finalize(storage, self.drop, id(storage))
 
     def follows(self, tensor: Tensor) -> bool:
-        return (
-            tensor.layout == torch.strided and tensor.is_cpu and type(tensor) in (Tensor, torch.nn.Parameter)
-        )
+        return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.is_cpu
 
     def extent(self, storage: torch.UntypedStorage, new: bool) -> Extent:
         """A flat buffer and the storages that are cut from it count once, in whichever order they come."""

@@ -87,6 +87,7 @@ def heap_growth_in_and_after_saves(*flags):
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
 def test_the_temporaries_of_a_save_cannot_add_up_in_the_heap(ranks, tmp_path):
     """A fragmented heap can grow by every tensor that a save passes on, as `bench.saving` shows for DGC."""
+    ranks(1).close()  # for a heap that no other test has used
     found = ranks(1)(heap_growth_in_and_after_saves, *GPT, "--max-steps", 1, "--out", tmp_path)
     assert found == [(False, True)]
 
@@ -148,5 +149,6 @@ def peak_with_a_greedy_save(out, megabytes):
 
 
 def test_the_reported_peak_is_that_of_the_steps(ranks, tmp_path):
+    ranks(1).close()  # for a heap that no other test has used
     (plain,), (greedy,) = (ranks(1)(peak_with_a_greedy_save, tmp_path / str(n), n) for n in (0, 200))
     assert greedy < plain + 100e6

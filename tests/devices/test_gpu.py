@@ -4,11 +4,12 @@ import functools
 from typing import NamedTuple
 
 import data_parallel
+import jobs
 import pipelines
 import pytest
 import torch
 from dgc_equations import adam_transcription, transcription
-from jobs import EVERY, HELPERS, NOISY, TABLE, assert_same
+from jobs import EVERY, HELPERS, NOISY, TABLE, USER, assert_same
 
 
 class Cards(NamedTuple):
@@ -22,7 +23,7 @@ SHAPES = [
     pytest.param(Cards(2, "gloo", "cuda"), marks=pytest.mark.gpu, id="gloo"),
     *(
         pytest.param(Cards(size, "standin", "standin"), marks=pytest.mark.standin, id=f"standin-{size}")
-        for size in (1, 2, 3)
+        for size in (1, 3)
     ),
 ]
 
@@ -73,21 +74,34 @@ def test_pipeline_equals_one_process(check, cards, schedule):
         check(pipelines.recomputation, schedule, True, False)
 
 
+@pytest.mark.standin
+@pipelines.EVERY_SCHEDULE
+def test_recomputation_in_two_stages_of_the_stand_in(ranks, schedule):
+    ranks(2, "standin")(pipelines.recomputation, schedule, True, False, device="standin")
+
+
+# At fp16's first scale right code may skip steps, which the fp32 run takes. A small loss fits.
+SMALL = ["--loss", f"{USER}:small", "--lr", 0.05 * 64, "--weight-decay", 0]
+
+
+@pytest.fixture(scope="module")
+def cpu(ranks, tmp_path_factory):
+    return jobs.train(ranks, tmp_path_factory.mktemp("cpu"), "ddp", 1, "run", *TABLE, *SMALL)
+
+
 @EVERY
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16-weights"])
-def test_precision_and_resume(train, on_cards, strategy, precision):
+def test_precision_and_resume(cpu, on_cards, strategy, precision):
     flags = ["--precision", precision, *(["--balance", "size"] if strategy == "pipeline" else [])]
     dense = ["--compress-ratio", 1] if strategy == "dgc" else []
-    # At fp16's first scale right code may skip steps, which the fp32 run takes. A small loss fits.
-    small = ["--loss", f"{HELPERS}/user_job.py:small", "--lr", 0.05 * 64, "--weight-decay", 0]
-    run = on_cards(strategy, "cards", *TABLE, *flags, *dense, *small)
-    cpu = train("ddp", 1, "cpu", *TABLE, *small)
+    run = on_cards(strategy, "cards", *TABLE, *flags, *dense, *SMALL)
     weights = {name: weight.float() for name, weight in run.weights.items()}
     assert_same(weights, cpu.weights, 1e-4 if precision == "fp32" else 0.01)
     assert [line["loss"] for line in run.steps] == pytest.approx([line["loss"] for line in cpu.steps], 0.01)
-    on_cards(strategy, "pieces", *NOISY, *flags, "--max-steps", 3)
-    pieces = on_cards(strategy, "pieces", *NOISY, *flags, "--resume")
-    assert_same(pieces.weights, on_cards(strategy, "whole", *NOISY, *flags).weights, 1e-5)
+    noisy = [*NOISY, *flags, "--epochs", 1]
+    on_cards(strategy, "pieces", *noisy, "--max-steps", 3)
+    pieces = on_cards(strategy, "pieces", *noisy, "--resume")
+    assert_same(pieces.weights, on_cards(strategy, "whole", *noisy).weights, 1e-5)
 
 
 @pytest.mark.parametrize("model", ["gpt2", "llama"])

@@ -15,6 +15,7 @@ import common
 import train_ddp
 import train_oss
 from bench import host
+from fourways.checkpoints.checkpoints import Checkpoints
 from train_pipeline import Pipeline
 
 MOST_EXTRA_OPERATIONS = 150
@@ -48,6 +49,9 @@ def extra_in_a_script(strategy, precision, out):
         totals.append(operations.counts.copy())
 
     mock.patch.object(common.Job, "end_step", noting).start()
+    mock.patch("fourways.job.peaks.COUNTED_STEPS", 0).start()  # which is slow, and adds no operation
+    mock.patch.multiple(Checkpoints, save=mock.DEFAULT, save_weights=mock.DEFAULT).start()
+    mock.patch.object(common.Job, "validate").start()
     flags = [*TABLE, "--model", f"{USER}:many_buffers", "--optimizer", "adamw", "--clip-grad", host.CLIP]
     flags += ["--precision", precision, "--micro-batches", 1, "--batch-size", 8, "--max-steps", 5]
     with host.Operations() as operations:

@@ -211,7 +211,7 @@ def test_a_restart_on_cards_ends_as_an_undisturbed_run(train, tmp_path):
 
 def test_the_check_for_cards_passes(tmp_path):
     (tmp_path / "check.py").write_text("from bench.check import main\nmain()")
-    flags = ["--ranks", 2, "--batch-size", 4, "--image-size", 32, "--rounds", 2]
+    flags = ["--ranks", 2, "--model", "squeezenet1_1", "--batch-size", 4, "--image-size", 32, "--rounds", 2]
     start = ["torchrun", "--standalone", "--nproc_per_node=2", *FORK_WORKERS, standin.__file__, "check.py"]
     code, output = Forked(tmp_path, *start, *flags).wait()
     assert code == 0 and "2 x stand-in" in output, output

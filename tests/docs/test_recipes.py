@@ -113,7 +113,10 @@ def test_a_recipes_own_model_trains(ranks, tmp_path, strategy, flags):
     small += ["--max-steps", 2, "--device", "cpu", "--threads", 1]
     small += ["--model", "amoebanet-d:3,16", "--micro-batches", 2] if "amoebanet" in model else []
     small += ["--compress-warmup-epochs", 0] if "vgg" in model else []
-    ranks(2)(run_unsaved, strategy, *flags, *small, "--out", tmp_path)
+    size = 1 if "vgg" in model else 2  # each of its ranks takes 3 GB
+    ranks(size)(run_unsaved, strategy, *flags, *small, "--out", tmp_path)
+    if size == 1:
+        ranks(size).close()
     result = json.loads((tmp_path / "result.json").read_text())
     recipe, run = DEFAULTS | said(flags), read_run(tmp_path, weights=False)
     assert run.steps[0]["lr"] == pytest.approx(

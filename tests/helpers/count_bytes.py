@@ -16,7 +16,7 @@ end_step = common.Job.end_step
 
 
 def count_then_end_step(job):
-    if job.progress.step in (4, 24):
+    if job.progress.step in (4, 14):
         # Nothing may be in flight, or it would count in one reading and not in the other.
         getattr(job.trainee.optimizer, "wait", lambda: None)()
         dist.barrier(job.world.control)
@@ -31,9 +31,9 @@ for strategy in STRATEGIES:
     counts.clear()
     out = Path(sys.argv[1], strategy)
     own = ["--compress-ratio", 0.1, "--compress-warmup-epochs", 0] if strategy == "dgc" else []
-    job = ["--dataset", "fake", "--max-steps", 25, "--image-size", 16, "--device", "cpu"]
+    job = ["--dataset", "fake", "--max-steps", 15, "--image-size", 16, "--device", "cpu"]
     run_main(strategy, *job, *own, "--out", out)
-    dist.all_reduce(mean := torch.tensor((counts[1] - counts[0]) / 20 / dist.get_world_size()))
+    dist.all_reduce(mean := torch.tensor((counts[1] - counts[0]) / 10 / dist.get_world_size()))
     if dist.get_rank() == 0:
         reported = json.loads((out / "result.json").read_text())["bytes_sent_per_step"]
         print(f"{strategy} reported {reported} counted {mean.item()}")

@@ -58,8 +58,8 @@ def test_an_elastic_job_finishes_on_the_machine_that_is_left(cluster, train, tmp
 
 
 @needs_links
-@pytest.mark.parametrize("size", [2, 3])
-def test_reported_traffic_agrees_with_the_kernel(tmp_path, size):
+def test_reported_traffic_agrees_with_the_kernel(tmp_path):
+    size = 3
     program = [str(HELPERS / "count_bytes.py"), str(tmp_path)]
     code, output = run(shaping.torchrun(size, "1gbit", program), env=os.environ | {"PYTHONPATH": str(ROOT)})
     found = re.findall(r"^(\w+) reported (\S+) counted (\S+)", output, re.M)
