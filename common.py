@@ -111,7 +111,8 @@ class Job:
         self.progress = checkpoints.progress
         self.meter = Meter(args, world, loader, clock, checkpoints.log)
         self.peaks = Peaks(world)
-        self.counts: list[Tensor] | None = None  # each micro-batch's count of targets; None outside `split`
+        self.usual_count = args.batch_size * loader.labels_a_sample  # that of a batch without padding
+        self.count: Any = 0  # what this rank's losses have divided by in this step, added up
 
         # For the script.
         self.device = world.device
@@ -141,6 +142,8 @@ class Job:
         self.inventory = Inventory(model)
         if self.builder.kind == "hf":
             model.config.use_cache = False  # only now, so that the export keeps the model's own setting
+        if any(param.is_complex() for param in model.parameters()):
+            self.optimizer_options.pop("fused", None)  # torch's fused steps take only real weights
         self.loss.examine(model)
         return model
 
@@ -181,12 +184,14 @@ class Job:
         self.place = place = Place(*divmod(world.rank, stages), world.world_size // stages, stages)
         if args.batch_size < place.replicas:
             raise UserError(f"--batch-size {args.batch_size} cannot feed {place.replicas} ranks: raise it")
-        if engine and self.loader.unsplittable:
-            raise UserError(f"{self.loader.unsplittable}: use --micro-batches 1, or another strategy")
         self.trainee = trainee = Trainee(model, optimizer, layout or {}, self.inventory, world, place)
         self.engine: Engine = engine or optimizer  # type: ignore[assignment]
         self.engine.timer = self.clock
         self.evaluate = evaluate or self._evaluate_in_pieces
+        self.loss.is_split = place.replicas > 1 or args.micro_batches > 1
+        # The built-in data has no padding, so only with the user's own code can the count vary.
+        if not engine and (self.loader.own_data or args.collate or self.loss.own):
+            optimizer.register_step_pre_hook(self._divide_by_true_count)
 
         if self.half_weights and not getattr(optimizer, "master_weights", False):
             Masters(optimizer)
@@ -229,7 +234,7 @@ class Job:
             for group in self.trainee.optimizer.param_groups:
                 group["lr"] = self.lr
             self.engine.loss_scale = progress.loss_scale
-            self.engine.bytes_sent = 0.0
+            self.engine.bytes_sent = self.count = 0.0
             # Seeding every step makes dropout exact after a resume, with no random state to save.
             seed_all(seed := derive_seed(args.seed, "step", progress.step, self.world.rank))
             if self.device != CPU:
@@ -240,9 +245,7 @@ class Job:
 
     def split(self, batch: Batch) -> Iterator[Batch]:
         """The batch's micro-batches. The gradients need to be averaged only when `last` is set."""
-        self.counts = []
-        yield from self.loader.split(batch, self.args.micro_batches)
-        self.counts = None
+        return self.loader.split(batch, self.args.micro_batches)
 
     def counted_loss(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
         """The mean loss and its count, for an engine that weights by it. Training's calls are logged."""
@@ -252,29 +255,15 @@ class Job:
         """What to call `backward()` on, so that the mean of the ranks' gradients is the whole batch's."""
         with self.autocast():
             mean, count = self.counted_loss(call(model, micro_batch.inputs), micro_batch.targets)
-        samples = len(range(self.place.replica, self.args.batch_size, self.place.replicas))
-        loss = mean * (samples * self.place.replicas / self.args.batch_size)
-        # The built-in data has no padding, so only the user's own code needs this correction.
-        if self.counts is not None and (self.loader.own_data or self.args.collate or self.loss.own):
-            unpadded = micro_batch.share * samples * self.loader.labels_a_sample
-            self.counts.append(count.to(self.device, torch.float64, non_blocking=True))
-            loss = loss * self.counts[-1] / unpadded * (self._correct(self.counts) if micro_batch.last else 1)
-        return loss * (micro_batch.share * self.progress.loss_scale)
+        self.count = self.count + count.double()
+        return mean * (count.double() / self.usual_count * self.place.replicas * self.progress.loss_scale)
 
-    def _correct(self, counts: list[Tensor]) -> Tensor:
-        """Rescale the gradients so far by the batch's true count, and return the factor.
-
-        A micro-batch's weight is its count of targets divided by the global batch's, which is known only
-        before the last backward. The earlier micro-batches assumed a batch without padding.
-        """
-        total = torch.stack(counts).sum()
+    def _divide_by_true_count(self, *_: object) -> None:
+        """Each loss was weighted as if the batch had `usual_count`. The step divides out the difference."""
         with self.clock("wait"):
-            dist.all_reduce(total, group=self.world.control if total.is_cpu else None)
-        factor = torch.where(total > 0, self.args.batch_size * self.loader.labels_a_sample / total, 1)
-        grads = [param.grad.data for param in self.trainee.model.parameters() if param.grad is not None]
-        if grads:
-            torch._foreach_mul_(grads, factor)  # through `data`, or the strategy would refuse it as an edit
-        return factor
+            total = torch.as_tensor(self.count, dtype=torch.float64).cpu()
+            dist.all_reduce(total, group=self.world.control)
+        self.engine.loss_scale = self.progress.loss_scale * (total.item() / self.usual_count or 1)
 
     def end_step(self) -> None:
         """Log the step and adjust the loss scale. Save, stop for a signal or validate, when it is time."""
@@ -294,7 +283,7 @@ class Job:
         }
         meter.end_step(line, engine.bytes_sent)
         progress.advance(engine.step_skipped)
-        self.loss.denominator.warn_once(self.world)
+        self.loss.checking = (progress.step + 1).bit_count() == 1  # in steps 1, 2, 4, 8 and so on
 
         ends_epoch = progress.step % self.steps_per_epoch == 0
         if ends_epoch or meter.stopping or self.checkpoints.is_due():
@@ -330,14 +319,14 @@ class Job:
         trainee.model.eval()
         with trainee.averaged_buffers(), torch.no_grad():
             for batch in self.loader.slices(numbers, self.place, training=False):
+                score = functools.partial(self.loss, sums=sums if self.loader.slice_size else None)
                 with self.autocast():
-                    self.evaluate(batch.inputs, batch.targets, functools.partial(self.loss, sums=sums))
+                    self.evaluate(batch.inputs, batch.targets, score)
         trainee.model.train()
         dist.all_reduce(totals := sums.cpu(), group=self.world.control)
         scores = Tally(*totals.tolist()).means() if held_out else None
         self.meter.validated(self.progress.step, scores)
         if scores:
-            self.loss.denominator.warn_once(self.world)
             self.checkpoints.keep_if_best(trainee, scores)
 
     def _evaluate_in_pieces(self, inputs: Any, targets: Any, score: Callable[[Any, Any], Any]) -> None:

@@ -120,6 +120,11 @@ def main(argv: list[str] | None = None) -> None:
 BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # "cuda" stands for any accelerator
 FIRST_BUCKET_BYTES = 1 << 19
 DRIFT = 1e-5  # the replicas' fingerprints may differ by this much, to allow for rounding
+DRIFTED = (
+    "the ranks' weights have drifted apart: give every rank the same learning rate, as many "
+    "backwards, and the same edits of weights and gradients; "
+    "if a rank can skip backward, clip with max_grad_norm= and not with clip_grad_norm_"
+)
 
 # These methods of the class are the inner optimizer's own, if it has them.
 _DELEGATED = (
@@ -138,9 +143,10 @@ class AllReduceOptimizer(Optimizer):
     - Overlap. A hook sends each bucket once backward has filled it, and backward goes on.
     - Any update rule. `optimizer_class` steps, and gets the keywords that are not named here.
 
-    The result equals single-process training if the loss is a sum over samples or tokens divided by their
-    count, and the layers treat each sample independently. BatchNorm, a contrastive loss or a router's
-    balancing loss sees only one rank's slice.
+    The result is one process's if the loss is a sum over samples or tokens divided by their count, the
+    layers treat samples apart, and the optimizer treats tensors apart. What couples samples (BatchNorm, a
+    contrastive loss) or changes in forward (spectral norm) sees one slice, as under any accumulation.
+    The ranks' gradients are averaged, as in torch's DDP, so unequal counts are yours to weight.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
@@ -166,7 +172,6 @@ class AllReduceOptimizer(Optimizer):
         if isinstance(self.inner, torch.optim.LBFGS):
             raise ValueError("LBFGS would search on each rank's own loss: use another optimizer")
         self.group = group
-        self.rank = dist.get_rank(group)
         self.world_size = dist.get_world_size(group)
         self.max_grad_norm = max_grad_norm
         self.loss_scale = 1.0
@@ -176,12 +181,13 @@ class AllReduceOptimizer(Optimizer):
         # Each wait runs inside `timer("wait")`, for a loop that wants to time it.
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
-        self._params: list[Tensor] = []
+        self._params: list[Tensor] = []  # the frozen ones too
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self._param_signature: list[tuple[bool, int]] = []  # each one's requires_grad and address
         self._buckets: list[_Bucket] = []
-        self._sync = True
+        self._bucketed: list[tuple[bool, int]] = []  # each parameter's requires_grad and address, when made
+        self._sync = True  # false inside `no_sync`
         self._reduction: _Reduction | None = None  # in flight, or finished and not yet stepped
+        self._fingerprint = torch.zeros(())  # of the weights as the last step left them
         super().__init__(self.inner.param_groups, self.inner.defaults)  # calls add_param_group
         # They are the same objects, so a scheduler's changes reach the inner optimizer.
         self.param_groups, self.state = self.inner.param_groups, self.inner.state
@@ -197,48 +203,40 @@ class AllReduceOptimizer(Optimizer):
     # One step, in running order.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._reduction:
-            self._wait(self._reduction)  # buckets are still in flight only if a backward raised an error
         self._reduction = None
         super().zero_grad(set_to_none)
 
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
+        if torch.is_grad_enabled():
+            raise RuntimeError("create_graph=True would differentiate one rank's gradient: use autograd.grad")
         if not self._sync:
             self._reduction = None  # param.grad has changed, so any earlier average is stale
             return
-        if not self._reduction or self._reduction.finished:
-            self._reduction = self._begin_reduction()
-            _after_backward(self._finish_reduction)
-            _after_backward(self._queue_check_for_torch_ddp)
         reduction = self._reduction
+        if not reduction or reduction.finished:  # this is the first gradient of a backward
+            reduction = self._reduction = _Reduction(self._current_buckets())
+            _after_backward(lambda: self._finish_reduction(reduction))
+            _after_backward(self._queue_check_for_torch_ddp)
         if param in reduction.sent_grads:
             raise RuntimeError(
                 "a gradient accumulated after it was sent: checkpoint with use_reentrant=False"
             )
         reduction.ready.add(param)
-        # Send each full bucket, in the same order on every rank.
-        while reduction.unsent and reduction.unsent[-1].members <= reduction.ready:
+        # All ranks must send in the same order, so a full bucket may wait its turn.
+        while reduction.unsent and reduction.unsent[-1].views.keys() <= reduction.ready:
             self._send_bucket(reduction)
 
-    def _begin_reduction(self) -> _Reduction:
-        signature = [(param.requires_grad, param.data_ptr()) for param in self._params]
-        if signature != self._param_signature:  # at first, and after freezing, unfreezing or moving one
-            self._param_signature = signature
-            self._buckets = _make_buckets([param for param in self._params if param.requires_grad])
-        return _Reduction(self._buckets)
-
-    @torch.no_grad()
     def _send_bucket(self, reduction: _Reduction) -> None:
         """Pack the next bucket's gradients, make them views of the pack, and start to average it."""
         bucket = reduction.unsent.pop()
-        flat, grads, views = bucket.params[0].new_empty(bucket.size), [], []
-        for param, view_args in zip(bucket.params, bucket.view_args, strict=True):
+        flat, grads, views = bucket.columns[0].new_empty(bucket.size), [], []
+        for param, place in bucket.views.items():
             if (grad := param.grad) is None:
                 reduction.unused.add(param)
                 grad = torch.zeros_like(param)
             grads.append(grad)
-            param.grad = reduction.sent_grads[param] = view = flat.as_strided(*view_args)
+            param.grad = reduction.sent_grads[param] = view = flat.as_strided(*place)
             views.append(view)
         torch._foreach_copy_(views, grads)
         reduction.flat_grads.append(flat.div_(self.world_size))
@@ -248,67 +246,66 @@ class AllReduceOptimizer(Optimizer):
         reduction.works.append(dist.all_reduce(tensor, op, group=self.group, async_op=True))
         self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
 
-    @torch.no_grad()
-    def _finish_reduction(self) -> None:
-        """Send the buckets that backward left incomplete, and wait for all of them."""
-        reduction: Any = self._reduction
+    def _finish_reduction(self, reduction: _Reduction) -> None:
+        """When backward ends, send the buckets that it left incomplete, and wait for all of them."""
         while reduction.unsent:
             self._send_bucket(reduction)
-        params = list(reduction.sent_grads)
-        # To detect drift, the ranks compare a fingerprint f of their weights. One MAX all-reduce of
-        # [f, -f, used] gives max(f), -min(f), and whether any rank used each parameter.
-        if params:
-            fingerprint = _fingerprint(self._buckets)
-            used = torch.tensor([param not in reduction.unused for param in params])
-            step_info = torch.cat([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
-            self._all_reduce(reduction, step_info, dist.ReduceOp.MAX)
-            reduction.fingerprint_bounds = step_info[:2]
-        self._wait(reduction)
-        if reduction.unused:  # `tolist` waits for the device, so we read the flags only if we must
-            for param, used_anywhere in zip(params, step_info[2:].tolist(), strict=True):
-                if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
-                    param.grad = None
-                    del reduction.sent_grads[param]
-
-    def _wait(self, reduction: _Reduction) -> None:
-        reduction.finished = True
+        # A MAX all-reduce of [f, -f, used] gives max(f), -min(f), and whether any rank used each parameter.
+        used = torch.tensor([param not in reduction.unused for param in reduction.sent_grads])
+        fingerprint = self._fingerprint.to(self._params[0].device)
+        step_info = torch.hstack([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
+        self._all_reduce(reduction, step_info, dist.ReduceOp.MAX)
         with self.timer("wait"):
-            while reduction.works:
-                reduction.works.pop().wait()
+            for work in reduction.works:
+                work.wait()
+        reduction.finished = True
+        reduction.drift = step_info[:2].sum()
+        if reduction.unused:  # `tolist` waits for the device, so we read the flags only if we must
+            for param, used_anywhere in zip(reduction.sent_grads, step_info[2:].tolist(), strict=True):
+                if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
+                    param.grad = reduction.sent_grads[param] = None
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        if not (self._reduction and self._reduction.finished):  # no backward has averaged them
-            self._reduction = self._begin_reduction()
-            self._finish_reduction()
-        reduction, self._reduction = self._reduction, None
+        loss = None
+        if closure:  # the inner optimizer decides at which weights to call it, and how often
+            loss = self.inner.step(lambda: self._evaluate(closure))
+        elif self._unscale_and_clip():
+            self.inner.step()
+        if buckets := self._current_buckets():
+            self._fingerprint = _fingerprint(buckets)
+        return loss
+
+    def _unscale_and_clip(self) -> bool:
+        """Make the averaged gradients ready for the update, and return whether they are finite."""
+        reduction = self._reduction or _Reduction(self._current_buckets())
+        self._reduction = None
+        if not reduction.finished:  # no backward has averaged them
+            self._finish_reduction(reduction)
         grads = reduction.flat_grads  # the same memory as each `param.grad`, unless one has been replaced
         if any(param.grad is not reduction.sent_grads.get(param) for param in self._params):
             grads = [param.grad for param in self._params if param.grad is not None]
-        if grads and self.loss_scale != 1:
-            torch._foreach_div_(grads, self.loss_scale)
 
         # Every rank holds the same gradients, so all get the same norm without communicating.
-        norm = nn.utils.get_total_norm(grads)
+        norms = [grad.norm(dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
+        total = nn.utils.get_total_norm(norms) / self.loss_scale
         with self.timer("wait"):  # an ordinary step's only wait for the device
-            norm_value, spread = torch.stack(
-                [norm, reduction.fingerprint_bounds.sum().to(norm.device, non_blocking=not norm.is_cpu)]
-            ).tolist()
-        if spread > DRIFT:
-            raise RuntimeError(
-                "the ranks' weights have drifted apart: give every rank the same learning rate, as many "
-                "backwards, and the same edits of weights and gradients; "
-                "if a rank can skip backward, clip with max_grad_norm= and not with clip_grad_norm_"
-            )
-        self.step_skipped = not math.isfinite(norm_value)
+            norm, drift = torch.stack([total, reduction.drift.to(total)]).tolist()
+        if drift > DRIFT:
+            raise RuntimeError(DRIFTED)
+        self.step_skipped = not math.isfinite(norm)
+        divisor = self.loss_scale
         if self.max_grad_norm is not None:
-            self.grad_norm = norm_value
-            if norm_value > self.max_grad_norm:
-                torch._foreach_mul_(grads, self.max_grad_norm / (norm_value + 1e-6))
-        if not self.step_skipped:
-            self.inner.step()
+            self.grad_norm = norm
+            divisor *= max(1, (norm + 1e-6) / self.max_grad_norm)
+        if grads and divisor != 1:
+            torch._foreach_div_(grads, divisor)
+        return not self.step_skipped
+
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        if not self._unscale_and_clip():
+            self.zero_grad()  # an optimizer leaves a parameter alone if it has no gradient
         return loss
 
     @contextmanager
@@ -338,6 +335,14 @@ class AllReduceOptimizer(Optimizer):
         _after_backward(check)  # this puts it behind all the other callbacks
 
     # Setting up, saving and loading.
+
+    def _current_buckets(self) -> list[_Bucket]:
+        """The buckets, made anew if a parameter has been frozen, unfrozen or moved."""
+        now = [(param.requires_grad, param.data_ptr()) for param in self._params]
+        if now != self._bucketed:
+            self._bucketed = now
+            self._buckets = _make_buckets([param for param in self._params if param.requires_grad])
+        return self._buckets
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every rank calls this: the new parameters take rank 0's values."""
@@ -383,7 +388,7 @@ class _Reduction:
         self.unused: set[Tensor] = set()  # parameters that this rank sent as zeros, for lack of a gradient
         self.sent_grads: dict[Tensor, Tensor] = {}  # each sent parameter's part of `flat_grads`
         self.flat_grads: list[Tensor] = []  # the flat gradients of each sent bucket
-        self.fingerprint_bounds = torch.zeros(2)  # the replicas' max and -min, so the sum is their spread
+        self.drift = torch.zeros(())  # the largest difference between two ranks' fingerprints
         self.works: list[dist.Work] = []
         self.finished = False
 
@@ -391,7 +396,7 @@ class _Reduction:
 class _StepForTorchDDP(AllReduceOptimizer):
     """For --stock. DistributedDataParallel averages the gradients, so this only clips, skips and steps."""
 
-    def _finish_reduction(self) -> None:
+    def _finish_reduction(self, reduction: _Reduction) -> None:
         size = sum(param.nbytes for param in self._params if param.requires_grad)
         self.bytes_sent += 2 * size * (self.world_size - 1) / self.world_size
 
@@ -403,13 +408,11 @@ class _Bucket:
     """Parameters whose gradients travel as one flat tensor."""
 
     def __init__(self, params: list[Tensor]) -> None:
-        self.params = params
-        self.members = set(params)
-        self.columns = list(map(_middle_column, params))
-        self.view_args = []  # each gradient's shape, strides and offset in the flat tensor
+        self.columns = list(map(_middle_column, params))  # for the fingerprint
+        self.views = {}  # each gradient's shape, strides and offset in the flat tensor
         self.size = 0
         for param in params:  # fused optimizers need a gradient in its parameter's memory order
-            self.view_args.append((param.shape, torch.empty_like(param, device="meta").stride(), self.size))
+            self.views[param] = param.shape, torch.empty_like(param, device="meta").stride(), self.size
             self.size += param.numel()
 
 
@@ -452,10 +455,10 @@ def _broadcast_from_rank_0(
 
 def _fingerprint(buckets: list[_Bucket]) -> Tensor:
     """A checksum of the weights, apart from their scale. To be cheap, it reads one column of each tensor."""
-    device = buckets[0].params[0].device
-    sample = torch.cat([torch.cat(bucket.columns).to(device) for bucket in buckets]).real.float()
-    projection = torch.arange(len(sample), device=device).cos()  # in a plain sum, changes often cancel
-    return ((sample * projection).sum() / (sample.norm() + 1e-30)).view(1)
+    samples = [torch.cat(bucket.columns) for bucket in buckets]
+    sample = torch.cat([part.to(samples[0].device) for part in samples]).real.float()
+    projection = torch.ones_like(sample).cumsum(0).cos()  # in a plain sum, changes often cancel
+    return (sample * projection).sum() / (sample.norm() + 1e-30)
 
 
 def _middle_column(param: Tensor) -> Tensor:

@@ -31,11 +31,11 @@ from __future__ import annotations
 import itertools
 import math
 import random
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -177,22 +177,11 @@ def main(argv: list[str] | None = None) -> None:
 
 BLOCK = 64  # entries; `select_exact` looks first at the maximum of each such run
 BLOCKS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}  # few enough for their magnitudes to stay in cache
-# A sparse message covers about this many weights, or a third of them all if that is more.
-MESSAGE_ENTRIES = 1 << 22
+BUCKET_ENTRIES = 1 << 22  # a bucket has about this many weights, or a third of them all if that is more
 WARMUP_PHASES = 4
-PATIENCE = 30.0  # seconds that state_dict() and load_state_dict() wait for the other ranks
+PATIENCE = timedelta(seconds=30)  # how long state_dict() and load_state_dict() wait for the other ranks
 DRIFT = 1e-5  # the replicas' fingerprints may differ by this much, to allow for rounding
 LARGEST_HALF = torch.finfo(torch.float16).max
-
-
-class Stack(NamedTuple):
-    """Compressed tensors of one size. They are the rows of a matrix, so one call selects from all of them."""
-
-    group: int  # an index into `param_groups`
-    params: list[Tensor]
-    start: int  # in the flat buffers
-    stop: int
-    width: int  # a row's length, padded to whole blocks
 
 
 class DGCOptimizer(Optimizer):
@@ -200,8 +189,8 @@ class DGCOptimizer(Optimizer):
 
     It is `plain_loop` with these changes:
 
-    - Flat buffers. Weights, velocities and residuals each lie in one, so that one index names an
-      entry of any tensor. A step then needs a few messages, and updates only the entries sent.
+    - Buckets. A `Bucket` has many tensors' weights, velocities and residuals in three flat tensors, so
+      one index names an entry of any of them. It sends one message, and updates only the entries sent.
     - `select_exact` finds the same k entries without sorting through the whole tensor.
     - Overlap. Each message travels while the next is chosen.
     - The rest of the paper: a ratio that falls to `compress_ratio` in four phases over
@@ -210,15 +199,18 @@ class DGCOptimizer(Optimizer):
     - Beyond the paper: Adam (`_accumulate_adam`), and tensors with fewer elements than
       `dense_below` are not compressed, as one or two entries a step would starve them.
 
-    At `compress_ratio=1` the result equals single-process training if the loss is a sum over samples or
-    tokens divided by their count, and the layers treat each sample independently. BatchNorm, a contrastive
-    loss or a router's balancing loss sees only one rank's slice.
+    Compression changes the result. With `compress_ratio=1` it has the other strategies' promise:
+
+    The result is one process's if the loss is a sum over samples or tokens divided by their count, the
+    layers treat samples apart, and the optimizer treats tensors apart. What couples samples (BatchNorm, a
+    contrastive loss) or changes in forward (spectral norm) sees one slice, as under any accumulation.
+    The ranks' gradients are averaged, as in torch's DDP, so unequal counts are yours to weight.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
-    `param.grad` is never averaged. Do not edit it before `step`, or rely on it afterwards. `step` divides
-    it by the attribute `loss_scale`, and then clips it to `local_grad_norm`. With clipping on,
+    `param.grad` is never averaged. `step` refuses one that was edited, and may overwrite it. It divides
+    the gradient by the attribute `loss_scale`, and then clips it to `local_grad_norm`. With clipping on,
     `grad_norm` is the norm before clipping. If any rank's gradient is not finite, `step` updates nothing
     and sets `step_skipped`.
     """
@@ -247,8 +239,6 @@ class DGCOptimizer(Optimizer):
             model, params = params, params.parameters()
         if optimizer_class not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
             raise ValueError(f"DGC has rules for SGD, Adam and AdamW only, not {optimizer_class}")
-        if "max_grad_norm" in options:
-            raise ValueError("DGC never has the whole gradient: clip with local_grad_norm=")
         stock = optimizer_class(params, **options)
         super().__init__(stock.param_groups, stock.defaults)
         self.compress_ratio = compress_ratio
@@ -274,29 +264,31 @@ class DGCOptimizer(Optimizer):
         self._params = [param for param in self._all_params() if param.requires_grad]
         self._check_arguments()
         model = nn.Module() if model is None else model
-        _broadcast_from_rank_0([*self._all_params(), *model.parameters()], [*model.buffers()], group)
-        stacks = self._make_stacks()
-        size = stacks[-1].stop if stacks else 0
-        weights_per_message = max(MESSAGE_ENTRIES, size // 3 + 1)
-        self._stacks_by_message = [
-            list(part) for _, part in itertools.groupby(stacks, lambda s: s.start // weights_per_message)
-        ]
-        # The buffers end with a dummy entry. Sampled selection pads its k indices with the dummy's.
-        self._weights = self._params[0].new_zeros(size + 1)
-        self._velocity = self._weights.new_zeros(0 if self._is_adam else size + 1)
-        self._residual = torch.zeros_like(self._weights)
-        self._flat_views: dict[Tensor, Tensor] = {}  # each compressed parameter's place in `_weights`
-        self._zeros: dict[Tensor, Tensor] = {}  # and a zero gradient for it, all views of one tensor
-        self._lay_out(stacks)
-        # For the fingerprint. Views of the flat buffer follow the weights, so they are made only once.
+        everything = dict.fromkeys([*self._all_params(), *model.parameters()])
+        _require_untied(everything)
+        _broadcast_from_rank_0(everything, [*model.buffers()], group)
+        self._buckets = self._make_buckets()
+        self._flat_views: dict[Tensor, Tensor] = {}  # each compressed parameter's place in its bucket
+        self._lay_out()
+        zeros = self._params[0].new_zeros(max(map(Tensor.numel, self._flat_views), default=0))
+        self._zeros = {
+            param: _view_like(zeros, param) for param in self._flat_views
+        }  # gradients for `_decay`
+        # For the fingerprint. Views of the buckets follow the weights, so they are made only once.
         self._sampled_weights = [_middle_column(p.data) if p in self._flat_views else p for p in self._params]
         self._has_decayed = False  # whether weight decay has ever been on; its momentum outlasts it
         self._grad_versions: dict[Tensor, object] = {}  # `_version_of` each gradient, as backward left it
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 
         def hook(param: Tensor) -> None:
-            if optimizer := owner():
-                optimizer._grad_versions[param] = _version_of(param.grad)
+            """Backward calls this as it completes a gradient, so that `step` can tell if it was edited."""
+            if (optimizer := owner()) and (grad := param.grad) is not None:
+                if torch.is_grad_enabled():
+                    raise RuntimeError(
+                        "create_graph=True would differentiate one rank's gradient: use autograd.grad"
+                    )
+                grad.__class__ = WatchedGradient
+                optimizer._grad_versions[param] = _version_of(grad)
 
         self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in self._params]
 
@@ -312,8 +304,6 @@ class DGCOptimizer(Optimizer):
             loss = closure() if closure else None
         self._check_before_step()
         self._grad_versions = {}
-        for param, view in self._flat_views.items():
-            _rebind_to_flat(param, view)
         norm, self.step_skipped, used = self._all_reduce_step_info()
         scale = 1 / self.loss_scale
         if self.local_grad_norm is not None:
@@ -325,14 +315,10 @@ class DGCOptimizer(Optimizer):
         accumulate = self._accumulate_adam if self._is_adam else self._accumulate
         # Each send returns its work, and the function that applies what arrives to the weights.
         in_flight = [self._send_uncompressed(used, scale)]
-        for stacks in self._stacks_by_message:
-            chosen = []
-            for stack in stacks:
-                if params := [param for param in stack.params if param in used]:
-                    accumulate(self.param_groups[stack.group], params, scale)
-                chosen.append(self._select(stack, used))
-            if any(map(len, chosen)):
-                in_flight.append(self._send_sparse(stacks, chosen))
+        for bucket in self._buckets:
+            if params := [param for param in bucket.starts if param in used]:
+                accumulate(self.param_groups[bucket.group], params, scale)
+                in_flight.append(self._send_sparse(bucket, *self._select(bucket, used)))
         self._decay(used)
         for work, apply in filter(None, in_flight):
             with self.timer("wait"):
@@ -345,25 +331,17 @@ class DGCOptimizer(Optimizer):
     def _all_reduce_step_info(self) -> tuple[float, bool, set[Tensor]]:
         """This rank's norm, whether any rank's overflowed, and the parameters that any rank used."""
         grads = [param.grad for param in self._params if param.grad is not None]
-        norm = torch.stack(torch._foreach_norm(grads or [self._weights.new_zeros(1)])).norm().view(1)
+        norm = torch.stack(torch._foreach_norm(grads or [self._params[0].new_zeros(1)])).norm()
         fingerprint = _fingerprint(self._sampled_weights)
-        used = torch.tensor([param.grad is not None for param in self._params])
+        used = torch.tensor([param.grad is not None for param in self._params]).to(norm, non_blocking=True)
         # MAX turns a flag into "on any rank", and (f, -f) into the highest f and minus the lowest.
-        step_info = torch.cat(
-            [~norm.isfinite(), fingerprint, -fingerprint, used.to(norm.device, non_blocking=True)]
-        )
+        step_info = torch.hstack([~norm.isfinite(), fingerprint, -fingerprint, used])
         with self.timer("wait"):  # the only wait for the device, under exact selection
             self._all_reduce(step_info, dist.ReduceOp.MAX).wait()
-            own_norm, overflow, highest_fingerprint, minus_lowest, *used_anywhere = torch.cat(
-                [norm, step_info]
-            ).tolist()
-        if highest_fingerprint + minus_lowest > DRIFT:
+            own_norm, overflow, highest, minus_lowest, *users = torch.hstack([norm, step_info]).tolist()
+        if highest + minus_lowest > DRIFT:
             raise RuntimeError(DRIFTED)
-        return (
-            own_norm / self.loss_scale,
-            bool(overflow),
-            set(itertools.compress(self._params, used_anywhere)),
-        )
+        return own_norm / self.loss_scale, bool(overflow), set(itertools.compress(self._params, users))
 
     def _all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> dist.Work:
         self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
@@ -374,7 +352,7 @@ class DGCOptimizer(Optimizer):
         params = [p for p in self._params if p in used and p not in self._flat_views and p.numel()]
         if not params:  # an empty message can hang gloo
             return None
-        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in params])
+        flat = torch.cat([self._gradient(param).flatten() for param in params])
         work = self._all_reduce(flat.mul_(scale / self.world_size))
 
         def apply() -> None:
@@ -391,8 +369,8 @@ class DGCOptimizer(Optimizer):
         _fused_sgd(residuals, list(map(self._gradient, params)), velocities, settings, scale)
 
     def _gradient(self, param: Tensor) -> Tensor:
-        """A compressed parameter's gradient, or zeros."""
-        return self._zeros[param] if param.grad is None else _laid_out_like(param.grad, param)
+        """The parameter's gradient, or zeros."""
+        return torch.zeros_like(param) if param.grad is None else _laid_out_like(param.grad, param)
 
     @property
     def ratio(self) -> float:
@@ -402,70 +380,70 @@ class DGCOptimizer(Optimizer):
         phase = self.steps * WARMUP_PHASES // self.warmup_steps
         return self.compress_ratio ** ((phase + 1) / (WARMUP_PHASES + 1))
 
-    def _select(self, stack: Stack, used: set[Tensor]) -> Tensor:
-        """I: the flat indices of the k largest |v| in each of a stack's tensors."""
-        size = stack.params[0].numel()
-        k = max(1, math.ceil(round(size * self.ratio, 9)))  # 100 * 0.07 is just above 7 in floats
-        rows = self._residual[stack.start : stack.stop].view(-1, stack.width)
-        starts = torch.arange(stack.start, stack.stop, stack.width, device=rows.device)[:, None]
-        if self.selection == "exact":
-            chosen = select_exact(rows, k) + starts
-        else:
-            chosen = select_sampled(rows[:, :size], k, self.sample_ratio, self.steps)
-            chosen = torch.where(chosen < 0, len(self._residual) - 1, chosen + starts)
-        sending = [row for row, param in zip(chosen, stack.params, strict=True) if param in used]
-        return torch.cat([chosen.new_empty(0), *sending])
+    def _select(self, bucket: Bucket, used: set[Tensor]) -> tuple[Tensor, int]:
+        """I: where in the bucket the k largest |v| of each tensor are. The second result is the sum of the k.
 
-    def _send_sparse(self, stacks: list[Stack], chosen: list[Tensor]) -> tuple[dist.Work, Callable]:
+        The residuals of neighbours of one size are the rows of a matrix, so one call selects from them all.
+        """
+        chosen, length = [], 0
+        for (size, is_used), same in itertools.groupby(bucket.starts, lambda p: (p.numel(), p in used)):
+            if not is_used:
+                continue
+            starts = [bucket.starts[param] for param in same]
+            rows = bucket.residual[starts[0] : starts[-1] + _padded(size)].view(len(starts), -1)
+            k = math.ceil(round(size * self.ratio, 9))  # 100 * 0.07 is just above 7 in floats
+            if self.selection == "exact":
+                chosen.append(select_exact(rows, k).flatten() + starts[0])
+            else:  # this may find fewer than k
+                for row, start in zip(rows, starts, strict=True):
+                    chosen.append(select_sampled(row[:size], k, self.sample_ratio, self.steps) + start)
+            length += k * len(rows)
+        return torch.cat(chosen), length
+
+    def _send_sparse(self, bucket: Bucket, indices: Tensor, length: int) -> tuple[dist.Work, Callable]:
         """Take v[I] out, and start to send it."""
-        indices = torch.cat(chosen)
-        unrounded = self._residual[indices]
+        unrounded = bucket.residual[indices]
         values = unrounded.clamp(-LARGEST_HALF, LARGEST_HALF).half() if self.half_values else unrounded
-        self._residual[indices] = unrounded - values  # v[I] = 0, or the rounding error
+        bucket.residual[indices] = unrounded - values  # v[I] = 0, or the rounding error
         if self.momentum_masking and not self._is_adam:
-            self._velocity.index_fill_(0, indices, 0)  # u[I] = 0
+            bucket.velocity.index_fill_(0, indices, 0)  # u[I] = 0
 
-        positions = indices.int() if len(self._weights) < 2**31 else indices  # 4 bytes each, if they fit
-        step_sizes = [-self.param_groups[stack.group]["lr"] / self.world_size for stack in stacks]
-        span = self._weights[stacks[0].start : stacks[-1].stop]
-        if self.world_size * (positions.nbytes + values.nbytes) > 2 * span.nbytes:  # dense would send less
-            return self._send_as_dense(stacks, step_sizes, indices, values)
-        payload = torch.cat([positions.view(torch.uint8), values.view(torch.uint8)])
+        weights = bucket.weights
+        step_size = -self.param_groups[bucket.group]["lr"] / self.world_size
+        indices = indices.int() if len(weights) < 2**31 else indices  # 4 bytes each, if they fit
+        # All ranks' messages must be equally long. A short one is filled with "add 0 to entry 0".
+        indices, values = (nn.functional.pad(part, (0, length - len(part))) for part in (indices, values))
+        payload = torch.cat([indices.view(torch.uint8), values.view(torch.uint8)])
+        if self.world_size * len(payload) > 2 * weights.nbytes:
+            # Early in the warm-up or on many ranks, an all-reduce gives the same sum for fewer bytes.
+            total = torch.zeros_like(weights).index_add_(0, indices, values.to(weights))
+            return self._all_reduce(total), lambda: weights.add_(total, alpha=step_size)
         payloads = [torch.empty_like(payload) for _ in range(self.world_size)]
         work = dist.all_gather(payloads, payload, group=self.group, async_op=True)
         self.bytes_sent += payload.nbytes * (self.world_size - 1)
-        entry_step_sizes = torch.cat(
-            [unrounded.new_ones(len(c)) * size for c, size in zip(chosen, step_sizes, strict=True)]
-        )
 
         def apply() -> None:
             for received in payloads:  # rank by rank, so that a GPU rounds alike on all replicas
-                their_indices = received[: positions.nbytes].view(positions.dtype)
-                their_values = received[positions.nbytes :].clone().view(values.dtype)  # aligned by the copy
+                their_indices = received[: indices.nbytes].view(indices.dtype)
+                their_values = received[indices.nbytes :].clone().view(values.dtype)  # aligned by the copy
                 # w[I] = w[I] - lr * v[I] / W
-                self._weights.index_add_(0, their_indices, their_values * entry_step_sizes)
+                weights.index_add_(0, their_indices, their_values.to(weights), alpha=step_size)
 
         return work, apply
 
     def _decay(self, used: set[Tensor]) -> None:
-        """SGD's and AdamW's decay of the compressed tensors is the same on all ranks, so it is not sent."""
-        zero_grads = {param: zeros for param, zeros in self._zeros.items() if param in used}
-        for settings in self.param_groups:
-            self._has_decayed |= bool(settings["weight_decay"])
-            params = [param for param in settings["params"] if param in zero_grads]
-            if params and settings.get("decoupled_weight_decay") and self._has_decayed:  # AdamW
-                torch._foreach_mul_(params, 1 - settings["lr"] * settings["weight_decay"])
+        """SGD's weight decay of the compressed tensors is the same on all ranks, so it is not sent."""
+        self._has_decayed |= any(settings["weight_decay"] for settings in self.param_groups)
         if self._has_decayed and not self._is_adam:
-            self._stock_step(zero_grads)  # with zero gradients, SGD applies only the decay and its momentum
+            # With zero gradients, SGD applies only the decay and its momentum.
+            self._stock_step({param: zeros for param, zeros in self._zeros.items() if param in used})
 
     def _stock_step(self, grads: dict[Tensor, Tensor]) -> None:
         """What the stock optimizer would do with these gradients."""
         for settings in self.param_groups:
-            params = [param for param in settings["params"] if param in grads]
-            states = [self.state[param] for param in params]
-            (_fused_adam if self._is_adam else _fused_sgd)(
-                params, [grads[param] for param in params], states, settings
-            )
+            if params := [param for param in settings["params"] if param in grads]:
+                fused_step = _fused_adam if self._is_adam else _fused_sgd
+                fused_step(params, [grads[p] for p in params], [self.state[p] for p in params], settings)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -482,49 +460,31 @@ class DGCOptimizer(Optimizer):
         steps between two sends, and a second delay on top of that one trains worse.
         """
         sqrt_world_size = math.sqrt(self.world_size)
+        grads = list(map(self._gradient, params))
+        torch._foreach_mul_(grads, scale / sqrt_world_size)
+        decay = settings["weight_decay"]
+        if decay and settings["decoupled_weight_decay"]:  # AdamW's is the same on all ranks, and is not sent
+            torch._foreach_mul_(params, 1 - settings["lr"] * decay)
+        elif decay:
+            torch._foreach_add_(grads, params, alpha=decay / sqrt_world_size)
         # That is torch's Adam step on v, with β1 = 0 and g / √W as the gradient. The rate undoes that √W.
-        residual_settings = {
-            "lr": -sqrt_world_size,
-            "betas": (0.0, settings["betas"][1]),
-            "weight_decay": 0.0,
-        }
-        grads = list(torch._foreach_mul(list(map(self._gradient, params)), scale / sqrt_world_size))
-        if settings["weight_decay"] and not settings["decoupled_weight_decay"]:
-            torch._foreach_add_(grads, params, alpha=settings["weight_decay"] / sqrt_world_size)
+        settings = settings | {"lr": -sqrt_world_size, "betas": (0, settings["betas"][1]), "weight_decay": 0}
         # With β1 = 0, the first moment is the gradient.
         states = [self.state[param] | {"exp_avg": grad} for param, grad in zip(params, grads, strict=True)]
-        _fused_adam([state["residual"] for state in states], grads, states, settings | residual_settings)
-
-    # Fast paths.
-
-    def _send_as_dense(
-        self, stacks: list[Stack], step_sizes: list[float], indices: Tensor, values: Tensor
-    ) -> tuple[dist.Work, Callable]:
-        """The same sum by an all-reduce, which is cheaper early in the warm-up or on many ranks."""
-        start, stop = stacks[0].start, stacks[-1].stop
-        total = self._weights.new_zeros(stop - start + 1)
-        total[indices.clamp(max=stop) - start] = values.to(total.dtype)  # the dummy index lands at the end
-        work = self._all_reduce(total)
-
-        def apply() -> None:
-            for stack, step_size in zip(stacks, step_sizes, strict=True):
-                update = total[stack.start - start : stack.stop - start]
-                self._weights[stack.start : stack.stop].add_(update, alpha=step_size)
-
-        return work, apply
+        _fused_adam([state["residual"] for state in states], grads, states, settings)
 
     # Guards.
 
     def _check_arguments(self) -> None:
-        if not (0 < self.compress_ratio <= 1 and 0 < self.sample_ratio <= 1):
-            raise ValueError("compress_ratio and sample_ratio must be above 0 and at most 1")
+        if not 0 < self.compress_ratio <= 1:
+            raise ValueError("compress_ratio must be above 0 and at most 1")
         if self.selection not in ("exact", "sampled"):
             raise ValueError(f"selection must be 'exact' or 'sampled', not {self.selection!r}")
         kinds = {(param.dtype, param.device) for param in self._params}
         if len(kinds) != 1 or self._params[0].dtype not in (torch.float32, torch.float64):
             raise ValueError(
-                f"give DGCOptimizer trainable float32 parameters on one device, not the dtypes {kinds}: "
-                "call model.float(), and compute in half precision under autocast"
+                "DGCOptimizer needs float32 parameters that require a gradient, all on one device, and got "
+                f"{list(kinds)}. To compute in half precision, call model.float() and use autocast"
             )
         for key in "dampening", "maximize", "amsgrad":
             if any(settings.get(key) for settings in self.param_groups):
@@ -544,36 +504,37 @@ class DGCOptimizer(Optimizer):
             )
         if any(param.requires_grad and param not in self.state for param in self._all_params()):
             raise RuntimeError("parameters were unfrozen: build a new DGCOptimizer")
+        _require_untied(self._params)
+        for param, view in self._flat_views.items():
+            _rebind_to_flat(param, view)
 
     # Setting up.
 
     def _all_params(self) -> list[Tensor]:
         return [param for settings in self.param_groups for param in settings["params"]]
 
-    def _make_stacks(self) -> list[Stack]:
-        stacks: list[Stack] = []
+    def _make_buckets(self) -> list[Bucket]:
+        """Each holds compressed tensors of one parameter group, in the order of their sizes."""
         least = math.inf if self.compress_ratio == 1 else max(1, self.dense_below)  # elements
-        start = 0
-        for number, settings in enumerate(self.param_groups):
-            params = [p for p in settings["params"] if p.requires_grad and p.dim() > 1 and p.numel() >= least]
-            for size, same in itertools.groupby(sorted(params, key=Tensor.numel, reverse=True), Tensor.numel):
-                rows = list(same)
-                width = math.ceil(size / BLOCK) * BLOCK
-                stacks.append(Stack(number, rows, start, start + len(rows) * width, width))
-                start = stacks[-1].stop
-        return stacks
+        most = max(BUCKET_ENTRIES, sum(map(Tensor.numel, self._params)) // 3)
+        members: dict[tuple[int, int], list[Tensor]] = {}  # by their group, and their third of the weights
+        entries = 0
+        for group, settings in enumerate(self.param_groups):
+            for param in sorted(settings["params"], key=Tensor.numel, reverse=True):
+                if param.requires_grad and param.dim() > 1 and param.numel() >= least:
+                    members.setdefault((group, entries // most), []).append(param)
+                    entries += param.numel()
+        return [Bucket(group, params, self._is_adam) for (group, _), params in members.items()]
 
-    def _lay_out(self, stacks: list[Stack]) -> None:
-        """Move the compressed weights into their buffer, and make every parameter's state."""
-        zeros = self._weights.new_zeros(max((stack.width for stack in stacks), default=0))
-        for stack in stacks:
-            for param, start in zip(stack.params, range(stack.start, stack.stop, stack.width), strict=True):
-                self._flat_views[param] = _view_in_flat(self._weights, start, param)
+    def _lay_out(self) -> None:
+        """Move the compressed weights into their buckets, and make every parameter's state."""
+        for bucket in self._buckets:
+            for param, start in bucket.starts.items():
+                self._flat_views[param] = _view_in_flat(bucket.weights, start, param)
                 _rebind_to_flat(param, self._flat_views[param])
-                self._zeros[param] = _view_like(zeros, param)
                 if not self._is_adam:
-                    self.state[param]["velocity"] = _view_like(self._velocity[start:], param)
-                self.state[param]["residual"] = _view_like(self._residual[start:], param)
+                    self.state[param]["velocity"] = _view_like(bucket.velocity[start:], param)
+                self.state[param]["residual"] = _view_like(bucket.residual[start:], param)
         for param in self._params:
             keys = ["momentum_buffer"]  # for a compressed tensor, it is the momentum of weight decay alone
             if self._is_adam:
@@ -582,7 +543,7 @@ class DGCOptimizer(Optimizer):
             self.state[param].update({key: torch.zeros_like(param) for key in keys})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_stacks_by_message"):
+        if hasattr(self, "_buckets"):
             raise RuntimeError("the layout is fixed: build a new DGCOptimizer with all groups")
         super().add_param_group(param_group)
 
@@ -596,7 +557,7 @@ class DGCOptimizer(Optimizer):
         """
         _barrier_with_timeout(self.group, "state_dict")
         whole = super().state_dict()
-        for number, state in sorted(whole["state"].items()):
+        for number, state in whole["state"].items():
             whole["state"][number] = saved = {}
             for key, value in state.items():
                 if "residual" in state and key in ("residual", "velocity", "exp_avg_sq"):
@@ -611,7 +572,7 @@ class DGCOptimizer(Optimizer):
             value.expand(self.world_size, *value.shape), device="meta" if self.rank else "cpu"
         )
         for source in range(self.world_size):
-            row = value.clone().contiguous() if source else value
+            row = value.clone().contiguous()
             if source:
                 dist.broadcast(row, group=self.group, group_src=source)
             rows[source] = row
@@ -623,13 +584,10 @@ class DGCOptimizer(Optimizer):
         At another world size every rank gets the mean residual and velocity, so nothing is lost.
         """
         _barrier_with_timeout(self.group, "load_state_dict")
-        saved: Any = {"state": {}} if self.rank else state_dict
+        saved = {"state": {}} if self.rank else state_dict
         states = saved["state"]
-        head: list[Any] = [
-            saved.get("param_groups"),
-            saved.get("steps", 0),
-            {n for n in states if "residual" in states[n]},
-        ]
+        compressed = {number for number in states if "residual" in states[number]}
+        head: list[Any] = [saved.get("param_groups"), saved.get("steps", 0), compressed]
         dist.broadcast_object_list(head, group=self.group, group_src=0)
         groups, steps, compressed = head
         numbers = [number for settings in groups for number in settings["params"]]
@@ -671,23 +629,40 @@ class DGCOptimizer(Optimizer):
             hook.remove()
 
 
+class Bucket:
+    """The compressed tensors that share a message. Their w, u and v each lie end to end in a flat tensor."""
+
+    def __init__(self, group: int, params: list[Tensor], is_adam: bool) -> None:
+        self.group = group  # an index into `param_groups`
+        *starts, size = itertools.accumulate([_padded(param.numel()) for param in params], initial=0)
+        self.starts = dict(zip(params, starts, strict=True))
+        self.weights = params[0].new_zeros(size)
+        self.residual = torch.zeros_like(self.weights)
+        self.velocity = self.weights.new_zeros(0 if is_adam else size)
+
+
+def _padded(size: int) -> int:
+    """A tensor takes whole blocks of its bucket."""
+    return math.ceil(size / BLOCK) * BLOCK
+
+
 # ------------------------------- Finding the k largest quickly -------------------------------
 
 
 def select_exact(rows: Tensor, k: int) -> Tensor:
-    """The positions of the k largest magnitudes in each row.
+    """The k largest magnitudes of each row, as indices into the flattened rows.
 
     They lie in the k blocks with the largest maxima, so only those are searched.
     """
-    if 2 * k * BLOCK > rows.shape[1] or rows.shape[1] % BLOCK:
-        return _top_k(rows.abs(), k)
+    starts = torch.arange(0, rows.numel(), rows.shape[1], device=rows.device)[:, None]
+    if 2 * k * BLOCK > rows.shape[1]:  # then that would be most blocks
+        return _top_k(rows.abs(), k) + starts
     blocks = rows.view(-1, BLOCK)
     pieces = blocks.split(BLOCKS_AT_ONCE["cpu" if rows.is_cpu else "cuda"])
     maxima = torch.cat([piece.abs().amax(1) for piece in pieces]).view(len(rows), -1)
-    best = _top_k(maxima, k)
-    first_of_row = torch.arange(0, len(blocks), maxima.shape[1], device=rows.device)[:, None]
-    candidates = blocks.index_select(0, (best + first_of_row).view(-1))
-    chosen = _top_k(candidates.abs().view(len(rows), -1), k)
+    best = _top_k(maxima, k) + starts // BLOCK
+    candidates = blocks.index_select(0, best.view(-1)).abs_()
+    chosen = _top_k(candidates.view(len(rows), -1), k)
     return best.gather(1, chosen // BLOCK) * BLOCK + chosen % BLOCK
 
 
@@ -703,24 +678,18 @@ def _top_k(rows: Tensor, k: int, block_size: int = 8) -> Tensor:
     return chosen // k * columns.shape[2] + best.gather(1, chosen % k)
 
 
-def select_sampled(rows: Tensor, k: int, sample_ratio: float, seed: int) -> Tensor:
-    """The paper's way: up to k positions a row above a threshold from a sample. -1 fills the rest."""
-    magnitudes = rows.abs()
-    size = rows.shape[1]
-    samples = max(sample_ratio * size, 2 * size / k)  # enough to expect two of the k largest
-    stride = max(1, int(size / samples))
-    sample = magnitudes[:, random.Random(seed).randrange(stride) :: stride]
-    threshold = sample.topk(math.ceil(sample.shape[1] * k / size)).values[:, -1:]
-    for _ in range(10):
-        too_few = (magnitudes >= threshold).sum(1, keepdim=True) < 0.8 * k
-        if not too_few.any():
+def select_sampled(values: Tensor, k: int, sample_ratio: float, seed: int) -> Tensor:
+    """The paper's way: up to k positions whose magnitudes pass a threshold that a sample gives."""
+    magnitudes = values.abs()
+    stride = max(1, int(min(1 / sample_ratio, k / 2)))  # so the sample should hold two of the k largest
+    sample = magnitudes[random.Random(seed).randrange(stride) :: stride]
+    threshold = sample.topk(math.ceil(len(sample) * k / len(values))).values[-1]
+    for _ in range(11):  # the threshold is lowered ten times at most
+        found = (magnitudes >= threshold).nonzero().view(-1)
+        if len(found) >= 0.8 * k:
             break
-        threshold = torch.where(too_few, 0.8 * threshold, threshold)
-    chosen = torch.full((len(rows), k), -1, device=rows.device)
-    for row, above, out in zip(magnitudes, magnitudes >= threshold, chosen, strict=True):
-        found = above.nonzero().view(-1)
-        out[: len(found)] = found[row[found].topk(min(k, len(found)), sorted=False).indices]
-    return chosen
+        threshold = 0.8 * threshold
+    return found[magnitudes[found].topk(min(k, len(found)), sorted=False).indices]
 
 
 # ------------------------------- Fused steps on flat buffers ---------------------------------
@@ -734,24 +703,20 @@ def _fused_sgd(
     scale: float = 1.0,
 ) -> None:
     """Torch's fused SGD step on `scale * grads`. A parameter, its gradient and its state share a layout."""
-    if params:
-        divisor = None if scale == 1 else torch.full((), 1 / scale, device=params[0].device)
-        options = {key: settings[key] for key in ("lr", "momentum", "weight_decay", "nesterov")}
-        buffers = [state["momentum_buffer"] for state in states if settings["momentum"]]
-        sgd(params, grads, buffers, fused=True, grad_scale=divisor, dampening=0, maximize=False, **options)
+    divisor = None if scale == 1 else params[0].new_full((), 1 / scale, dtype=torch.float32)
+    options = {key: settings[key] for key in ("lr", "momentum", "weight_decay", "nesterov")}
+    buffers = [state["momentum_buffer"] for state in states if settings["momentum"]]
+    sgd(params, grads, buffers, fused=True, grad_scale=divisor, dampening=0, maximize=False, **options)
 
 
 def _fused_adam(
     params: list[Tensor], grads: list[Tensor], states: list[dict[str, Any]], settings: dict[str, Any]
 ) -> None:
     """Torch's fused Adam step."""
-    if params:
-        means, squares, steps = (
-            [state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")
-        )
-        options = {key: settings[key] for key in ("lr", "weight_decay", "eps", "decoupled_weight_decay")}
-        options["beta1"], options["beta2"] = settings["betas"]
-        adam(params, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
+    means, squares, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+    options = {key: settings[key] for key in ("lr", "weight_decay", "eps", "decoupled_weight_decay")}
+    options["beta1"], options["beta2"] = settings["betas"]
+    adam(params, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
 
 
 def _view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
@@ -787,16 +752,31 @@ DRIFTED = (
 )
 
 
-def _version_of(grad: Tensor | None) -> tuple[int, int] | None:
+class WatchedGradient(Tensor):
+    """An ordinary tensor, except that an edit through its `data` changes its `_version` too."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    data = property(Tensor.detach, Tensor.copy_)  # type: ignore[assignment, arg-type]
+
+
+def _require_untied(params: Iterable[Tensor]) -> None:
+    addresses = list(filter(None, map(Tensor.data_ptr, params)))  # an empty tensor has the address 0
+    if len(set(addresses)) < len(addresses):
+        raise ValueError(
+            "two parameters are tied through `.data`, which would part them: share one Parameter"
+        )
+
+
+def _version_of(grad: Tensor) -> tuple[int, int]:
     """This changes when a gradient is replaced, or edited in place."""
-    return None if grad is None else (id(grad), grad._version)
+    return id(grad), grad._version
 
 
 def _fingerprint(params: list[Tensor]) -> Tensor:
     """A checksum of the weights, apart from their scale. To be cheap, it reads one column of each tensor."""
     sample = torch.cat(list(map(_middle_column, params)))
-    projection = torch.arange(len(sample), device=sample.device).cos()  # changes often cancel in a plain sum
-    return ((sample * projection).sum() / (sample.norm() + 1e-30)).view(1)
+    projection = torch.ones_like(sample).cumsum(0).cos()  # changes often cancel in a plain sum
+    return sample.dot(projection) / (sample.norm() + 1e-30)
 
 
 def _middle_column(param: Tensor) -> Tensor:
@@ -807,9 +787,9 @@ def _middle_column(param: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _broadcast_from_rank_0(
-    params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None
+    params: Iterable[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None
 ) -> None:
-    for param in dict.fromkeys(params):
+    for param in params:
         value = param.contiguous()
         dist.broadcast(value, group=group, group_src=0)
         param.copy_(value)
@@ -822,15 +802,15 @@ def _broadcast_from_rank_0(
 
 def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:
     """Raise if only some ranks make `call`. Unlike a collective's timeout, this leaves the group usable."""
-    store = (dist.group.WORLD if group is None else group).get_group_store()  # type: ignore[union-attr]
-    size = dist.get_world_size(group)
-    deadline = time.monotonic() + PATIENCE
-    goal = math.ceil(store.add("arrivals", 1) / size) * size  # the count goes on from call to call
-    while store.add("arrivals", 0) < goal:
-        if time.monotonic() > deadline:
-            store.add("arrivals", -1)
-            raise RuntimeError(f"every rank must call {call}(): some had not after {PATIENCE} s")
-        time.sleep(0.002)
+    store = (group or dist.group.WORLD).get_group_store()  # type: ignore[union-attr]
+    meeting, still_to_come = divmod(-store.add("arrivals", 1), dist.get_world_size(group))
+    if not still_to_come:
+        store.set(f"meeting {meeting}", "")
+    try:
+        store.wait([f"meeting {meeting}"], PATIENCE)
+    except RuntimeError:
+        store.add("arrivals", -1)
+        raise RuntimeError(f"every rank must call {call}(): some had not after {PATIENCE}") from None
 
 
 if __name__ == "__main__":

@@ -28,9 +28,7 @@ In your own loop, after `dist.init_process_group()`, with the model as an `nn.Se
     pipe = Pipeline(model, sample, micro_batches=8)  # sample is one batch of inputs
     optimizer = torch.optim.AdamW(pipe.parameters(), lr=1e-3)
     for inputs, targets in batches:  # the same whole batches on every rank
-        optimizer.zero_grad()
-        loss = pipe.train_step(inputs, targets, loss_fn)
-        optimizer.step()
+        loss = pipe.train_step(inputs, targets, loss_fn, optimizer)
 """
 
 from __future__ import annotations
@@ -41,15 +39,16 @@ import functools
 import io
 import itertools
 import math
+import operator
 import pickle
+import sys
 import threading
 import time
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,7 +56,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim import Optimizer
 
 if TYPE_CHECKING:
     from fourways.flags import Parser
@@ -169,10 +168,8 @@ def main(argv: list[str] | None = None) -> None:
         )
 
         for batch in job.batches():
-            optimizer.zero_grad()
             with job.autocast():
-                pipe.train_step(batch.inputs, batch.targets, job.counted_loss)
-            optimizer.step()
+                pipe.train_step(batch.inputs, batch.targets, job.counted_loss, optimizer)
             job.end_step()
         job.finish(balance=pipe.balance)
 
@@ -197,14 +194,13 @@ class Pipeline:
     5. A weight may have copies (`_SyncGroup`): on stages that share it, and on the replicas that
        consecutive ranks form when `stages` is below the world size. Each replica takes its own batch.
 
-    The result equals single-process training if the loss is a sum over samples or tokens divided by their
-    count, and the layers treat each sample independently. BatchNorm, a contrastive loss or a router's
-    balancing loss sees only one micro-batch.
+    The result is one process's if the loss is a sum over samples or tokens divided by their count, the
+    layers treat samples apart, and the optimizer treats tensors apart. What couples samples (BatchNorm, a
+    contrastive loss) or changes in forward (spectral norm) sees one micro-batch, as under any accumulation.
 
-    Stock clipping and GradScaler would see only one stage. Use `max_grad_norm` and the attribute
-    `loss_scale` instead; `train_step` applies both itself. With clipping on, `grad_norm` is the norm before
-    clipping. If a gradient is not finite, `step_skipped` is set and all gradients are None, so the
-    optimizer's step does nothing.
+    `train_step` multiplies the loss by the attribute `loss_scale`, divides the gradients by it again, and
+    clips them to `max_grad_norm` by one norm over all stages. With clipping on, `grad_norm` is the norm
+    before clipping. If a gradient is not finite, it changes nothing and sets `step_skipped`.
     """
 
     def __init__(
@@ -229,6 +225,7 @@ class Pipeline:
         self.max_grad_norm = max_grad_norm
         self.deferred_batch_norm = deferred_batch_norm
         self.loss_scale = 1.0
+        self.step_skipped = False
         self.grad_norm: float | None = None
         self.bytes_sent = 0.0
         # Each wait runs inside `timer("wait")`, and each action inside `timer("F")` and so on.
@@ -237,110 +234,103 @@ class Pipeline:
         self.group = group
         self.rank = dist.get_rank(group)
         world_size = dist.get_world_size(group)
-        self.stages = world_size if stages is None else stages
-        layers = _check_arguments(self, layers, world_size)
+        self.stages = stages or world_size
+        _check_arguments(self, layers, world_size)
         self.replicas = world_size // self.stages
         self.replica, self.stage = divmod(self.rank, self.stages)
         self.first, self.last = self.stage == 0, self.stage == self.stages - 1
-        self._network = _Network(self, layers, device, timeout)
-        self.device = self._network.device
+        self._ranks = range(world_size)
+
+        self._timeout = timeout
+        # `get_backend` would say "undefined" after a bare `init_process_group()`.
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self.device = torch.device(_default_device(layers, backends) if device is None else device)
+        # gloo sends only from the CPU. Headers and other Python values always go by gloo.
+        self._uses_gloo = self.device.type == "cpu" or backends.get(self.device.type, "gloo") == "gloo"
+        self._comm_device = torch.device("cpu") if self._uses_gloo else self.device
+        self._cpu_group = group if backends.get("cpu") == "gloo" else self._new_group(self._ranks, "gloo")
+        self._tensor_group = self._cpu_group if self._uses_gloo else group
+        self._sum(torch.zeros(1), self._tensor_group)  # under NCCL, a group's first call must be everyone's
 
         self._split_inputs, self._split_targets = _Splitter(), _Splitter()
         sample = self._split_inputs(sample, _split_sizes(_count_rows(sample) or 1, micro_batches))[0]
-        self.costs: list[Cost] | None = None
         if balance is None or balance == "size":
-            self.costs, balance = _find_balance(self, layers, sample, by_size=balance == "size")
+            balance = _find_balance(self, layers, sample, by_size=balance == "size")
         self.balance = _check_balance(balance, self.stages, len(layers))
         stage_modules = _cut_stages(layers, self.balance, sample)
-        self._shapes = [_shapes(module.state_dict()) for module in stage_modules]
-        self._parameter_counts = [sum(map(Tensor.numel, module.parameters())) for module in stage_modules]
+        self._shapes = _shapes(layers.state_dict())  # of the whole model, to check a state that is loaded
         self.module: nn.Module = stage_modules[self.stage]
         _materialize(self.module, self.device, start=sum(self.balance[: self.stage]))
-        self._accumulation = _Accumulation(self.module)
-        self._sync_groups = _find_sync_groups(self, stage_modules)
-        self._placeholder = nn.Parameter(torch.zeros(1, device=self.device))
 
-        self._sync = True
-        self._replaying = False
-        self._loss_count = _LossCount(may_warn=self.replica == 0)
+        self._params = set(self.module.parameters())
+        self._loss_params: list[nn.Parameter] = []  # the loss's own, such as a learnt temperature
+        self._sync_groups = _find_sync_groups(self, stage_modules)  # both kinds, by the ranks that hold them
+        # The other stages' weights, for as long as the user's code refers to them.
+        self._foreign = weakref.WeakValueDictionary(enumerate(set(layers.parameters()) - self._params))
+        self._steps = 0  # the calls of `train_step`
+        self._rates: dict[int, Any] = {}  # every rank's last learning rate, by the optimizer's id
 
-    def train_step(self, inputs: Values, targets: Values, loss_fn: Loss) -> Tensor:
-        """Add the batch's gradients to the parameters, and return its mean loss on every rank.
+    def train_step(self, inputs: Values, targets: Values, loss_fn: Loss, optimizer: Optimizer) -> Tensor:
+        """Train on one batch, and return its mean loss on every rank. `optimizer` has this stage's weights.
 
-        Only the first stage needs `inputs`, and only the last `targets`. `loss_fn` returns a mean
-        over samples or over the targets other than -100, or else `(mean, count)`. Replicas count
-        equally under a mean over samples, so return the count if their batches differ in size.
+        Only the first stage needs `inputs`, and only the last `targets`. `loss_fn` returns one of torch's
+        mean losses, any other mean over samples, or `(mean, count)`. To edit the gradients, give the
+        optimizer a step pre-hook.
         """
-        accumulation = self._accumulation
-        run = _Run(self, SCHEDULES[self.schedule], inputs, targets, loss_fn)
-        accumulation.begin_call(run.batch.continues)
+        self._steps += 1
+        self._clear_gradients()
+        buffers = _copy_buffers(self.module)
+        run = _Run(self, inputs, targets, loss_fn, optimizer)
         with ExitStack() as deferred:
             for module in self.module.modules() if self.deferred_batch_norm else []:
                 if isinstance(module, _BATCH_NORMS) and module.training and module.track_running_stats:
-                    deferred.enter_context(_defer_statistics(self, module))
+                    deferred.enter_context(_defer_statistics(module))
             run.execute()
+        torch.clear_autocast_cache()  # its copies of the weights are about to be stale
 
-        with torch.no_grad(), _no_autocast(self.device):
-            # The loss is a weighted mean over micro-batches, and its denominator is known only now.
-            loss, total = self._network.sum(run.sums)
-            total = torch.where(total > 0, total, 1)
-            # Divide by that and by the loss scale. Multiply by `holders`, so that the later average is a sum.
-            for copies in self._sync_groups:
-                _scale_gradients(copies.params, copies.holders / (total * self.loss_scale))
-            while accumulation.earlier:
-                param, grad = accumulation.earlier.popitem()
-                param.grad = grad if param.grad is None else grad.add_(param.grad)
-            if self._sync:
-                self._finish_gradients()
-        accumulation.versions = accumulation.gradient_versions()
-        return (loss / total).float()
+        with _no_autocast(self.device):
+            loss = self._finish_gradients(run, targets)
+            if self.step_skipped:
+                self._clear_gradients()
+                for place, value in buffers:  # its forward may have left NaN in BatchNorm's statistics
+                    getattr(*place).data = value
+            else:
+                optimizer.step()
+        optimizer.zero_grad()
+        return loss
 
-    def _finish_gradients(self) -> None:
-        """Average the copies, then clip by one norm over all stages, or skip the step."""
-        accumulation = self._accumulation
-        # `squares` and `drift` are views of `sums`.
-        squares, drift = sums = torch.zeros(2, dtype=torch.float64, device=self.device)
-        for copies in self._sync_groups:
-            if copies.holders > 1:
-                drift += _average_shared(self, copies)
-            grads = [param.grad for param in copies.params if param.grad is not None]
-            if grads:
-                # The loss's own parameters are not clipped. 0 * inf is NaN, so their overflow still shows.
-                is_clipped = copies.params is not accumulation.loss_params
-                squares += nn.utils.get_total_norm(grads).double().square() * is_clipped / copies.holders
-        sums = self._network.sum(sums)
-        with self.timer("wait"):  # for the device
-            square, drifted = sums.tolist()
-        if drifted:
-            raise RuntimeError(DRIFTED)
+    def _clear_gradients(self) -> None:
+        for param in *self._params, *self._loss_params, *self._foreign.values():
+            param.grad = None
 
-        norm = math.sqrt(square)
+    @torch.no_grad()
+    def _finish_gradients(self, run: _Run, targets: Values) -> Tensor:
+        """Make the gradients those of the batch's mean loss, unscaled and clipped, and return that loss."""
+        sums = run.sums
+        for params, holders, group in self._sync_groups:
+            if holders > 1:
+                sums["drift"] += _sum_copies(self, params, holders, group)
+            # The loss's own parameters are not clipped. 0 * inf is NaN, so their overflow still shows.
+            sums["square"] += _squared_norm(params) * (params is not self._loss_params) / holders
+        sums["borrowed"] += len(_gradients(self._foreign.values()))
+        sums[self.rank] += _checksum(targets)
+        # One all-reduce adds up the loss and the norm, and tells every rank of any fault that one has seen.
+        with self.timer("wait"):  # this is also the step's one wait for the device
+            totals = dict(zip(sums, self._sum(run.all_sums, self._tensor_group).tolist(), strict=True))
+        _check_step(self, totals)
+
+        weight = totals["weight"] or 1  # a batch of nothing but padding has the loss 0
+        scale = 1 / (weight * self.loss_scale)
+        norm = math.sqrt(totals["square"]) * scale
+        self.step_skipped = not math.isfinite(norm)
+        clip = 1.0
         if self.max_grad_norm is not None:
             self.grad_norm = norm
-        if accumulation.overflowed or not math.isfinite(norm):
-            accumulation.skip()
-        elif self.max_grad_norm is not None and norm > self.max_grad_norm:
-            accumulation.clipped_by = self.max_grad_norm / (norm + 1e-6)
-            _scale_gradients(accumulation.params, accumulation.clipped_by)
-
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Accumulate: averaging, clipping and skipping wait for the next `train_step` outside."""
-        before, self._sync = self._sync, False
-        try:
-            yield
-        finally:
-            self._sync = before
-
-    @property
-    def step_skipped(self) -> bool:
-        """Whether the gradients were not finite.
-
-        Side effect: once this has returned True, the next `train_step` starts a new accumulation. That
-        is because a loop that reads it may leave out `optimizer.step()`.
-        """
-        self._accumulation.skip_noticed = skipped = self._accumulation.overflowed
-        return skipped
+            clip = min(1.0, self.max_grad_norm / (norm + 1e-6))
+        for params, factor in (self._params, scale * clip), (self._loss_params, scale):
+            if factor != 1 and (grads := _gradients(params)):
+                torch._foreach_mul_(grads, factor)
+        return torch.full((), totals["loss"] / weight, device=self.device)
 
     @torch.no_grad()
     def evaluate(self, inputs: Values, targets: Values, function: Callable[[Values, Values], Any]) -> None:
@@ -349,7 +339,7 @@ class Pipeline:
             for module in self.module.modules():
                 undo.callback(setattr, module, "training", module.training)
             self.module.eval()
-            _Run(self, forward_only, inputs, targets, function).execute()
+            _Run(self, inputs, targets, function, None).execute()
 
     def predict(self, inputs: Values) -> Values:
         """The model's outputs in eval mode on the last stage, and None on the others."""
@@ -359,58 +349,63 @@ class Pipeline:
 
     def parameters(self) -> list[nn.Parameter]:
         """This stage's parameters, or a placeholder, as an optimizer refuses an empty list."""
-        return list(self.module.parameters()) or [self._placeholder]
+        return list(self.module.parameters()) or [nn.Parameter(torch.zeros(1, device=self.device))]
 
     def describe(self) -> list[str]:
         """A line for each stage."""
-        lines = []
-        for stage, (start, stop) in enumerate(_spans(self.balance)):
-            count = self._parameter_counts[stage]
-            lines.append(f"stage {stage}: layers {start} to {stop - 1}, {count:,} parameters")
-            if self.costs:
-                seconds = sum(cost.seconds for cost in self.costs[start:stop])
-                lines[-1] += f", {seconds * 1e3:.1f} ms a micro-batch"
-        return lines
+        return [
+            f"stage {stage}: layers {start} to {stop - 1}"
+            for stage, (start, stop) in enumerate(_spans(self.balance))
+        ]
+
+    # Collectives.
+
+    def _sum(self, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+        dist.all_reduce(tensor := tensor.to(self._comm_device), group=group)
+        return tensor
+
+    def _broadcast(self, value: Any, source: int = 0) -> Any:
+        """A copy of the source rank's value, on the CPU."""
+        box = [_map(lambda tensor: tensor.to("cpu", copy=True), value)]
+        dist.broadcast_object_list(box, group=self._cpu_group, group_src=source)
+        return box[0]
+
+    def _new_group(self, members: Sequence[int], backend: str | None) -> Any:
+        ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+        local = self.group is not None  # other ranks of the world may not be here to join in
+        # torch names a group by how many this rank has made, so a rank that is left out makes one too.
+        members = [self.rank] if local and self.rank not in members else members
+        return dist.new_group(
+            [ranks[m] for m in members], self._timeout, backend, use_local_synchronization=local
+        )
 
     # Saving and loading.
 
     def gather_state_dict(self) -> dict[str, Tensor]:
-        """The whole model's state on rank 0's CPU, and {} on the other ranks."""
-        own, whole, host = self.module.state_dict(), {}, self._network.cpu_group
-        for stage, shapes in enumerate(self._shapes):
-            for key, shape in shapes.items():  # a tensor at a time, so that no device holds the whole
-                value = own[key] if stage == self.stage else torch.zeros(())
-                box = [_map(lambda tensor: tensor.to("cpu", copy=True).contiguous(), value)]
-                if self.replicas > 1 and key.endswith(("running_mean", "running_var")):
-                    dist.all_reduce(total := box[0].double().expand(shape) / self.replicas, group=host)
-                    box = [total.to(value.dtype)]
-                if stage and self.rank == stage:
-                    dist.send_object_list(box, group=host, group_dst=0)
-                elif stage and self.rank == 0:
-                    dist.recv_object_list(box, group=host, group_src=stage)
+        """The first replica's whole state on rank 0's CPU, and {} on the other ranks."""
+        own, whole = self.module.state_dict(), {}
+        for stage in range(self.stages):
+            for key in self._broadcast(list(own), stage):  # one at a time, so that no device holds the whole
+                value = self._broadcast(own.get(key), stage)
                 if self.rank == 0:
-                    whole[key] = box[0]
+                    whole[key] = value
         return whole
 
     def load_state_dict(self, weights: dict[str, Tensor]) -> None:
         """Load the whole model's state, as rank 0 passes it."""
-        from_rank_0 = self._network.from_rank_0
-        shapes = {key: shape for stage in self._shapes for key, shape in stage.items()}
-        given = from_rank_0(None if self.rank else _shapes(weights))
-        for key, _ in sorted(shapes.items() ^ given.items(), key=str):  # the first key that differs
+        weights = {} if self.rank else weights
+        if differences := self._shapes.items() ^ self._broadcast(_shapes(weights)).items():
             raise ValueError(
-                f"{key} has shape {given.get(key)}, not {shapes.get(key)}: load this model's own state"
+                f"the state is another model's: only one of them has {min(differences, key=str)}"
             )
-
         own = self.module.state_dict()
         owners = dict(self.module.named_modules(remove_duplicate=False))
-        for key, shape in shapes.items():
-            value = from_rank_0(None if self.rank else _map(lambda t: t.to("cpu", copy=True), weights[key]))
+        for key, shape in self._shapes.items():
+            value = self._broadcast(weights.get(key))
             if key in own and shape is None:
                 owners[key.rpartition(".")[0]].set_extra_state(value)
             elif key in own:
                 own[key].copy_(value)
-        self._accumulation.versions = None
 
 
 # ---------------------------------- Schedules and their executor ----------------------------------
@@ -466,27 +461,43 @@ SCHEDULES: dict[str, Schedule] = {
 }
 RECOMPUTE = ["never", "always", "except-last"]
 DIRECTION = {"F": 1, "B": -1}
+SUMS = [
+    "loss",  # of the micro-batches, each times its weight
+    "weight",  # their weights, by which that sum and the gradients must be divided
+    "square",  # of the gradients' norm
+    "by rows",  # the micro-batches that were weighted by their rows, for lack of a count
+    "not by rows",  # those whose loss divides by something else: it has a count, or it failed the check
+    "drift",  # the sampled weights that differ between their copies
+    "borrowed",  # the weights of other stages that got a gradient here
+]
 
 
 class _Run:
-    """One pass of a batch through this stage: the executor of every schedule."""
+    """One pass of a batch through this stage: the executor of every schedule.
+
+    Without an optimizer it only evaluates.
+    """
 
     def __init__(
-        self, pipe: Pipeline, schedule: Schedule, inputs: Values, targets: Values, loss_fn: Loss
+        self, pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss, optimizer: Optimizer | None
     ) -> None:
         self.pipe = pipe
         self.loss_fn = loss_fn
-        self.training = schedule is not forward_only
-        self.batch = _exchange_batch_info(pipe, inputs, targets, loss_fn if self.training else None)
-        self.sizes = _split_sizes(self.batch.rows, pipe.micro_batches)
+        self.training = optimizer is not None
+        rows, self.all_rows, self.all_labels = _agree_on_batch(pipe, inputs, targets, optimizer)
+        self.sizes = _split_sizes(rows, pipe.micro_batches)
         self.inputs = pipe._split_inputs(inputs, self.sizes) if pipe.first else []
         self.targets = pipe._split_targets(targets, self.sizes) if pipe.last else []
-        ahead = "free" if pipe._network.sends_from_cpu else "ordered"  # how early receives are posted
-        self.actions = plan(schedule, pipe.stages, len(self.sizes), ahead)[pipe.stage]
+        schedule = SCHEDULES[pipe.schedule] if self.training else forward_only
+        self.actions = plan(schedule, pipe.stages, len(self.sizes), pipe._uses_gloo)[pipe.stage]
         self.links = {kind: _Link(pipe, kind) for kind in DIRECTION}
         self.held: dict[int, tuple[Values, Callable[[], Values]]] = {}  # inputs; how to get the outputs
         self.postponed: dict[int, list[Callable[[], None]]] = {}  # from each B to its G
-        self.sums = torch.zeros(2, dtype=torch.float64, device=pipe.device)  # of the losses and their weights
+        # What the step's all-reduce adds up. Each entry of `sums` is a view of one element of `all_sums`.
+        names = [*SUMS, *pipe._ranks]  # under its rank's number, each has a checksum of its targets
+        self.all_sums = torch.zeros(len(names), dtype=torch.float64, device=pipe.device)
+        self.sums: dict[Any, Any] = dict(zip(names, self.all_sums, strict=True))
+        self.earlier: list[Values] = []  # for `is_mean_over_rows`: some rows of the micro-batch before
 
     def execute(self) -> None:
         outgoing = None
@@ -525,7 +536,7 @@ class _Run:
             self.held[i] = inputs, replay or (lambda: outputs)
         elif pipe.last:
             self.loss_fn(outputs, _move(self.targets[i], pipe.device))
-        return None if pipe.last else _map(_detach, outputs)
+        return None if pipe.last else outputs
 
     def backward(self, i: int) -> list[Tensor | None]:
         """Carry micro-batch i's gradient back through the stage, and return that of its inputs."""
@@ -548,27 +559,59 @@ class _Run:
         return [] if pipe.first else [tensor.grad for tensor in _tensors(inputs)]
 
     def weighted_loss(self, outputs: Values, i: int) -> Tensor:
-        """Micro-batch i's mean loss, times a weight in proportion to the count that the mean divides by."""
-        targets = _move(self.targets[i], self.pipe.device)
-        mean, count = self.pipe._loss_count.mean_and_count(self, outputs, targets)
-        weight = self.sizes[i] / self.batch.rows if count is None else count / self.batch.normalizer
-        loss = _weight_loss(mean, weight, outputs)
-        self.sums[0].add_(loss.detach())
-        self.sums[1].add_(weight)
-        return loss
+        """Micro-batch i's mean loss, times a weight in proportion to the count that the mean divides by.
+
+        The batch's whole count is known only at the end. Until then, dividing by its number of labels
+        keeps the gradients near their final size.
+        """
+        pipe = self.pipe
+        rows = self.sizes[i]
+        targets = _move(self.targets[i], pipe.device)
+        with _WatchLoss(pipe) as watch:
+            result = self.loss_fn(outputs, targets)
+        mean, count = result if isinstance(result, tuple) else (result, watch.count_of(result))
+        self.sums["by rows" if count is None else "not by rows"] += 1
+        if count is None:
+            count = rows * self.all_labels / self.all_rows
+            # If the batch is split, check that in steps 1, 2, 4, 8 and so on.
+            if _count_rows(targets) == rows < self.all_rows and pipe._steps.bit_count() == 1:
+                self.sums["not by rows"] += not self.is_mean_over_rows((outputs, targets), rows)
+        weight = torch.as_tensor(count, dtype=torch.float64).detach() / self.all_labels
+        if not weight.is_cpu or not weight:  # on a GPU we always do it, as reading the weight would wait
+            mean = _mask_if_empty(mean, weight == 0, outputs)
+        self.sums["loss"] += mean.detach() * weight
+        self.sums["weight"] += weight
+        return mean * weight
+
+    @torch.no_grad()
+    def is_mean_over_rows(self, pair: tuple[Values, Values], rows: int) -> bool:
+        """Whether the loss of these outputs and targets is the weighted mean of their halves' losses.
+
+        Half of the micro-batch before is a third part, so that even single rows are checked.
+        """
+        parts = _Splitter()(_map(_widen, pair), _split_sizes(rows, 2)) + self.earlier
+        self.earlier = parts[:1]
+        sizes = [_count_rows(targets) for _, targets in parts]
+        try:
+            with _fork_rng(self.pipe.device), _no_autocast(self.pipe.device):
+                # Joining a single part copies it, as a loss may work in place.
+                whole, *losses = (float(self.loss_fn(*_join(some))) for some in [parts, *zip(parts)])  # type: ignore[arg-type]
+        except Exception:  # a mean over samples would take any of them
+            return False
+        mean = sum(map(operator.mul, sizes, losses)) / sum(sizes)
+        return math.isclose(whole, mean, rel_tol=1e-5, abs_tol=1e-6) or not math.isfinite(whole)
 
 
 # -------------------------------------------- Messages --------------------------------------------
 
-HEADER_BYTES = 1 << 20  # at most, for the layouts and plain values of one message
+HEADER_BYTES = 1 << 12  # a header is padded to this length, and the rest of a longer one follows apart
 SENDS_IN_FLIGHT = 2  # each keeps its tensors alive
 
 
 class Layout(NamedTuple):
     """What a receiver must know to allocate a tensor."""
 
-    shape: tuple[int, ...]
-    order: tuple[int, ...]  # of the dimensions in memory
+    size: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
 
@@ -577,33 +620,35 @@ class _Link:
     """One direction of a stage's traffic: activations ("F") or gradients ("B").
 
     A message is a header, which goes from host to host, then the tensors that it describes. So
-    shapes may differ each time, and learning them never waits for a device.
+    shapes may differ each time, and learning them never waits for a device. Each receive is exactly as
+    long as its send, because on macOS gloo waits for ever for a buffer to fill.
     """
 
     def __init__(self, pipe: Pipeline, kind: str) -> None:
         self.pipe = pipe
-        self.network = pipe._network
-        self.group = self.network.directions[kind]
         self.source = pipe.rank - DIRECTION[kind]
         self.destination = pipe.rank + DIRECTION[kind]
         self.sending: deque[list[dist.Work]] = deque()
         self.arriving: dict[int, Callable[[], tuple[Values, list[dist.Work]]]] = {}
 
     def send(self, i: int, values: Values) -> None:
-        _HeaderPickler(file := io.BytesIO()).dump(_map(_layout, values))
-        header = torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
-        tensors = [t.detach().permute(t.dim_order()).contiguous() for t in _tensors(values)]
+        layouts = _map(lambda tensor: Layout(tensor.shape, tensor.dtype, tensor.requires_grad), values)
+        _HeaderPickler(file := io.BytesIO()).dump(layouts)
+        # A header is its own length in eight bytes, and then the values with a Layout for each tensor.
+        data = (8 + file.tell()).to_bytes(8, "big") + file.getvalue()
+        header = torch.frombuffer(bytearray(data.ljust(HEADER_BYTES)), dtype=torch.uint8)
+        tensors = [tensor.to(self.pipe._comm_device).contiguous() for tensor in _tensors(values)]
         self.pipe.bytes_sent += sum(tensor.nbytes for tensor in tensors)
-        works = self.post(dist.isend, [header], self.network.cpu_group, self.destination, i)
-        works += self.post(
-            dist.isend, _move(tensors, self.network.comm_device), self.group, self.destination, i
+        works = self.post(
+            dist.isend, header.tensor_split([HEADER_BYTES]), self.pipe._cpu_group, self.destination, i
         )
+        works += self.post(dist.isend, tensors, self.pipe._tensor_group, self.destination, i)
         self.sending.append(works)
         self.flush(keep=SENDS_IN_FLIGHT)
 
     def post_receive(self, i: int) -> None:
         """Start to receive. Under gloo a thread waits for the header, and under NCCL this call does."""
-        if self.network.sends_from_cpu:
+        if self.pipe._uses_gloo:
             self.arriving[i] = _in_background(lambda: self.receive(i)).result
         else:
             with self.pipe.timer("wait"):
@@ -611,18 +656,18 @@ class _Link:
             self.arriving[i] = lambda: posted
 
     def receive(self, i: int) -> tuple[Values, list[dist.Work]]:
-        header = torch.empty(HEADER_BYTES, dtype=torch.uint8)  # gloo lets a message be shorter
-        self.post(dist.irecv, [header], self.network.cpu_group, self.source, i)[0].wait()
-        buffers = []
+        def read(length: int) -> bytes:
+            buffer = torch.empty(length, dtype=torch.uint8)
+            for work in self.post(dist.irecv, [buffer], self.pipe._cpu_group, self.source, i):
+                work.wait()
+            return buffer.numpy().tobytes()
 
-        def allocate(layout: Layout) -> Tensor:
-            shape, order, dtype, requires_grad = layout
-            tensor = torch.empty_permuted(shape, order, dtype=dtype, device=self.network.comm_device)
-            buffers.append(tensor.permute(order))
-            return tensor.detach().requires_grad_(requires_grad)
-
-        values = _map(allocate, pickle.loads(header.numpy().data), Layout)
-        return values, self.post(dist.irecv, buffers, self.group, self.source, i)
+        header = read(HEADER_BYTES)
+        header += read(max(0, int.from_bytes(header[:8], "big") - HEADER_BYTES))
+        device = self.pipe._comm_device
+        layouts = pickle.loads(header[8:])
+        values = _map(lambda layout: torch.empty(**layout._asdict(), device=device), layouts, Layout)
+        return values, self.post(dist.irecv, _tensors(values), self.pipe._tensor_group, self.source, i)
 
     def wait_receive(self, i: int) -> Values:
         with self.pipe.timer("wait"):
@@ -642,13 +687,13 @@ class _Link:
     def post(
         self,
         call: Callable[..., Any],
-        tensors: list[Tensor],
+        tensors: Sequence[Tensor],
         group: dist.ProcessGroup | None,
         peer: int,
         i: int,
     ) -> list[dist.Work]:
-        tag = i if self.network.sends_from_cpu else 0  # NCCL has no tags: its messages match by order
-        batch = [dist.P2POp(call, t, group=group, tag=tag, group_peer=peer) for t in tensors if t.numel()]
+        """gloo matches messages by their tags. NCCL ignores those, and matches them by their order."""
+        batch = [dist.P2POp(call, t.data, group=group, tag=i, group_peer=peer) for t in tensors if t.numel()]
         return dist.batch_isend_irecv(batch) if batch else []
 
 
@@ -659,23 +704,25 @@ class _HeaderPickler(pickle.Pickler):
 
 
 @functools.lru_cache
-def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[Action]]:
+def plan(schedule: Schedule, stages: int, count: int, receive_early: bool) -> list[list[Action]]:
     """Each stage's actions, with its sends and receives put in.
 
-    We play the schedule at one action a tick. That orders all messages, by tick and then by
-    sender. If every rank posts its own in that order, then none can deadlock, even if a pending
-    message blocks that rank's later ones, as under NCCL. `ahead` says how early a receive is posted:
-    "none", after the tick's computation; "ordered", before it if the order allows; or "free", two
-    ticks early, for gloo, where a waiting receive holds up nothing.
+    We play the schedule at one action a tick. In a tick every stage first computes, and then the results
+    travel, in the order of their senders. Say that stage 0 computes F2 while stage 1 computes B0:
+
+        stage 0:  F2, send F2, receive B0
+        stage 1:  B0, receive F2, send B0
+
+    All ranks thus post their messages in one order. So none can deadlock, even if a pending message blocks
+    that rank's later ones, as under NCCL. Under gloo it blocks nothing, so we `receive_early`, by 3 ticks.
     """
     queues = [deque(schedule(stage, stages, count)) for stage in range(stages)]
     whole = ["F"] if schedule is forward_only else ["FB", "FBG"]
     for queue, i in itertools.product(queues, range(count)):
         if "".join(kind for kind, number in queue if number == i) not in whole:
             raise ValueError(f"each stage's schedule needs F{i}, then B{i}, then G{i} or none, once each")
-    timed: list[list[tuple[int, int, Action]]] = [[] for _ in queues]  # tick, place within it, action
+    timed: list[list[tuple[int, int, Action]]] = [[] for _ in queues]  # tick, sender or -1, action
     arrived: set[tuple[int, Action]] = set()
-    early = 2 if ahead == "free" else 0
 
     def neighbour(stage: int, action: Action, way: int) -> int | None:
         """The stage that gets this action's result (`way` 1), or that sends its input (-1)."""
@@ -690,77 +737,13 @@ def plan(schedule: Schedule, stages: int, count: int, ahead: str) -> list[list[A
             raise ValueError("the schedule deadlocks: every stage waits for another, so reorder its actions")
         for stage, action in ready:
             kind, i = queues[stage].popleft()
-            peer = neighbour(stage, action, 1)
-            # Within a tick, messages go in their senders' order. If receives go ahead, a stage computes just
-            # before its own send, or last if it sends nothing. So messages get the odd places.
-            order = 2 * (stages if peer is None else stage)
-            timed[stage].append((tick, -1 if ahead == "none" else order, action))
-            if peer is not None:
-                timed[stage].append((tick, order + 1, (f"send {kind}", i)))
-                timed[peer].append((tick - early, order + 1, (f"receive {kind}", i)))
+            timed[stage].append((tick, -1, action))
+            if (peer := neighbour(stage, action, 1)) is not None:
+                timed[stage].append((tick, stage, (f"send {kind}", i)))
+                timed[peer].append((tick - 3 * receive_early, stage, (f"receive {kind}", i)))
                 arrived.add((peer, action))
         tick += 1
     return [[action for _, _, action in sorted(actions)] for actions in timed]
-
-
-class _Network:
-    """The stage's device, and the process groups through which it reaches the others."""
-
-    def __init__(
-        self, pipe: Pipeline, layers: nn.Module, device: torch.device | str | None, timeout: timedelta | None
-    ) -> None:
-        self.pipe = weakref.proxy(pipe)
-        self.timeout = timeout
-        # `get_backend` would say "undefined" after a bare `init_process_group()`.
-        backends = dict(pair.split(":") for pair in dist.get_backend_config(pipe.group).split(","))
-        accelerator = torch.accelerator.current_accelerator()
-        if device is None and accelerator and backends.get(accelerator.type, "gloo") != "gloo":
-            device = torch.device(accelerator.type, torch.accelerator.current_device_index())
-        elif device is None:
-            device = next((param.device for param in layers.parameters() if not param.is_meta), "cpu")
-        self.device = torch.device(device)
-        self.sends_from_cpu = self.device.type == "cpu" or backends.get(self.device.type, "gloo") == "gloo"
-        self.comm_device = torch.device("cpu") if self.sends_from_cpu else self.device
-
-        everyone = range(pipe.stages * pipe.replicas)
-        self.cpu_group = pipe.group if backends.get("cpu") == "gloo" else self.new_group(everyone, "gloo")
-        self.world_group = self.cpu_group if self.sends_from_cpu else pipe.group
-        self.stages_group = self.cpu_group  # this replica's stages
-        if pipe.replicas > 1:
-            groups = [
-                self.new_group(everyone[first:][: pipe.stages], "gloo") for first in everyone[:: pipe.stages]
-            ]
-            self.stages_group = groups[pipe.replica]
-        # An NCCL group has one queue, in which a gradient would wait behind the activations.
-        self.directions = {
-            "F": self.world_group,
-            "B": self.world_group if self.sends_from_cpu else self.new_group(everyone),
-        }
-        for group in self.directions.values():  # under NCCL, a group's first call must be everyone's
-            dist.all_reduce(torch.zeros(1, device=self.comm_device), group=group)
-
-    def new_group(self, members: Sequence[int], backend: str | None = None) -> dist.ProcessGroup | None:
-        ranks = dist.get_process_group_ranks(self.pipe.group or dist.group.WORLD)
-        local = self.pipe.group is not None  # other ranks of the world may not be here to join in
-        # torch names a group by how many this rank has made, so a rank that is left out makes one too.
-        members = [self.pipe.rank] if local and self.pipe.rank not in members else members
-        return dist.new_group(  # type: ignore[return-value]
-            [ranks[member] for member in members],
-            self.timeout,
-            "gloo" if self.sends_from_cpu else backend,
-            use_local_synchronization=local,
-        )
-
-    def sum(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-        tensor = tensor.to(self.comm_device)
-        with self.pipe.timer("wait"):
-            dist.all_reduce(tensor, group=group or self.world_group)
-        return tensor.to(self.device)
-
-    def from_rank_0(self, value: Any) -> Any:
-        box = [value]
-        dist.broadcast_object_list(box, group=self.cpu_group, group_src=0)
-        return box[0]
 
 
 class _SyncGroup(NamedTuple):
@@ -773,17 +756,14 @@ class _SyncGroup(NamedTuple):
 
 def _find_sync_groups(pipe: Pipeline, stage_modules: list[nn.Sequential]) -> list[_SyncGroup]:
     """Sort the stage's weights by who holds them, and start each copy from its first holder's."""
-    users: dict[nn.Parameter, tuple[int, ...]] = {}
+    users: dict[nn.Parameter, tuple[int, ...]] = {}  # the stages that use each
     for stage, module in enumerate(stage_modules):
         for param in module.parameters():
             users[param] = (*users.get(param, ()), stage)
-    network = pipe._network
     found = []
     for stages in sorted({*users.values(), *((stage,) for stage in range(pipe.stages))}):
-        ranks = [replica * pipe.stages + stage for replica in range(pipe.replicas) for stage in stages]
-        group = (
-            network.new_group(ranks) if 1 < len(ranks) < pipe.stages * pipe.replicas else network.world_group
-        )
+        ranks = [rank for rank in pipe._ranks if rank % pipe.stages in stages]
+        group = pipe._new_group(ranks, "gloo" if pipe._uses_gloo else None) if len(ranks) > 1 else None
         if pipe.stage not in stages:
             continue
         params = [param for param in users if users[param] == stages]
@@ -791,34 +771,36 @@ def _find_sync_groups(pipe: Pipeline, stage_modules: list[nn.Sequential]) -> lis
         buffers = []
         if len(stages) == 1:  # only the replicas of this stage have its buffers, and the loss's weights
             buffers = list(pipe.module.buffers())
-            found.append(_SyncGroup(pipe._accumulation.loss_params, len(ranks), group))
-        for tensor in [*params, *buffers] if len(ranks) > 1 else []:
-            value = tensor.detach().to(network.comm_device, copy=True).contiguous()
+            found.append(_SyncGroup(pipe._loss_params, len(ranks), group))
+        for tensor in [*params, *buffers] if group else []:
+            value = tensor.detach().to(pipe._comm_device, copy=True).contiguous()
             dist.broadcast(value, group=group, group_src=0)
-            _overwrite(tensor.detach(), value.to(pipe.device))
+            if not tensor.equal(value.to(tensor)):  # a constant may be an expanded view, which is read-only
+                tensor.detach().copy_(value)
     return found
 
 
-def _average_shared(pipe: Pipeline, copies: _SyncGroup) -> Tensor | int:
-    """Average the copies' gradients, and return how many sampled weights differ between the copies.
+def _sum_copies(pipe: Pipeline, params: list[nn.Parameter], holders: int, group: Any) -> Tensor | int:
+    """Add up the copies' gradients, and return how many sampled weights differ between the copies.
 
     One message carries the gradients, whether each was used, and a few values of each weight.
     """
-    params = [param for param in copies.params if param.requires_grad]
+    params = [param for param in params if param.requires_grad]
     if not params:
         return 0
     grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
     used = torch.tensor([param.grad is not None for param in params]).to(pipe.device, non_blocking=True)
     samples = [param.flatten()[:: 1 + param.numel() // DRIFT_SAMPLES] for param in params]
-    own = _at_least_float32(torch.cat(samples))  # so that `cat` promotes the gradients to float32 too
+    own = _widen(torch.cat(samples))  # so that `cat` promotes the gradients to float32 too
     flat = torch.cat([*map(Tensor.flatten, grads), used, own])
-    flat = pipe._network.sum(flat.div_(copies.holders), copies.group)
-    pipe.bytes_sent += 2 * flat.nbytes * (copies.holders - 1) / copies.holders
-    *means, used, mean_sample = flat.split([*map(Tensor.numel, grads), len(used), len(own)])
-    for param, grad, mean, used_anywhere in zip(params, grads, means, used, strict=True):
+    with pipe.timer("wait"):
+        flat = pipe._sum(flat, group).to(pipe.device)
+    pipe.bytes_sent += 2 * flat.nbytes * (holders - 1) / holders
+    *totals, used, sampled = flat.split([*map(Tensor.numel, grads), len(used), len(own)])
+    for param, grad, total, used_anywhere in zip(params, grads, totals, used, strict=True):
         if param.grad is not None or used_anywhere:  # or else None, so that weight decay leaves it alone
-            param.grad = grad.copy_(mean.view_as(grad))
-    return ((own - mean_sample).abs() > DRIFT_TOLERANCE * (own.abs() + own.abs().mean())).sum()
+            param.grad = grad.copy_(total.view_as(grad))
+    return ((own - sampled / holders).abs() > DRIFT_TOLERANCE * (own.abs() + own.abs().mean())).sum()
 
 
 # --------------------------------- Zero-bubble's split backward ---------------------------------
@@ -838,15 +820,16 @@ def _backward_for_inputs(roots: Any, grads: Any) -> list[Callable[[], None]]:
     may do anything, every weight does.
     """
     products: dict[Node, tuple[nn.Parameter, bool]] = {}
-
-    def edges(node: Node) -> list[Node | None]:
-        following = [other for other, _ in node.next_functions]
-        if found := _weight_of(node):
-            products[node] = found
-            del following[PRODUCTS[node.name()][0]]
-        return following
-
-    nodes = _walk(roots, edges)
+    nodes: set[Any] = set()  # of autograd's graph, without the paths from those products to their weights
+    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
+    while waiting:
+        if (node := waiting.pop()) and node not in nodes:
+            nodes.add(node)
+            following = [other for other, _ in node.next_functions]
+            if found := _weight_of(node):
+                products[node] = found
+                del following[PRODUCTS[node.name()][0]]
+            waiting += following
     if not products or any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes):
         torch.autograd.backward(roots, grads)
         return []
@@ -908,27 +891,25 @@ class Cost(NamedTuple):
     activation_bytes: int  # what forward keeps for backward
 
 
-def _find_balance(
-    pipe: Pipeline, layers: nn.Sequential, sample: Values, by_size: bool
-) -> tuple[list[Cost] | None, list[int]]:
+def _find_balance(pipe: Pipeline, layers: nn.Sequential, sample: Values, by_size: bool) -> list[int]:
     """Rank 0 measures each layer, and all cut where the costliest stage is cheapest."""
     if pipe.stages == 1:
-        return None, [len(layers)]
+        return [len(layers)]
     costs = []
     if pipe.rank == 0:
         with _fork_rng(pipe.device):
             # The best of three passes over the model, against noise in the timing.
             sweeps = [measure(layers, sample, pipe.device) for _ in range(1 if by_size else 3)]
         costs = [min(trials) for trials in zip(*sweeps, strict=True)]
-    costs = pipe._network.from_rank_0(costs)
+    costs = pipe._broadcast(costs)
     if not by_size:
-        return costs, partition([[cost.seconds for cost in costs]] * pipe.stages)
+        return partition([[cost.seconds for cost in costs]] * pipe.stages)
     rows = []
     for stage in range(pipe.stages):  # a weight also has a gradient and, mostly, a momentum
         actions = SCHEDULES[pipe.schedule](stage, pipe.stages, pipe.micro_batches)
         live = _most_held(actions) if pipe.recompute == "never" else 1
         rows.append([3.0 * cost.weight_bytes + live * cost.activation_bytes for cost in costs])
-    return costs, partition(rows)
+    return partition(rows)
 
 
 def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list[Cost]:
@@ -941,7 +922,7 @@ def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list
         return tensor.detach()
 
     for original in layers:
-        layer = nn.Sequential(copy.deepcopy(original)).train()
+        layer = nn.Sequential(_copy_module(original)).train()
         _materialize(layer, device)
         for _ in range(2):  # the first allocates the gradients and picks the kernels
             saved.clear()
@@ -992,7 +973,7 @@ def _materialize(layers: Any, device: torch.device, start: int = 0) -> None:
                 torch.default_generator.manual_seed(seed + number)  # the same under any balance
                 _build(layer, tensors)
         layer.to(device)
-    layers.to(device)
+    layers.to(device)  # the container may have buffers of its own
 
 
 def _build(layer: nn.Module, tensors: dict[str, Tensor]) -> None:
@@ -1025,24 +1006,24 @@ def _replay(pipe: Pipeline, call: Callable[[], Values]) -> Callable[[], Values]:
     def recompute() -> Values:
         with _fork_rng(pipe.device), ExitStack() as undo:
             rewind.close()
-            for (owner, name), value in [*buffers, ((pipe, "_replaying"), True)]:
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
+            for place, value in buffers:
+                undo.callback(setattr, *place, getattr(*place))
+                setattr(*place, value)  # type: ignore[call-arg]
             return call()
 
     return recompute
 
 
 @contextmanager
-def _defer_statistics(pipe: Pipeline, norm: Any) -> Iterator[None]:
+def _defer_statistics(norm: Any) -> Iterator[None]:
     """Update a BatchNorm's running statistics once, from all the micro-batches that pass within this."""
-    momentum = norm.momentum
+    momentum, running_mean = norm.momentum, norm.running_mean
     old_mean, old_variance, batches = [buffer.clone() for buffer in norm.buffers()]
     seen = []  # each micro-batch's count, mean and variance
 
     def record(_: Any, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
-        if not pipe._replaying:
-            seen.append((outputs[:, 0].numel(), norm.running_mean.clone(), norm.running_var.clone()))
+        if norm.running_mean is running_mean:  # a recomputation works on copies of the buffers
+            seen.append((outputs[:, 0].numel(), running_mean.clone(), norm.running_var.clone()))
 
     norm.momentum = 1.0  # so that the buffers hold each micro-batch's own statistics
     try:
@@ -1055,50 +1036,63 @@ def _defer_statistics(pipe: Pipeline, norm: Any) -> Iterator[None]:
             squares = sum((n - 1) * v + n * (m - mean) ** 2 for n, m, v in seen)
             batches = norm.num_batches_tracked.copy_(batches + 1)
             rate = 1 / batches if momentum is None else momentum
-            norm.running_mean.copy_(old_mean.lerp(mean, rate))
+            running_mean.copy_(old_mean.lerp(mean, rate))
             norm.running_var.copy_(old_variance.lerp(squares / (total - 1), rate))
 
 
 # ------------------------- Guards, cutting the model and splitting a batch -------------------------
 
-IGNORED = -100  # the target that torch's losses leave out
-REDUCTION_SUM = 2  # torch's code for it
 DRIFT_SAMPLES = 16  # of each weight, at most
 DRIFT_TOLERANCE = 1e-5
 DRIFTED = (
     "copies of a weight, on replicas or on stages that share it, have drifted apart: give every "
     "rank's optimizer the same settings, and set rates from the loss that train_step returns"
 )
-_OTHER_BATCH = (
-    "the first stage was given other targets than the last, so inputs may meet another batch's labels: "
+OTHER_RATES = (
+    "the stages' learning rates have changed in different ways: give every rank the same scheduler, "
+    "and feed it the loss that train_step returns"
+)
+OTHER_BATCH = (
+    "the first stage was given other targets than the last, so inputs would meet another batch's labels: "
     "give all stages the same batches, and do not let a DistributedSampler divide them"
 )
-UNKNOWN_MEAN = (
-    "the loss is no mean over samples, nor over the targets other than -100, so the result depends "
-    "on the micro-batches: return (mean, count), with the number that it divides by"
+OTHER_STAGE = (
+    "a layer or the loss uses a weight of another stage, whose gradient would be lost: make the weight a "
+    "parameter of each layer that uses it, and leave a penalty on weights to the optimizer's weight_decay"
+)
+UNKNOWN_COUNT = (
+    "the loss is neither one of torch's means nor a mean over samples, so its micro-batches cannot be "
+    "weighted: return (mean, count), with the number that it divides by. A loss that is random, or that "
+    "couples samples on purpose, returns (mean, len(targets))"
 )
 
 
-def _check_arguments(pipe: Pipeline, layers: nn.Module, world_size: int) -> nn.Sequential:
-    if hasattr(layers, "_orig_mod"):  # what `torch.compile(model)` wraps
-        warnings.warn("Pipeline cuts the model uncompiled: call pipe.module.compile()", stacklevel=3)
-        layers = next(layers.children())
+def _default_device(layers: nn.Module, backends: dict[str, str]) -> torch.device | str:
+    """This rank's accelerator, if the process group has a backend for it, or else where the layers are."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator and backends.get(accelerator.type, "gloo") != "gloo":
+        return f"{accelerator.type}:{torch.accelerator.current_device_index()}"
+    return next((param.device for param in layers.parameters() if not param.is_meta), "cpu")
+
+
+def _check_arguments(pipe: Pipeline, layers: nn.Module, world_size: int) -> None:
     if not isinstance(layers, nn.Sequential):
-        raise TypeError("give Pipeline an nn.Sequential: list the layers in one, or use fourways.cut.cut")
+        raise TypeError(
+            "give Pipeline an nn.Sequential: list the layers in one, or use fourways.cut.cut. "
+            "To compile, call pipe.module.compile() afterwards"
+        )
     if pipe.schedule not in SCHEDULES or pipe.recompute not in RECOMPUTE:
         raise ValueError(f"schedule must be one of {[*SCHEDULES]}, and recompute one of {RECOMPUTE}")
-    if pipe.micro_batches < 1 or pipe.stages < 1 or world_size % pipe.stages:
+    if pipe.micro_batches < 1 or world_size % pipe.stages:
         raise ValueError(f"micro_batches must be positive, and stages must divide {world_size} ranks")
     if len(layers) < pipe.stages:
         raise ValueError(f"{len(layers)} layers cannot fill {pipe.stages} stages: use fewer stages")
-    return layers
 
 
-def _check_balance(balance: Sequence[int] | str, stages: int, layers: int) -> list[int]:
-    counts = [] if isinstance(balance, str) else list(balance)
-    if len(counts) != stages or min(counts) < 1 or sum(counts) != layers:
+def _check_balance(balance: Any, stages: int, layers: int) -> list[int]:
+    if len(balance) != stages or min(balance) < 1 or sum(balance) != layers:
         raise ValueError(f"balance must be {stages} positive counts that add up to {layers}")
-    return counts
+    return list(balance)
 
 
 def _cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> list[nn.Sequential]:
@@ -1108,15 +1102,10 @@ def _cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> li
     for start, stop in _spans(balance):
         stage_modules.append(module := copy.copy(layers))  # slicing would call a subclass's constructor
         module._modules = dict(named[start:stop])
-        module._forward_hooks = copy.copy(layers._forward_hooks)
-        module._forward_pre_hooks = copy.copy(layers._forward_pre_hooks)
-    means = [
-        buffer
-        for module in stage_modules
-        for name, buffer in module.named_buffers()
-        if name.endswith("running_mean")
+    norms = [
+        part for stage in stage_modules for part in stage.modules() if vars(part).get("track_running_stats")
     ]
-    if len(set(means)) < len(means):
+    if len(set(norms)) < len(norms):
         raise ValueError("two stages share a BatchNorm layer: give a balance that keeps its uses together")
 
     own_forward = getattr(layers.forward, "__func__", None) is not nn.Sequential.forward
@@ -1140,64 +1129,72 @@ def _same_function(whole: nn.Module, stage_modules: list[nn.Sequential], sample:
     try:
         for model in whole, nn.Sequential(*stage_modules):
             with _fork_rng(device):
-                results.append(_tensors(copy.deepcopy(model).train()(copy.deepcopy(_move(sample, device)))))
-        return all(torch.equal(*pair) for pair in zip(*results, strict=True))
+                results.append(_tensors(_copy_module(model).train()(copy.deepcopy(_move(sample, device)))))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
     except Exception:
         return False
+    return True
 
 
-class _BatchInfo(NamedTuple):
-    """What every stage must know of a batch, although only the first or the last can see it."""
-
-    rows: int  # on this replica
-    normalizer: float  # the labels' numel; dividing counts by it keeps gradients near their final size
-    padded_index: int  # which tensor of the targets holds IGNORED, on any replica; or -1
-    continues: bool  # whether it belongs to the same optimizer step as the call before
-
-
-def _exchange_batch_info(pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss | None) -> _BatchInfo:
-    """All-gather what each rank knows, on the CPU. Replicas train together, but may evaluate apart."""
-    labels = _tensors(targets)[:1]
-    checked = [] if pipe._loss_count.loss_fn else labels  # the first call compares the stages' batches
-    target_sample = [str(tensor.flatten()[:: 1 + tensor.numel() // 64].tolist()) for tensor in checked]
-    inputs = inputs if pipe.first else None
-    targets = targets if pipe.last else None
+def _agree_on_batch(
+    pipe: Pipeline, inputs: Values, targets: Values, optimizer: Optimizer | None
+) -> tuple[int, int, int]:
+    """This replica's rows, and all replicas' rows and labels. Only the first or last stage can see them."""
     own = (
-        (loss_fn is None, pipe._sync, pipe.schedule, pipe.micro_batches, pipe.loss_scale, *pipe.balance),
+        (not optimizer, pipe.schedule, pipe.micro_batches, pipe.loss_scale, *pipe.balance),
         _count_rows(inputs),
         _count_rows(targets),
-        sum(map(Tensor.numel, labels)) * pipe.last,
-        pipe._loss_count.find_padding(loss_fn, targets) if loss_fn else -1,
-        pipe._accumulation.has_ended(),
-        target_sample,
+        sum(map(Tensor.numel, _tensors(targets)[:1])) * pipe.last,
+        optimizer and float(optimizer.param_groups[0]["lr"] or 0),
     )
-    group = pipe._network.cpu_group if loss_fn else pipe._network.stages_group
-    everyone: list[Any] = [None] * dist.get_world_size(group)
+    everyone: list[Any] = list(pipe._ranks)
     with pipe.timer("wait"):
-        dist.all_gather_object(everyone, own, group)
-    settings, input_rows, target_rows, elements, padded, ended, target_samples = zip(*everyone, strict=True)
+        dist.all_gather_object(everyone, own, pipe._cpu_group)
+    settings, input_rows, target_rows, labels, rates = zip(*everyone, strict=True)
 
     if len(set(settings)) > 1:
-        raise ValueError(
-            "the ranks differ in the call, no_sync(), schedule, micro_batches, loss_scale or balance"
-        )
-    if (
-        loss_fn
-        and pipe.first
-        and target_sample
-        and target_sample != target_samples[pipe.rank + pipe.stages - 1]
-    ):
-        warnings.warn(_OTHER_BATCH, stacklevel=3)
+        raise ValueError("the ranks differ in the call, schedule, micro_batches, loss_scale or balance")
+    if optimizer:
+        _check_rates(pipe._rates.get(id(optimizer), rates), rates)
+        pipe._rates[id(optimizer)] = rates
     all_rows = input_rows[:: pipe.stages]  # of each replica
     for rows, labelled in zip(all_rows, target_rows[pipe.stages - 1 :: pipe.stages], strict=True):
-        if not rows or (rows != labelled and (loss_fn or labelled)):
+        if not rows or (rows != labelled and pipe.micro_batches > 1 and (optimizer or labelled)):
             raise ValueError(
                 f"the first stage got {rows} inputs and the last {labelled} targets: "
-                "the first tensor of each must have a row for each sample"
+                "the first tensor of each must have a row for each sample, unless micro_batches is 1"
             )
-    return _BatchInfo(
-        all_rows[pipe.replica if loss_fn else 0], max(1, *elements), max(padded), not any(ended)
-    )
+    return all_rows[pipe.replica], sum(all_rows), sum(labels) or 1
+
+
+def _check_rates(before: Sequence[float], now: Sequence[float]) -> None:
+    """Stages may start from different rates. But all must move one way, and equal ones must stay equal."""
+    changes = set(zip(before, now, strict=True))
+    directions = {(new > old, new < old) for old, new in changes}
+    if len(directions) > 1 or (any(before) and len(changes) > len(set(before))):  # a warm-up may start at 0
+        raise ValueError(OTHER_RATES)
+
+
+def _checksum(targets: Values) -> Tensor | int:
+    """Of some thousand bytes of the first tensor. It is 0 only if there is none."""
+    for tensor in _tensors(targets):
+        data = tensor.ravel().view(torch.uint8)
+        sample = data[:: 1 + len(data) // 8192 * 2]  # an odd stride meets every byte of an element
+        return 1 + sample.cumsum(0).cumsum(0).sum()  # this weights each byte by its place
+    return 0
+
+
+def _check_step(pipe: Pipeline, totals: dict[Any, float]) -> None:
+    """All ranks have the same `totals`, so they all refuse a step together, before a weight has moved."""
+    if totals["drift"]:
+        raise RuntimeError(DRIFTED)
+    if totals["borrowed"]:
+        raise ValueError(OTHER_STAGE)
+    if totals["by rows"] and totals["not by rows"]:
+        raise ValueError(UNKNOWN_COUNT)
+    for first in pipe._ranks[:: pipe.stages]:
+        if totals[first] not in (0, totals[first + pipe.stages - 1]):
+            raise ValueError(OTHER_BATCH)
 
 
 class _Splitter:
@@ -1217,200 +1214,59 @@ class _Splitter:
         return [_fill(batch, [column[i] for column in columns]) for i in range(len(sizes))]
 
 
-# ----------------------------- Accumulation, and weighting the loss -----------------------------
+# -------------------------------------- Weighting the loss --------------------------------------
 
 
-class _Accumulation:
-    """The gradients of one optimizer step, which several calls of `train_step` may add to.
+class _WatchLoss(torch.overrides.TorchFunctionMode):
+    """Sees each call of torch within the loss. It notes the last of torch's own means, and any parameter."""
 
-    Any call outside `no_sync` clips or skips, because it may be the last. If another call follows
-    before the optimizer steps, that one undoes the clipping, or inherits the overflow.
-    """
+    def __init__(self, pipe: Pipeline) -> None:
+        self.pipe = pipe
+        self.last: Any = None, None, None  # that mean, its version, and the call that made it
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.params = list(module.parameters())
-        self.loss_params: list[nn.Parameter] = []  # the loss's own, such as a learnt temperature
-        self.clipped_by = 1.0
-        self.overflowed = self.skip_noticed = False
-        self.versions: list[int | None] | None = None  # each gradient's `_version`; None after a step
-        _open_accumulations().add(self)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        pipe, kwargs = self.pipe, kwargs or {}
+        for value in *args, *kwargs.values():
+            if isinstance(value, nn.Parameter) and value not in {
+                *pipe._params,
+                *pipe._foreign.values(),
+                *pipe._loss_params,
+            }:
+                pipe._loss_params.append(value)
+        if func is nn.functional.l1_loss:  # torch forgets to pass its `weight` on to a mode
+            kwargs.setdefault("weight", sys._getframe(2).f_locals.get("weight"))
+        result = func(*args, **kwargs)
+        # `size_average` and `reduce` are older spellings, which override `reduction`.
+        if kwargs.get("reduction") in ("mean", "batchmean") and (
+            kwargs.get("size_average") is kwargs.get("reduce") is None
+        ):
+            self.last = result, result._version, (func, args, kwargs)
+        return result
 
-    def gradient_versions(self) -> list[int | None]:
-        return [None if param.grad is None else param.grad._version for param in self.params]
-
-    def has_ended(self) -> bool:
-        """Whether the loop has stepped, changed the gradients or seen a skip since the last `train_step`."""
-        return self.skip_noticed or self.versions != self.gradient_versions()
-
-    def begin_call(self, continues: bool) -> None:
-        if not continues:
-            self.overflowed = False
-            self.buffers = _copy_buffers(self.module)
-        elif self.clipped_by != 1:
-            _scale_gradients(self.params, 1 / self.clipped_by)
-        self.clipped_by = 1.0
-        self.skip_noticed = False
-        self.earlier: dict[nn.Parameter, Tensor] = {}  # gradients that this call must not scale
-        self.set_aside(self.params + self.loss_params)
-
-    def set_aside(self, params: list[nn.Parameter]) -> None:
-        for param in params:
-            if param.grad is not None:
-                self.earlier[param], param.grad = param.grad, None
-
-    def adopt(self, leaf: Any) -> None:
-        """Take on a tensor that the loss differentiates, if it is a parameter and not the stage's."""
-        if isinstance(leaf, nn.Parameter) and leaf not in {*self.params, *self.loss_params}:
-            self.loss_params.append(leaf)
-            self.set_aside([leaf])
-
-    def skip(self) -> None:
-        self.overflowed = True
-        for param in self.params + self.loss_params:
-            param.grad = None
-        for place, value in self.buffers:
-            _overwrite(getattr(*place), value)
+    @torch.no_grad()
+    def count_of(self, loss: Tensor) -> Tensor | int | None:
+        """What `loss` divides by, if it is that mean and has not been edited."""
+        result, version, call = self.last
+        if loss is not result or loss._version != version:
+            return None
+        func, args, kwargs = call
+        weight, labels = kwargs.get("weight"), args[-1]
+        if "ignore_index" in kwargs and not labels.is_floating_point():  # cross_entropy and its kin
+            kept = labels != (-100 if kwargs["ignore_index"] is None else kwargs["ignore_index"])
+            return (kept if weight is None else weight[labels.long() * kept] * kept).sum()
+        if weight is not None and func in (nn.functional.l1_loss, nn.functional.mse_loss):
+            return weight.sum()
+        if kwargs["reduction"] == "batchmean":
+            return len(args[0])
+        return func(*args, **kwargs | {"reduction": "none"}).numel()
 
 
-@functools.cache
-def _open_accumulations() -> weakref.WeakSet[_Accumulation]:
-    """The accumulations in this set end when an optimizer of their parameters steps.
-
-    We never remove the hook: a finalizer that did so could run while torch iterates over its hooks.
-    """
-    steps: weakref.WeakSet[_Accumulation] = weakref.WeakSet()
-
-    def end_steps(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        stepped = {param for group in optimizer.param_groups for param in group["params"]}
-        for step in steps:
-            if not stepped.isdisjoint(step.params):
-                step.versions = None
-
-    register_optimizer_step_post_hook(end_steps)
-    return steps
-
-
-class _LossCount:
-    """Finds out what a loss that returns a bare mean divides by: its rows, or its targets not IGNORED.
-
-    A loss may have side effects, such as logging, so we probe it only if there is cause: once if its
-    graph shows a sum or class weights, and once when padding first appears.
-    """
-
-    def __init__(self, may_warn: bool) -> None:
-        self.may_warn = may_warn
-        self.loss_fn: Loss | None = None
-
-    def find_padding(self, loss_fn: Loss, targets: Values) -> int:
-        """Which of the targets' tensors holds IGNORED. It is -1 if none does, or if we need not look."""
-        if loss_fn != self.loss_fn:  # what we know holds for one function only
-            self.loss_fn = loss_fn
-            self.graph_checked = self.done_probing = False
-            self.shift: int | None = None  # see `_probe_loss`
-        for place, tensor in enumerate([] if self.done_probing else _tensors(targets)):
-            if tensor.is_signed() and not tensor.is_floating_point() and (tensor == IGNORED).any():
-                return place
-        return -1
-
-    def mean_and_count(self, run: _Run, outputs: Values, targets: Values) -> tuple[Tensor, Tensor | None]:
-        """The count is None for a mean over rows."""
-        result = run.loss_fn(outputs, targets)
-        mean, count = result if isinstance(result, tuple) else (result, None)
-        nodes = [] if self.graph_checked else _graph_of_loss(mean, outputs)
-        self.graph_checked = True
-        for node in nodes:
-            run.pipe._accumulation.adopt(getattr(node, "variable", None))
-        self.done_probing |= count is not None
-        padded = run.batch.padded_index >= 0
-        if not self.done_probing and (padded or any(map(_may_not_be_row_mean, nodes))):
-            self.done_probing = padded  # without padding both means agree, so we probe again once it appears
-            self.labels_index = max(0, run.batch.padded_index)
-            fits = False
-            with suppress(Exception):  # the loss may refuse made-up values
-                self.shift, fits = _probe_loss(run.loss_fn, outputs, targets, padded, self.labels_index)
-            if self.may_warn and not fits:
-                self.may_warn = False
-                warnings.warn(UNKNOWN_MEAN, stacklevel=1)
-        if self.shift is not None:
-            count = _count_labels(_tensors(targets)[self.labels_index], self.shift)
-        return mean, count if count is None else torch.as_tensor(count, dtype=torch.float64).detach()
-
-
-def _count_labels(labels: Tensor, shift: int) -> Tensor:
-    return (labels[..., shift:] != IGNORED).sum()
-
-
-@torch.no_grad()
-def _probe_loss(
-    loss_fn: Callable[..., Any],
-    outputs: Values,
-    targets: Values,
-    padded: bool,
-    place: int = 0,
-    map_fn: Any = None,
-) -> tuple[int | None, bool]:
-    """Make up two different half batches, and find the counts that average their losses to the whole's.
-
-    Returns `(shift, fits)`. A shift of None counts rows. 0 counts the labels other than padding, and 1
-    leaves out each row's first label too, as a causal language model does. `map_fn` replaces `_map`,
-    for other kinds of batch.
-    """
-    map_fn = map_fn or _map
-    labels = _tensors(targets)[place]
-    half = 1 if labels[0].numel() > 2 else 8  # rows
-
-    def take(values: Values, rows: int, chosen: Any) -> Values:
-        return map_fn(
-            lambda tensor: tensor[chosen].contiguous() if tensor.shape[:1] == (rows,) else tensor, values
-        )
-
-    def noise(tensor: Tensor) -> Tensor:  # a new model would give both halves nearly the same loss
-        return torch.rand_like(_at_least_float32(tensor)) if tensor.is_floating_point() else tensor
-
-    outputs, targets = take((outputs, targets), len(labels), torch.arange(2 * half) % len(labels))
-    labels = _tensors(targets)[place]
-    if padded or (labels is targets and labels.dtype == torch.long):
-        first, second = labels.clamp_(min=0).view(2, -1)
-        second.zero_()  # so that class weights and another `ignore_index` show
-        if padded:  # so few labels are left that a shift by one shows, however long a row is
-            first[max(3, half) :] = IGNORED
-            second.fill_(IGNORED)[1] = 0
-    with _fork_rng(labels.device), _no_autocast(labels.device):
-        whole = map_fn(noise, outputs), targets
-        halves = [take(whole, 2 * half, rows) for rows in (slice(half), slice(half, None))]
-        both, one, other = (float(loss_fn(*batch)) for batch in (whole, *halves))
-    errors = {}
-    for shift in [None, 0, 1] if padded else [None]:
-        counts = [1 if shift is None else int(_count_labels(part, shift)) for part in labels.chunk(2)]
-        errors[shift] = abs((counts[0] * one + counts[1] * other) / max(1, sum(counts)) - both)
-    best = min(errors, key=errors.__getitem__)
-    return best, errors[best] <= 1e-5 * abs(both)
-
-
-def _graph_of_loss(loss: Tensor, outputs: Values) -> list[Any]:
-    """The nodes of autograd's graph between the model's outputs and the loss."""
-    ends = {tensor.grad_fn for tensor in _tensors(outputs)}
-    return _walk([loss], lambda node: [other for other, _ in node.next_functions], ends)
-
-
-def _may_not_be_row_mean(node: Any) -> bool:
-    """Whether it is a sum, or has class weights or another `ignore_index`, which torch stores unsigned."""
-    if node.name().startswith("Sum") or getattr(node, "_saved_reduction", None) == REDUCTION_SUM:
-        return True
-    is_nll = node.name().startswith("NllLoss")
-    return is_nll and (node._saved_weight is not None or (node._saved_ignore_index - IGNORED) % 2**64)
-
-
-def _weight_loss(mean: Tensor, weight: Tensor | float, outputs: Values) -> Tensor:
-    """`mean * weight`. A micro-batch of nothing but padding has the mean 0 / 0, and must add nothing."""
-    empty = torch.as_tensor(weight == 0)
-    if empty.is_cpu and not empty:
-        return mean * weight
+def _mask_if_empty(mean: Tensor, empty: Tensor, outputs: Values) -> Tensor:
+    """A micro-batch of nothing but padding has the mean 0 / 0. Its loss and gradients must be 0."""
     for tensor in _tensors(outputs):
         if tensor.grad_fn:
             tensor.register_hook(lambda grad: None if grad is None else torch.where(empty, 0, grad))
-    return torch.where(empty, 0, mean * weight)
+    return torch.where(empty, 0, mean)
 
 
 # --------------------------------------------- Helpers ---------------------------------------------
@@ -1445,7 +1301,7 @@ def _fill(like: Values, tensors: Iterable[Tensor]) -> Values:
     return _map(lambda _: next(source), like)
 
 
-def _join(pieces: list[Values]) -> Values:
+def _join(pieces: Sequence[Values]) -> Values:
     """Join micro-batches. A single number, such as a loss, becomes one for each."""
     columns = zip(*map(_tensors, pieces), strict=True)
     return _fill(pieces[0], (torch.cat(torch.atleast_1d(column)) for column in columns))
@@ -1459,23 +1315,24 @@ def _detach(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def _at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def _overwrite(tensor: Tensor, value: Tensor) -> None:
-    if not torch.equal(tensor, value):  # a constant may be an expanded view, which cannot be written
-        (tensor if tensor.shape == value.shape else tensor.resize_(value.shape)).copy_(value)
+def _gradients(params: Iterable[nn.Parameter]) -> list[Tensor]:
+    return [param.grad for param in params if param.grad is not None]
 
 
-def _scale_gradients(params: Iterable[nn.Parameter], factor: Tensor | float) -> None:
-    grads = [param.grad for param in params if param.grad is not None]
-    if grads and not (getattr(factor, "is_cpu", True) and factor == 1):
-        torch._foreach_mul_(grads, factor)  # type: ignore[arg-type]
+def _squared_norm(params: list[nn.Parameter]) -> Tensor | int:
+    """Of the gradients. A float16 norm could overflow although every gradient is finite."""
+    grads = [grad.float() if grad.dtype == torch.float16 else grad for grad in _gradients(params)]
+    return nn.utils.get_total_norm(grads).double().square()
 
 
-def _layout(tensor: Tensor) -> Layout:
-    return Layout(tensor.shape, tensor.dim_order(), tensor.dtype, tensor.requires_grad)
+def _copy_module(module: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses the tensors that `weight_norm` and pruning compute from the parameters."""
+    values = [value for part in module.modules() for value in vars(part).values()]
+    return copy.deepcopy(module, {id(v): v.detach() for v in values if getattr(v, "grad_fn", None)})
 
 
 def _count_rows(batch: Values) -> int:
@@ -1493,18 +1350,6 @@ def _spans(sizes: list[int]) -> Iterator[tuple[int, int]]:
 def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
     """None stands for what `get_extra_state` returns."""
     return {key: None if key.endswith("_extra_state") else value.shape for key, value in state.items()}
-
-
-def _walk(roots: list[Tensor], edges: Callable[[Node], list[Node | None]], ends: Any = ()) -> list[Any]:
-    """The nodes of autograd's graph that `edges` reaches, short of `ends`."""
-    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(r).node for r in roots if r.requires_grad]
-    nodes: dict[Any, None] = {}  # as a set that keeps its order
-    while waiting:
-        node = waiting.pop()
-        if node and node not in nodes and node not in ends:
-            nodes[node] = None
-            waiting += edges(node)
-    return list(nodes)
 
 
 def _copy_buffers(model: nn.Module) -> list[tuple[tuple[nn.Module, str], Tensor]]:

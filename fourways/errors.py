@@ -21,7 +21,8 @@ def is_explained(error: BaseException) -> bool:
     """
     caller = ""  # the innermost one's package and file, other than torch and Python's own library
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if (package := frame.f_globals["__name__"].split(".")[0]) not in {*sys.stdlib_module_names, "torch"}:
+        package = frame.f_globals.get("__name__", "").split(".")[0]  # a traced layer's code has no name
+        if package not in {*sys.stdlib_module_names, "torch"}:
             caller = f"{package} {frame.f_code.co_filename}"
     ours = re.search(r"^(fourways|filelock) |\btrain_(ddp|oss|pipeline|dgc)\.py$", caller)
     return isinstance(error, (ImportError, OSError, ValueError) if ours else UserError)

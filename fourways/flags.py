@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import optim
+from torch.nn import functional
 
 from fourways.errors import UserError
 
@@ -19,6 +20,10 @@ PRECISIONS = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
     "bf16-weights": torch.bfloat16,
+}
+ELEMENT_WISE_LOSSES: dict[str, Callable[..., torch.Tensor]] = {
+    "mse": functional.mse_loss,
+    "binary-cross-entropy": functional.binary_cross_entropy_with_logits,
 }
 LARGEST_IMAGE_SIDE = 4096
 MOST_SAMPLES = 100_000_000
@@ -67,7 +72,11 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
         "a torchvision classifier or FILE.py:function",
     )
     add("--init-from", help="starting weights: a state_dict or a checkpoint")
-    add("--loss", default="cross-entropy", help="cross-entropy or FILE.py:function(outputs, targets)")
+    add(
+        "--loss",
+        default="cross-entropy",
+        help="cross-entropy, mse, binary-cross-entropy (from logits) or FILE.py:function(outputs, targets)",
+    )
     add("--compile", action="store_true", help="torch.compile the model, or the stage")
     add = parser.add_argument_group("recipe").add_argument
     add("--epochs", type=count, default=3, help="the schedule's length")

@@ -120,7 +120,7 @@ class Trainee:
 def first_non_finite(model: nn.Module) -> str | None:
     """A buffer such as a mask or a running bound may be infinite by design."""
     for name, value in model.state_dict(keep_vars=True).items():
-        if isinstance(value, Tensor) and value.is_floating_point() and not value.sum().isfinite():
+        if isinstance(value, Tensor) and not value.is_quantized and not value.sum().isfinite():
             learnt = value.requires_grad or name.endswith(STATISTICS)
             if value.isnan().any() or (learnt and value.isinf().any()):
                 return name

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fourways.cut.layers import Named, forked, run, twin
+from fourways.cut.layers import Named, computed, forked, run, twin
 from fourways.nested import each_tensor, tensors
 
 
@@ -87,7 +87,7 @@ class Shell(nn.Module):
         shared |= {
             id(block): Stub(block, self.answer) for block in model.get_submodule(outline.name).children()
         }
-        copied = copy.deepcopy(model, shared)
+        copied = copy.deepcopy(model, shared | computed(model))
         vars(self)["_copied"] = copied  # not as a child, and under a name that no child has
         for table in "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set":
             vars(self)[table] = vars(copied)[table]

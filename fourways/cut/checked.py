@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fourways.cut import blocks, traced
 from fourways.cut.layers import Layers, forked, run, twin
-from fourways.cut.traced import Layer
 from fourways.errors import first_line
 from fourways.nested import tensors
 
@@ -63,12 +62,7 @@ def require_same(model: nn.Module, layers: Layers, sample: Any, keywords: bool) 
         return [tensor.detach().float() for tensor in outputs + grads]
 
     for training in True, False:
-        try:
-            expected = results(model, keywords, training)
-        except Exception:
-            if isinstance(layers[0], Layer):  # a traced graph is the model's own code, and may go unchecked
-                return
-            raise
+        expected = results(model, keywords, training)
         for right, found in zip(expected, results(layers, False, training), strict=True):
             margin = TOLERANCE * right.nan_to_num(0, 0, 0).abs().max().item() if right.numel() else 0
             if right.shape != found.shape or not found.allclose(right, 0, margin + 1e-6, equal_nan=True):

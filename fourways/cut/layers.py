@@ -46,10 +46,16 @@ def run(model: nn.Module, inputs: Any, keywords: bool) -> Any:
     return model(**inputs) if keywords else model(inputs)
 
 
+def computed(model: nn.Module) -> dict[int, Any]:
+    """A memo for `deepcopy`, which refuses what `weight_norm` and pruning compute from the parameters."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    return {id(value): value.detach() for value in values if getattr(value, "grad_fn", None)}
+
+
 def twin(model: nn.Module, trainable: Collection[Tensor] = ()) -> nn.Module:
     """A copy to try out, which leaves the model as it is. Its weights take no memory of their own."""
     weights = {id(param): nn.Parameter(param.detach(), param in trainable) for param in model.parameters()}
-    return copy.deepcopy(model, weights)
+    return copy.deepcopy(model, weights | computed(model))
 
 
 def forked(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:

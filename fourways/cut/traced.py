@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from fourways.cut.layers import Layers, Named
@@ -43,7 +44,9 @@ class Layer(Named):
         self.forwards = {mode: type(fx.GraphModule(model, graph)).forward for mode, graph in graphs.items()}
         nodes = [node for graph in graphs.values() for node in graph.nodes]
         for name in sorted({node.target for node in nodes if node.op in ("call_module", "get_attr")}):
-            self.adopt(name, find(model, name), name in stored)
+            if getattr(value := find(model, name), "grad_fn", None):
+                raise ValueError("it computes with weights in a way that tracing would turn into a constant")
+            self.adopt(name, value, name in stored)
 
     def forward(self, values: Any) -> Any:
         return self.forwards[self.training](self, values)
@@ -83,6 +86,7 @@ def split(graph: fx.Graph, layer_of: dict[fx.Node, int], count: int) -> list[fx.
     return graphs
 
 
+@torch.enable_grad()  # so that a constant shows whether it comes from the weights
 def layers_of(model: nn.Module, least: int, keywords: list[str] | None) -> Layers:
     """The model as layers that share its parameters. With too few, every module starts one."""
     graphs = {}

@@ -14,7 +14,6 @@ PADDING = -100  # a target that does not count, as in torch's losses
 class Batch(NamedTuple):
     inputs: Any
     targets: Any
-    share: float = 1.0  # a micro-batch's fraction of this rank's slice
     last: bool = True  # whether it is the step's last micro-batch
 
 
@@ -40,8 +39,14 @@ def split_rows(batch: Batch, count: int) -> Iterator[Batch]:
 
     for piece in torch.arange(rows).tensor_split(min(count, rows)):
         stop = start + len(piece)
-        yield each_tensor(take, batch)._replace(share=len(piece) / rows, last=stop == rows)
+        yield each_tensor(take, batch)._replace(last=stop == rows)
         start = stop
+
+
+def join(pieces: list[Batch]) -> Batch:
+    """Undo `split_rows`. What has no rows is repeated, so a single number becomes one for each piece."""
+    columns = zip(*map(tensors, pieces), strict=True)
+    return each_tensor(lambda _: torch.cat(torch.atleast_1d(next(columns))), pieces[0])
 
 
 def are_labels(targets: Any) -> bool:

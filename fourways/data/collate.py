@@ -38,8 +38,3 @@ class Collate:
         raise UserError(
             f"a batch must be {wanted}, and this {found}: let --collate FILE.py:function make one"
         )
-
-    def target_of(self, sample: Any) -> torch.Tensor:
-        """For counting the classes. A sample's labels may exist only in a batch."""
-        _, targets = self([sample])
-        return targets if isinstance(targets, torch.Tensor) else torch.tensor(0)

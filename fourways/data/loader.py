@@ -12,12 +12,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fourways.data import named
-from fourways.data.batch import Batch, Keywords, are_labels, split_rows
+from fourways.data.batch import PADDING, Batch, Keywords, are_labels, split_rows
 from fourways.data.collate import Collate
 from fourways.data.rows import Rows
 from fourways.data.slices import Slices, follow_rank, load
 from fourways.errors import UserError
-from fourways.flags import MOST_CLASSES
+from fourways.flags import ELEMENT_WISE_LOSSES, MOST_CLASSES
 from fourways.nested import each_tensor, tensors
 from fourways.seeds import derive_seed, seed_all
 from fourways.world import CPU, Place, World
@@ -47,12 +47,14 @@ class Loader:
         self.chosen = None  # the samples that --dataset-size takes, if not the first ones
         if self.own_data and self.samples < len(self.train):  # the data may be sorted by class
             self.chosen = torch.tensor(random.Random(0).sample(range(len(self.train)), self.samples))
-        inputs, targets, *_ = self.first(1)
+        inputs, targets, _ = two = self.first(2)  # trial batches are even, as Mixup needs
         self.keywords = isinstance(inputs, Keywords)
-        self.labels_a_sample = max(1, targets.numel()) if are_labels(targets) else 1
-        is_split = args.micro_batches > 1 and (self.own_data or args.collate)
-        self.rows = Rows(self.first(2), self.first(3)) if is_split else None
-        self.unsplittable = self.rows and self.rows.unsplittable
+        self.labels_a_sample = max(1, targets.numel() // 2) if torch.is_tensor(targets) else 1
+        self.rows = Rows(two, self.first(4))
+        self.unsplittable = self.rows.unsplittable
+        if self.unsplittable and args.micro_batches > 1:
+            raise UserError(f"{self.unsplittable}: use --micro-batches 1")
+        self.slice_size = 1  # the samples in the slice that `slices` gave last
 
     def check_flags(self) -> None:
         args = self.args
@@ -70,13 +72,22 @@ class Loader:
             raise UserError(f"--dataset {args.dataset} makes its own batches: leave out --collate")
 
     def count_classes(self) -> int:
-        """From a `classes` attribute, the width of a float target, or else the largest label."""
+        """From a `classes` attribute, the width of a target that is no label, or else the largest label.
+
+        It is 0 if the targets are not a tensor.
+        """
+
+        def target_of(sample: Any) -> Any:  # it may exist only in a batch
+            return self.collate([sample, sample])[1]
+
         if hasattr(self.train, "classes"):
             return len(self.train.classes)
-        if (first := self.collate.target_of(self.train[0])).is_floating_point():
-            return first.numel()
+        if not torch.is_tensor(first := target_of(self.train[0])):
+            return 0
+        if first.is_floating_point() or self.args.loss in ELEMENT_WISE_LOSSES:
+            return first.numel() // 2
         sets = [data for data in (self.train, self.validation) if data is not None]
-        return 1 + max(int(self.collate.target_of(data[i]).max()) for data in sets for i in range(len(data)))
+        return 1 + max(int(target_of(data[i]).max()) for data in sets for i in range(len(data)))
 
     def first(self, count: int) -> Batch:
         """A batch of the first samples, on the CPU."""
@@ -85,19 +96,24 @@ class Loader:
         with torch.random.fork_rng([]):  # loading a sample seeds the generator, and a model may be built next
             return to_batch(load(data, numbers, numbers, self.collate), CPU)
 
-    def short(self, model: nn.Module) -> Batch:
-        """A batch of two samples to try a model on. For a transformers model they are cut to SHORT tokens."""
-        batch = self.first(2)
+    def short(self, model: nn.Module, count: int = 2) -> Batch:
+        """A batch to try a model on. For a transformers model it is SHORT tokens, from the first label on."""
+        batch = self.first(count)
         are_tokens = all(are_labels(tensor) and tensor.dim() <= 2 for tensor in tensors(batch))
-        if are_tokens and hasattr(model, "save_pretrained"):
-            return each_tensor(lambda rows: rows[:, :SHORT].contiguous() if rows.dim() == 2 else rows, batch)
-        return batch
+        if not (are_tokens and hasattr(model, "save_pretrained")):
+            return batch
+        start = (tensors(batch.targets)[0] != PADDING).any(0).int().argmax()
+        return each_tensor(
+            lambda rows: rows[:, start:][:, :SHORT].clone() if rows.dim() == 2 else rows, batch
+        )
 
     def slices(self, numbers: range, place: Place, training: bool) -> Generator[Batch]:
-        """This rank's slices of the batches with these numbers. An empty slice is left out."""
+        """This rank's slices of the batches with these numbers.
+
+        Validation's last batch may be too short to reach this replica. It then gets another's sample, so
+        that all ranks make the same calls, and `slice_size` is 0.
+        """
         args = self.args
-        if numbers and not training and self.held_out - numbers[-1] * args.batch_size <= place.replica:
-            numbers = numbers[:-1]  # validation's last batch is too short to reach this replica
         if 0 < place.stage < place.stages - 1:  # a middle stage needs neither inputs nor targets
             yield from (Batch(None, None) for _ in numbers)
             return
@@ -105,10 +121,16 @@ class Loader:
         slices = Slices(*data, args, place, training, self.collate)
         batches = (to_batch(loaded, self.device) for loaded in self.iterate(slices, numbers))
         shapes = set()
-        for batch in batches if self.device == CPU else one_ahead(batches, self.device):
+        for number, batch in enumerate(batches if self.device == CPU else one_ahead(batches, self.device)):
             shapes.add(tuple(tensor.shape[1:] for tensor in tensors(batch)))
             torch.backends.cudnn.benchmark &= len(shapes) == 1  # it would search again at each new shape
-            if self.rows and training:
+            size = (
+                args.batch_size
+                if training
+                else min(args.batch_size, self.held_out - number * args.batch_size)
+            )
+            self.slice_size = len(range(place.replica, size, place.replicas))
+            if training and args.micro_batches > 1:
                 self.rows.check(batch)
             yield batch
 
@@ -124,11 +146,11 @@ class Loader:
     def split(self, batch: Batch, count: int) -> Iterator[Batch]:
         """The batch as `count` micro-batches, or as fewer if it has fewer rows."""
         try:
-            if self.rows:
+            if count > 1:
                 self.rows.check(batch)
         except UserError:  # a short last batch can match an unbatched tensor's length, so leave it whole
             count = 1
-        return iter([batch]) if count == 1 or self.unsplittable else split_rows(batch, count)
+        return iter([batch]) if count == 1 else split_rows(batch, count)
 
 
 def to_batch(loaded: Any, device: torch.device) -> Batch:

@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from fourways.data import generated, standard, text
-from fourways.data.batch import is_pair
 from fourways.errors import UserError
 from fourways.user_code import load_function
 
@@ -30,4 +31,8 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
     if args.image_size:
         raise UserError("--image-size resizes built-in sets only: resize in your own dataset")
     sets = load_function("--dataset", name)()
-    return sets if isinstance(sets, tuple) and is_pair(sets) else (sets, None)
+    # `random_split` returns a list. A third set, for testing, is left alone.
+    several = isinstance(sets, tuple) or (
+        isinstance(sets, list) and all(isinstance(s, Dataset) for s in sets)
+    )
+    return (sets[0], sets[1]) if several and len(sets) in (2, 3) else (sets, None)

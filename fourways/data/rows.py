@@ -25,11 +25,11 @@ def measure(batch: Batch) -> dict[str, int]:
 
 
 class Rows:
-    """Compares batches of two and three samples, to find which tensors grow with the batch."""
+    """Compares batches of two and four samples, to find which tensors grow with the batch."""
 
-    def __init__(self, two: Batch, three: Batch) -> None:
-        small, large = measure(two), measure(three)
-        by_sample = [name for name in small if (small[name], large.get(name)) == (2, 3)]
+    def __init__(self, two: Batch, four: Batch) -> None:
+        small, large = measure(two), measure(four)
+        by_sample = [name for name in small if (small[name], large.get(name)) == (2, 4)]
         # Such as samples packed into one row, two rows for each sample, or a list of the samples' texts.
         odd = [name for name in small if name.endswith("[]") and name in by_sample]
         odd += [

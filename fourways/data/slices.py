@@ -37,9 +37,8 @@ class Slices:
         whole = epoch_order(self.count, seed, epoch)[number * size : (number + 1) * size]
         generator = torch.Generator().manual_seed(derive_seed(seed, self.shuffle, step))
         draws = torch.randint(1 << 31, whole.shape, generator=generator)  # a seed for each sample
-        indices, draws = (
-            tensor.tensor_split(self.place.replicas)[self.place.replica] for tensor in (whole, draws)
-        )
+        own = torch.arange(len(whole)).tensor_split(self.place.replicas)[self.place.replica]
+        indices, draws = (tensor[own] if len(own) else tensor[:1] for tensor in (whole, draws))
         try:
             return load(
                 self.data, indices if self.chosen is None else self.chosen[indices], draws, self.collate

@@ -88,9 +88,9 @@ class Meter:
             work.wait()
         signals, timings, sums = np.hsplit(table.numpy(), [1, 5])
         self.stopping = int(signals.max())
+        tally = Tally(*sums.sum(0).tolist())
+        scores = tally.means()  # on every rank, as it may refuse the loss
         if self.world.rank == 0:
-            tally = Tally(*sums.sum(0).tolist())
-            scores = tally.means()
             self.timings.extend(timings.flat)
             self.tokens += tally.tokens
             self.log.add(

@@ -39,8 +39,6 @@ def header(
         lines.append(f"{strategy} keeps fp32 weights, and computes in bf16 under autocast")
     if args.device == "auto" and world.device == CPU and torch.cuda.device_count():
         lines.append(why_no_gpu())
-    if loader.unsplittable:
-        lines.append(f"warning: {loader.unsplittable}, so each rank takes its slice whole")
     if loader.text and builder.is_pretrained and loader.classes == 256:
         lines.append("warning: the text is read as bytes; define tokenizer() in the model's file")
     if (builder.is_pretrained or args.init_from) and not re.search(r"--lr\b(?!-)|--evaluate", str(argv)):

@@ -44,22 +44,28 @@ class Builder:
             model = self.make(lazy).train()
         self.is_pretrained = bool(getattr(model, "name_or_path", ""))  # as transformers marks its models
         # A language model can run in its file's dtype, so it stays mapped from there until it is cast.
-        if not (self.is_pretrained and all(map(are_labels, tensors(self.loader.first(1).inputs)))):
+        if not (self.is_pretrained and all(map(are_labels, tensors(self.loader.first(2).inputs)))):
             self.cast(model, half=False)
         return model
 
     def make(self, lazy: bool) -> nn.Module:
         name = self.args.model
         classes = self.loader.classes
-        if self.kind == "hf":
-            return pretrained.build(self.loader)
+        unknown = UserError(f"--model {name} needs --num-classes, as the targets are not a tensor of labels")
         if self.kind == "file":
             make = load_function("--model", name)
             wanted = inspect.signature(make).parameters.values()
-            if any(one.name == "num_classes" or one.kind is one.VAR_KEYWORD for one in wanted):
+            required = any(one.default is one.empty and one.kind is not one.VAR_KEYWORD for one in wanted)
+            if required and not classes:
+                raise unknown
+            if classes and any(one.name == "num_classes" or one.kind is one.VAR_KEYWORD for one in wanted):
                 return make(num_classes=classes)
-            return make(classes) if any(one.default is one.empty for one in wanted) else make()
-        sample = self.loader.first(1).inputs
+            return make(classes) if required else make()
+        if not classes:
+            raise unknown
+        if self.kind == "hf":
+            return pretrained.build(self.loader)
+        sample = self.loader.first(2).inputs
         if getattr(sample, "ndim", 0) != (2 if self.kind == "gpt" else 4):
             raise UserError(
                 f"--model {name} cannot take this data: give an image model for images, gpt:4,256 or "

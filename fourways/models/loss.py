@@ -2,18 +2,32 @@
 
 import argparse
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from fourways.data.batch import PADDING, are_labels, is_pair, length
+from fourways.cut.layers import twin
+from fourways.data.batch import PADDING, Batch, are_labels, call, is_pair, join, length, split_rows
 from fourways.data.loader import Loader
-from fourways.flags import model_kind
-from fourways.models.builder import HALF
-from fourways.models.denominator import Denominator, entry, own_loss
-from fourways.nested import tensors
+from fourways.errors import UserError
+from fourways.flags import ELEMENT_WISE_LOSSES, model_kind
+from fourways.models.counts import Labels, TorchMeans, is_weighted_mean, labels_of
+from fourways.nested import each_tensor, tensors
 from fourways.user_code import load_function
+
+UNFIT = (
+    "--loss does not fit the model's outputs and the targets. cross-entropy needs scores for two or more "
+    "classes, and a label or probabilities that add up to 1. mse and binary-cross-entropy need one output "
+    "for each target. Pass one of these, or --loss FILE.py:function"
+)
+UNKNOWN_COUNT = (
+    "the loss is neither one of torch's means nor a mean over samples, so the batch's slices cannot be "
+    "weighted: let --loss return (mean, count), with the number that it divides by. A loss that is random, "
+    "or that couples samples on purpose, returns (mean, len(targets))"
+)
 
 
 class Tally(NamedTuple):
@@ -21,14 +35,20 @@ class Tally(NamedTuple):
 
     loss: float  # each mean, times its count
     counts: float
+    samples: float
     top1: float
     top5: float
     labels: float
-    samples: float
     tokens: float  # that a language model predicts
     nll_sum: float  # their negative log-likelihood, in validation
+    # Only the last stage sees the loss. These travel with the scores, so that all ranks refuse it together.
+    by_rows: float  # the micro-batches that were weighted by their rows, for lack of a count
+    not_by_rows: float  # those whose loss divides by something else: it has a count, or it failed the check
+    unfit: float  # those that a built-in loss could not take
 
     def means(self) -> dict[str, Any]:
+        if self.unfit or (self.by_rows and self.not_by_rows):
+            raise UserError(UNFIT if self.unfit else UNKNOWN_COUNT)
         language = {"perplexity": math.exp(min(700, self.nll_sum / self.tokens))} if self.tokens else {}
         return language | {
             "top1": 100 * self.top1 / (self.labels or math.nan),
@@ -42,20 +62,29 @@ class Loss:
     def __init__(self, args: argparse.Namespace, loader: Loader) -> None:
         self.args = args
         self.loader = loader
-        self.own = None if args.loss == "cross-entropy" else load_function("--loss", args.loss)
-        self.denominator = Denominator()
+        is_built_in = args.loss in ("cross-entropy", *ELEMENT_WISE_LOSSES)
+        self.own = None if is_built_in else load_function("--loss", args.loss)
         self.router_weight = 0.0  # of a mixture of experts' balancing loss
-
-    def examine(self, model: nn.Module) -> None:
-        """Learn what the model itself adds to the loss."""
-        self.router_weight = getattr(getattr(model, "config", None), "router_aux_loss_coef", 0)
-        if self.loader.keywords and not self.own:
-            self.denominator.examine_model(model, self.loader)
+        self.labels: Labels | None = None  # what the model's own loss counts, if not the samples
+        self.confirmed = True  # whether that loss was seen to divide by that
+        self.is_split = False  # whether a batch has several slices or micro-batches; the job sets it
+        self.checking = True  # whether --loss is checked in this step; the job sets it
+        self.earlier: list[Batch] = []  # for that check: some rows of the micro-batch before
 
     def __call__(self, outputs: Any, targets: Any, sums: Tensor | None) -> tuple[Tensor, Any]:
         """The mean loss, and the count that it divides by. It adds to `sums`, which is a `Tally`."""
-        mean, count = loss if is_pair(loss := self.mean(outputs, targets)) else (loss, None)
-        count = torch.as_tensor(self.count(outputs, targets) if count is None else count).detach()
+        samples = self.loader.slice_size if self.loader.unsplittable else length(targets)
+        confirmed, unfit = True, False
+        if self.own:
+            mean, count = self.users_loss(outputs, targets)
+            confirmed = count is not None or self.is_mean_over_rows(outputs, targets)
+        elif self.loader.keywords and self.args.loss == "cross-entropy" and own_loss(outputs) is not None:
+            mean, count = own_loss(outputs), self.labels and self.labels.total(targets)
+            confirmed = self.confirmed
+        else:
+            mean, count, unfit = self.built_in(outputs, targets)
+        kinds = count is None and self.is_split, count is not None or not confirmed
+        count = torch.as_tensor(samples * self.loader.labels_a_sample if count is None else count).detach()
         # A batch of padding alone has the mean 0 / 0, so zero its loss and gradients. On a GPU we always
         # mask, because reading the count would wait for the device.
         if not count.is_cpu or not count:
@@ -65,47 +94,95 @@ class Loss:
                 if tensor.requires_grad:
                     tensor.register_hook(lambda grad: grad if grad is None else grad.where(counts, 0))
         if sums is not None:
-            terms = [mean.detach().double() * count, count, *self.scores(outputs, targets)]
+            terms = [
+                mean.detach().double() * count,
+                count,
+                samples,
+                *self.scores(outputs, targets),
+                *kinds,
+                unfit,
+            ]
             for total, term in zip(sums, terms, strict=True):
                 total += term
         return mean, count
 
-    def mean(self, outputs: Any, targets: Any) -> Any:
-        if self.own:
-            return self.own(outputs.float() if getattr(outputs, "dtype", None) in HALF else outputs, targets)
-        loss = own_loss(outputs) if self.loader.keywords else None
-        if loss is None:
-            loss = cross_entropy(*self.by_label(outputs, targets))
+    def built_in(self, outputs: Any, targets: Any) -> tuple[Tensor, Any, Any]:
+        """The mean, its count, and whether the loss is unfit for these outputs and targets."""
+        logits, targets = self.by_label(outputs, targets)
+        main = logits[0] if isinstance(logits, tuple) else logits
+        if not (isinstance(main, Tensor) and isinstance(targets, Tensor)):
+            pass
+        elif function := ELEMENT_WISE_LOSSES.get(self.args.loss):
+            if main.squeeze().shape == targets.squeeze().shape:
+                main = widen(main)
+                return function(main, targets.to(main).view_as(main)), targets.numel(), False
+        elif scores_classes(main, targets):
+            mean = cross_entropy(logits, targets)
             # Given no labels, a mixture of experts leaves its balancing loss for us to add.
             if self.router_weight and (balancing := entry(outputs, "aux_loss")) is not None:
-                loss = loss + self.router_weight * balancing
-        return loss
+                mean = mean + self.router_weight * balancing
+            if are_labels(targets):
+                return mean, Labels().total(targets), False
+            return mean, targets.numel(), ((targets.sum(1) - 1).abs() > 0.01).any()
+        return 0 * sum(tensor.sum() for tensor in tensors(outputs)), 1, True  # type: ignore[return-value]
 
-    def count(self, outputs: Any, targets: Any) -> Tensor | int:
-        """What a bare mean divides by: the labels other than padding, or else the samples."""
-        denominator = self.denominator
-        if self.own and not denominator.examined:
-            denominator.examine(f"--loss {self.args.loss}", self.own, outputs, targets)
-        if not denominator.examined and are_labels(targets):
-            return (targets != PADDING).sum()
-        if denominator.shift is None:
-            return length(targets) * self.loader.labels_a_sample
-        return (targets[..., denominator.shift :] != PADDING).sum()
+    def users_loss(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        """The count is None if it is neither given nor known."""
+        with TorchMeans() as means:
+            loss = self.own(widen(outputs), targets)  # type: ignore[misc]
+        return loss if is_pair(loss) else (loss, means.count_of(loss))
+
+    def is_mean_over_rows(self, outputs: Any, targets: Any) -> bool:
+        """Check --loss on the halves of this micro-batch. Half of the one before is a third part, if it fits."""
+        earlier, self.earlier = self.earlier, []
+        if not (self.checking and self.is_split) or self.loader.unsplittable:
+            return True
+        halves = list(split_rows(each_tensor(lambda t: widen(t.detach()), Batch(outputs, targets)), 2))
+        self.earlier = halves[:1]
+        parts = halves + [part for part in earlier if row_shapes(part) == row_shapes(halves[0])]
+        return is_weighted_mean(self.own, join(parts), parts, length)  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def examine(self, model: nn.Module) -> None:
+        """Learn what the model itself adds to the loss, and what that divides by, from a few real samples."""
+        self.router_weight = getattr(getattr(model, "config", None), "router_aux_loss_coef", 0)
+        if not self.loader.keywords:
+            return
+        batch = each_tensor(lambda t: t.to(next(model.parameters()).device), self.loader.short(model, 4))
+        trial = twin(model).eval()
+
+        def loss_fn(inputs: Any, _: Any = None) -> Tensor | None:
+            return own_loss(call(trial, inputs))
+
+        with TorchMeans() as means:
+            if loss_fn(batch.inputs) is None:
+                return
+        for _, _, (_, args, kwargs) in means.calls:  # a cross-entropy within it shows how it counts
+            for shift in (0, 1) if (seen := labels_of(args, kwargs)) else ():
+                self.labels = seen._replace(shift=shift)
+                if self.labels.total(batch.targets) == seen.total(args[-1]):
+                    return
+        parts = list(split_rows(batch, 3))
+        for self.labels in [Labels(), Labels(shift=1), None] if are_labels(batch.targets) else [None]:
+            count = self.labels.total if self.labels else length
+            if self.loader.unsplittable or is_weighted_mean(loss_fn, batch, parts, count):
+                return
+        self.confirmed = False
 
     def scores(self, outputs: Any, targets: Any) -> list[Any]:
-        """The rest of a `Tally`. A language model has tokens and their likelihood in place of hits."""
-        shift = self.denominator.shift or 0
+        """The hits and labels of a `Tally`. A language model has tokens and their likelihood instead."""
+        shift = self.labels.shift if self.labels else 0
         if not (self.loader.text or shift):
-            return [*count_hits(*self.by_label(outputs, targets)), length(targets), 0, 0]
+            return [*count_hits(*self.by_label(outputs, targets)), 0, 0]
         nll_sum: Any = 0
         if not torch.is_grad_enabled():
-            following = nn.functional.pad(targets[..., shift:], (0, shift), value=PADDING)
+            following = functional.pad(targets[..., shift:], (0, shift), value=PADDING)
             logits, labels = self.by_label(outputs, following)
-            scored = isinstance(logits, Tensor) and logits.dim() > 1
+            scored = scores_classes(logits, labels)
             nll_sum = (
-                nn.functional.cross_entropy(logits.float(), labels, reduction="sum") if scored else math.nan
+                functional.cross_entropy(logits.float(), labels, reduction="sum") if scored else math.nan
             )
-        return [0, 0, 0, length(targets), (targets[..., shift:] != PADDING).sum(), nll_sum]
+        return [0, 0, 0, Labels(shift=shift).total(targets), nll_sum]
 
     def by_label(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
         """Logits and targets as torch's losses take them. A sequence model has its classes last."""
@@ -118,10 +195,36 @@ class Loss:
         return logits, targets
 
 
+def entry(outputs: Any, name: str) -> Any:
+    return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
+
+
+def own_loss(outputs: Any) -> Any:
+    """The `loss` of a model's output, or the output itself or its first member, if that is one number."""
+    first = outputs[0] if isinstance(outputs, tuple) else outputs
+    loss = entry(outputs, "loss")
+    return first if loss is None and isinstance(first, Tensor) and not first.dim() else loss
+
+
+def widen(value: Any) -> Any:
+    return value.float() if getattr(value, "dtype", None) in (torch.bfloat16, torch.float16) else value
+
+
+def row_shapes(batch: Batch) -> list[torch.Size]:
+    return [tensor.shape[1:] for tensor in tensors(batch)]
+
+
+def scores_classes(logits: Any, targets: Any) -> bool:
+    """Whether the second dimension has two or more classes, and the targets are their labels or shares."""
+    if not (isinstance(logits, Tensor) and logits.dim() > 1 and logits.shape[1] > 1):
+        return False
+    return targets.shape == (logits.shape[:1] + logits.shape[2:] if are_labels(targets) else logits.shape)
+
+
 def cross_entropy(outputs: Any, targets: Tensor) -> Tensor:
     """Auxiliary outputs, as of GoogLeNet and Inception, count 0.3 each."""
-    main, *auxiliary = (  # CUDA's autocast would leave the softmax in half precision
-        nn.functional.cross_entropy(logits.float() if logits.itemsize < 4 else logits, targets)
+    main, *auxiliary = (
+        functional.cross_entropy(widen(logits), targets)  # CUDA's autocast would not widen the softmax
         for logits in (outputs if isinstance(outputs, tuple) else [outputs])
         if logits is not None
     )
@@ -131,8 +234,7 @@ def cross_entropy(outputs: Any, targets: Tensor) -> Tensor:
 def count_hits(outputs: Any, targets: Any) -> list[Any]:
     """Top-1 hits, top-5 hits and labels. There are none unless the outputs score classes."""
     logits = outputs[0] if isinstance(outputs, tuple | list) else outputs
-    scored = isinstance(logits, Tensor) and logits.dim() > 1 and are_labels(targets)
-    if not scored or targets.shape != logits.shape[:1] + logits.shape[2:]:
+    if not (are_labels(targets) and scores_classes(logits, targets)):
         return [0, 0, 0]
     hits = logits.topk(min(5, logits.shape[1]), 1).indices == targets.unsqueeze(1)
-    return [hits[:, 0].sum(), hits.sum() if logits.shape[1] > 5 else math.nan, (targets != PADDING).sum()]
+    return [hits[:, 0].sum(), hits.sum() if logits.shape[1] > 5 else math.nan, Labels().total(targets)]

@@ -141,7 +141,7 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
             f"{args.model} ({sum(map(Tensor.numel, sizes.built)):,} parameters), batch {args.batch_size}, "
             f"{args.optimizer}, {args.precision}. All samples are sized like the longest of the "
             f"{sizes.samples_read:,} that were read, of {loader.samples:,}, which has the shape "
-            f"{tuple(tensors(sizes.sample)[0].shape)}. Each row is the worst rank, at its peak."
+            f"{(1, *tensors(sizes.sample)[0].shape[1:])}. Each row is the worst rank, at its peak."
         ),
         table(cells),
         f"A machine needs up to {size(host)} of host memory for the model, and about 1 GB more a rank. At "

@@ -28,7 +28,7 @@ from fourways.models.loss import Loss
 from fourways.nested import tensors
 from fourways.world import CPU, World
 
-ROWS = (2, 3)  # a tensor's size at any batch lies on the line through its sizes at these
+ROWS = (2, 4)  # a tensor's size at any batch lies on the line through its sizes at these
 CUDA_AUTOCAST = 1.28  # at most, times the CPU's activations, as it leaves norms and softmax in float32
 SCAN_SECONDS = 5  # at most, are spent in looking for the longest sample
 
@@ -162,7 +162,7 @@ def keep_longest(loader: Loader) -> int:
     sizes = {}
     deadline = time.monotonic() + SCAN_SECONDS
     for index in map(int, np.random.default_rng(0).permutation(len(loader.train))):
-        sizes[index] = size_of(loader.collate([loader.train[index]]))
+        sizes[index] = size_of(loader.collate([loader.train[index]] * 2))
         if time.monotonic() > deadline:
             break
     loader.train = [loader.train[max(sizes, key=sizes.__getitem__)]]
@@ -178,10 +178,9 @@ class ModelSizes:
         self.states = {"sgd": bool(args.momentum), "rmsprop": 1 + bool(args.momentum)}.get(args.optimizer, 2)
         self.loader = loader
         self.samples_read = keep_longest(loader)
-        self.sample = loader.first(1)
+        self.sample = loader.first(2)
         self.builder = Builder(args, world, loader)
         self.loss = Loss(args, loader)
-        self.loss.denominator.examined = True  # examining it would need the loss's value
         self.whole = self.build()
         self.built = self.weights()
         self.casts: dict[object, tuple[dict[Tensor, Tensor], list[Trace]]] = {}
@@ -229,7 +228,7 @@ class ModelSizes:
         return traces
 
     def batch_bytes(self, replicas: int) -> float:
-        return size_of(self.sample) * math.ceil(self.args.batch_size / replicas)
+        return size_of(self.sample) / 2 * math.ceil(self.args.batch_size / replicas)
 
     def trace(self, rows: int) -> Trace:
         inputs, targets, *_ = self.loader.first(rows)
@@ -251,9 +250,9 @@ class ModelSizes:
         """Without `half`, the weights stay in float32 under any --precision."""
         args = self.args
         trace, larger = self.cast(half and args.precision == "bf16-weights")
-        more_rows = math.ceil(args.batch_size / replicas / args.micro_batches) - ROWS[0]
-        sizes = (trace.sizes + (larger.sizes - trace.sizes) * more_rows)[trace.sources]
-        operations = trace.operations + np.subtract(larger.operations, trace.operations) * more_rows
+        reach = (math.ceil(args.batch_size / replicas / args.micro_batches) - ROWS[0]) / (ROWS[1] - ROWS[0])
+        sizes = (trace.sizes + (larger.sizes - trace.sizes) * reach)[trace.sources]
+        operations = trace.operations + np.subtract(larger.operations, trace.operations) * reach
         if self.kind != "cpu" and args.precision != "fp32":
             sizes[:, 0] *= CUDA_AUTOCAST
             operations[:, 1] *= CUDA_AUTOCAST
