@@ -386,7 +386,7 @@ class _Reduction:
         self.unsent = list(buckets)  # they leave from the end of this list
         self.ready: set[Tensor] = set()  # parameters whose gradient is complete
         self.unused: set[Tensor] = set()  # parameters that this rank sent as zeros, for lack of a gradient
-        self.sent_grads: dict[Tensor, Tensor] = {}  # each sent parameter's part of `flat_grads`
+        self.sent_grads: dict[Tensor, Tensor | None] = {}  # each sent parameter's part of `flat_grads`
         self.flat_grads: list[Tensor] = []  # the flat gradients of each sent bucket
         self.drift = torch.zeros(())  # the largest difference between two ranks' fingerprints
         self.works: list[dist.Work] = []

@@ -262,7 +262,7 @@ class Pipeline:
         self.module: nn.Module = stage_modules[self.stage]
         _materialize(self.module, self.device, start=sum(self.balance[: self.stage]))
 
-        self._params = set(self.module.parameters())
+        self._params: Any = set(self.module.parameters())
         self._loss_params: list[nn.Parameter] = []  # the loss's own, such as a learnt temperature
         self._sync_groups = _find_sync_groups(self, stage_modules)  # both kinds, by the ranks that hold them
         # The other stages' weights, for as long as the user's code refers to them.

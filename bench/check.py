@@ -44,7 +44,6 @@ def differences(device):
 
     def train(make, data):
         optimizer = make(model := copy.deepcopy(start))
-        getattr(optimizer, "overlap_forward", id)(model)
         for batch in data:
             harness.stepper(model, optimizer, *batch)()
         return model.state_dict()
@@ -55,9 +54,7 @@ def differences(device):
         )
         optimizer = torch.optim.SGD(pipe.parameters(), **SGD)
         for batch in batches:
-            optimizer.zero_grad()
-            pipe.train_step(*batch, cross_entropy)
-            optimizer.step()
+            pipe.train_step(*batch, cross_entropy, optimizer)
         return pipe.module.state_dict()
 
     dense = train(lambda model: torch.optim.SGD(model.parameters(), **SGD), batches)
@@ -101,13 +98,12 @@ def costs(args, device):
     steps = {"bare step": harness.stepper(harness.build(args.model, device), None, *data)}
     for name, cls in ("ddp", AllReduceOptimizer), ("oss", ShardedOptimizer), ("dgc", train_dgc.DGCOptimizer):
         optimizer = cls(model := harness.build(args.model, device), torch.optim.SGD, **data_parallel.SGD)
-        getattr(optimizer, "overlap_forward", id)(model)
         steps[name] = harness.stepper(model, optimizer, *data)
     whole = harness.batch(rows * args.ranks, side, device, 0)
     layers = cut(harness.build(args.model, CPU), args.ranks)
     pipe = Pipeline(layers, whole[0], micro_batches=2 * args.ranks, schedule="zero-bubble", device=device)
     staged = torch.optim.SGD(pipe.parameters(), **data_parallel.SGD)
-    steps["pipeline"] = lambda: (staged.zero_grad(), pipe.train_step(*whole, cross_entropy), staged.step())
+    steps["pipeline"] = lambda: pipe.train_step(*whole, cross_entropy, staged)
     if dist.get_rank() == 0:
         print(f"\n{args.model}, {side} pixels, {rows} images a rank, momentum SGD:")
     harness.show(harness.race(steps, args.rounds, device), "bare step", "ddp")

@@ -34,12 +34,9 @@ def wrap(model, megabytes):
     return DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=megabytes, **quiet)
 
 
-def ours(model, cls, overlap=False, **options):
+def ours(model, cls, **options):
     rule, settings = (torch.optim.SGD, SGD) if cls is DGCOptimizer else (torch.optim.Adam, ADAM)
-    optimizer = cls(model.parameters(), rule, **settings, **options)
-    if overlap:
-        optimizer.overlap_forward(model)
-    return model, optimizer
+    return model, cls(model.parameters(), rule, **settings, **options)
 
 
 def torch_ddp(model, megabytes):
@@ -91,7 +88,6 @@ RACES = {
     },
     "oss": {
         "ours": partial(ours, cls=ShardedOptimizer),
-        "ours, overlap_forward": partial(ours, cls=ShardedOptimizer, overlap=True),
         "ZeroRedundancyOptimizer, 4 MB buckets": torch_zero,
         "ZeroRedundancyOptimizer, 25 MB buckets": partial(torch_zero, megabytes=25),
         "fairscale OSS": fairscale,
@@ -124,7 +120,6 @@ def race_plain_loops(args, data, device):
     ):
         bare, plain, tuned = (harness.build(args.model, device) for _ in range(3))
         optimizer = cls(tuned, torch.optim.SGD, **SGD)
-        getattr(optimizer, "overlap_forward", id)(tuned)
         steps = {"floor": stepper(bare, None, *data), cls.__name__: stepper(tuned, optimizer, *data)}
         steps["plain_loop"] = harness.stepwise(
             script.plain_loop, plain, data, torch.nn.functional.cross_entropy, lr=0.01
@@ -147,7 +142,7 @@ def race_fast_paths(args, data, device):
 
     one_level = mock.patch.object(train_dgc, "_top_k", lambda rows, k: rows.topk(k, sorted=False).indices)
     steps = {"dgc": sparse_step(), "one level of selection": one_level(sparse_step())}
-    with mock.patch.object(train_dgc, "MESSAGE_ENTRIES", 1 << 60):
+    with mock.patch.object(train_dgc, "BUCKET_ENTRIES", 1 << 60):
         steps["one message"] = sparse_step()
     harness.show(harness.race(steps, args.rounds, device), "dgc", "dgc")
 
@@ -165,8 +160,6 @@ def race_peers(args, data, device):
     harness.show(times, "floor", "ours", remarks)
     if args.race == "dgc":
         harness.show(times, "floor", "one rank's whole step")
-    if args.race == "oss":
-        harness.show(times, "floor", "ours, overlap_forward")
 
 
 def main():

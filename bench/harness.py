@@ -96,7 +96,6 @@ def stepper(model, optimizer, inputs, targets):
             optimizer.bytes_sent = 0
             optimizer.step()
 
-    step.drain = getattr(optimizer, "wait", lambda: None)
     return step
 
 
@@ -127,7 +126,6 @@ def race(
             for _ in range(timed):
                 steps[name]()
             seconds = torch.tensor((clock() - begin) / timed, device=device)
-            getattr(steps[name], "drain", lambda: None)()
             dist.all_reduce(seconds, dist.ReduceOp.MAX)
             if number >= 0:
                 times[name].append(seconds.item())

@@ -76,10 +76,8 @@ def plain(tokens, wrap=lambda model: model):
     return stock(model, lambda: loss_fn(model(tokens[:1]), tokens[:1]).backward())
 
 
-def ours(tokens, cls, overlap=False, **options):
+def ours(tokens, cls, **options):
     optimizer = cls(model := gpt().to(tokens.device), torch.optim.AdamW, **ADAMW, **options)
-    if overlap:
-        optimizer.overlap_forward(model)
     return harness.stepper(model, optimizer, tokens[:1], tokens[:1])
 
 
@@ -108,16 +106,14 @@ def pipeline(tokens):
     options = {"micro_batches": MICRO_BATCHES, "balance": balance(), "max_grad_norm": CLIP}
     pipe = Pipeline(gpt(), tokens, device=tokens.device, **options)
     optimizer = torch.optim.AdamW(pipe.parameters(), **ADAMW)
-    return lambda: (optimizer.zero_grad(), pipe.train_step(tokens, tokens, loss_fn), optimizer.step())
+    return lambda: pipe.train_step(tokens, tokens, loss_fn, optimizer)
 
 
-SHARDED = functools.partial(ours, cls=ShardedOptimizer, max_grad_norm=CLIP)
 # Each contender, and what it is held against.
 CONTENDERS = {
     "torch's DDP": (functools.partial(plain, wrap=lambda model: data_parallel.wrap(model, 25)), plain),
     "ddp": (functools.partial(ours, cls=AllReduceOptimizer, max_grad_norm=CLIP), plain),
-    "oss": (SHARDED, plain),
-    "oss, as in the script": (functools.partial(SHARDED, overlap=True, free_gradients=True), plain),
+    "oss": (functools.partial(ours, cls=ShardedOptimizer, max_grad_norm=CLIP), plain),
     "dgc": (functools.partial(ours, cls=DGCOptimizer, local_grad_norm=CLIP, compress_ratio=0.01), plain),
     "pipeline": (pipeline, share),
 }
@@ -140,7 +136,6 @@ def count(step):
     for _ in range(3):
         with Operations() as operations:
             step()
-    getattr(step, "drain", lambda: None)()
     return operations.counts
 
 
@@ -155,7 +150,6 @@ def race(names, tokens, args):
         profile = cProfile.Profile(time.thread_time)
         for _ in range(20):
             profile.runcall(steps[name])
-        getattr(steps[name], "drain", lambda: None)()
         if dist.get_rank() == 0:
             pstats.Stats(profile).sort_stats("cumtime").print_stats("train_", 25)
 
@@ -166,7 +160,7 @@ def main():
     parser.add_argument("--profile", action="store_true")
     args, device = harness.start("bench.host", parser, rounds=60)
     tokens = torch.randint(256, (MICRO_BATCHES, TOKENS), device=device)
-    for base in plain, share:  # a pipeline adds a hook to every optimizer's step, so it goes last
+    for base in plain, share:
         if names := [name for name in args.only if CONTENDERS[name][1] is base]:
             race(names, tokens, args)
     dist.destroy_process_group()

@@ -22,7 +22,6 @@ from train_pipeline import SCHEDULES, Pipeline
 
 SHARDERS = {
     "ours": partial(data_parallel.ours, cls=ShardedOptimizer),
-    "ours-free_gradients": partial(data_parallel.ours, cls=ShardedOptimizer, free_gradients=True),
     "ZeroRedundancyOptimizer": partial(data_parallel.torch_zero, views=False),
     "fairscale-OSS": data_parallel.fairscale,
     "FSDP2": partial(data_parallel.fsdp2, reshard=True),
@@ -59,7 +58,8 @@ def live_bytes(device, schedule, count):
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        pipe.train_step(*harness.batch(8 * count, 32, device, 0), torch.nn.functional.cross_entropy)
+        optimizer = torch.optim.SGD(pipe.parameters())
+        pipe.train_step(*harness.batch(8 * count, 32, device, 0), harness.loss_fn, optimizer)
     return peak[0]
 
 
@@ -86,7 +86,6 @@ def main():
         step = {"oss": oss, "masters": masters}[kind](name, device)
         for _ in range(3):
             step()
-        getattr(step, "drain", lambda: None)()
         report(f"{name}, above the bare interpreter", peak_memory(device) - bare, device)
     dist.barrier()  # or a peer's last collective can outlive the interpreter, and abort it
     dist.destroy_process_group()

@@ -6,7 +6,7 @@ python -m bench.pipeline --thread --link 100mbit     ours, with and without its 
 """
 
 import argparse
-import pickle
+import functools
 from unittest import mock
 
 import torch
@@ -19,7 +19,7 @@ from bench import harness
 from bench.harness import loss_fn
 from fourways.cut import cut
 from fourways.models import gpt
-from train_pipeline import Pipeline, partition, plain_loop
+from train_pipeline import Pipeline, measure, partition, plain_loop
 
 COUNT = 8
 
@@ -37,8 +37,16 @@ def layers_of(model):
     return model if isinstance(model, nn.Sequential) else cut(model)
 
 
+def sgd(params):
+    return torch.optim.SGD(params, lr=1e-3, momentum=0.9, fused=True)
+
+
+def ours(pipe, inputs, targets):
+    return functools.partial(pipe.train_step, inputs, targets, loss_fn, sgd(pipe.parameters()))
+
+
 def optimize(params, backward):
-    optimizer = torch.optim.SGD(params, lr=1e-3, momentum=0.9, fused=True)
+    optimizer = sgd(params)
 
     def step():
         optimizer.zero_grad()
@@ -80,23 +88,9 @@ def chain(resnet):
     return nn.Sequential(*stem, *blocks, resnet.avgpool, nn.Flatten(), resnet.fc)
 
 
-def post_header_only(link, i):
-    """Without a thread, the tensors can be asked for only when the stage needs them."""
-    header = torch.empty(train_pipeline.HEADER_BYTES, dtype=torch.uint8)
-    (work,) = link.post(dist.irecv, [header], link.network.cpu_group, link.source, i)
-
-    def receive():
-        work.wait()
-        layouts = pickle.loads(header.numpy().data)
-        values = train_pipeline._map(
-            lambda it: torch.empty(it.shape, dtype=it.dtype).requires_grad_(it.requires_grad),
-            layouts,
-            train_pipeline.Layout,
-        )
-        buffers = [tensor.detach() for tensor in train_pipeline._tensors(values)]
-        return values, link.post(dist.irecv, buffers, link.group, link.source, i)
-
-    link.arriving[i] = receive
+def post_without_a_thread(link, i):
+    """The tensors can be asked for only once their header is read, so when the stage needs them."""
+    link.arriving[i] = functools.partial(link.receive, i)
 
 
 def race_thread(args, device):
@@ -104,8 +98,8 @@ def race_thread(args, device):
     model = gpt.gpt(4, 256, 256, 128)
     model[-1].weight = nn.Parameter(model[-1].weight.detach().clone())
     pipe = Pipeline(model, inputs, schedule="zero-bubble", balance=[5, 5], device=device)
-    step = optimize(pipe.parameters(), lambda: pipe.train_step(inputs, targets, loss_fn))
-    no_thread = mock.patch.object(train_pipeline._Link, "post_receive", post_header_only)
+    step = ours(pipe, inputs, targets)
+    no_thread = mock.patch.object(train_pipeline._Link, "post_receive", post_without_a_thread)
     harness.show(
         harness.race({"ours": step, "no thread": no_thread(step)}, args.rounds, device), "ours", "ours"
     )
@@ -126,14 +120,13 @@ def race_peers(args, device):
     options = {"lr": 1e-3, "micro_batches": COUNT}
     steps["plain_loop"] = harness.stepwise(plain_loop, plain, (inputs, targets), loss_fn, **options)
     remarks = {}
+    costs = [measure(layers_of(whole), inputs.chunk(COUNT)[0], device) for _ in range(3)]
+    dist.broadcast_object_list(seconds := [min(trials).seconds for trials in zip(*costs, strict=True)])
     for name in "zero-bubble-h2", "zero-bubble", "1f1b":
         pipe = Pipeline(
             layers_of(build(args.model, device)), inputs, micro_batches=COUNT, schedule=name, device=device
         )
-        steps[f"ours, {name}"] = optimize(
-            pipe.parameters(), lambda pipe=pipe: pipe.train_step(inputs, targets, loss_fn)
-        )
-        seconds = [cost.seconds for cost in pipe.costs]
+        steps[f"ours, {name}"] = ours(pipe, inputs, targets)
         first = sum(seconds[: pipe.balance[0]])
         remarks[f"ours, {name}"] = f"cut {pipe.balance[0]}, stages {first / (sum(seconds) - first):.2f} to 1"
 

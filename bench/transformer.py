@@ -23,8 +23,7 @@ ROWS, LENGTH = 4, 128
 
 def masters(model, data):
     model.bfloat16()
-    optimizer = ShardedOptimizer(model, torch.optim.AdamW, master_weights=True, free_gradients=True, **ADAMW)
-    optimizer.overlap_forward(model)
+    optimizer = ShardedOptimizer(model, torch.optim.AdamW, master_weights=True, **ADAMW)
     return stepper(model, optimizer, *data)
 
 
@@ -82,7 +81,7 @@ def groups(model):
 
 
 def muon(model, data):
-    return stepper(model, ShardedOptimizer(groups(model), MuonAndAdamW, lr=1e-3, free_gradients=True), *data)
+    return stepper(model, ShardedOptimizer(groups(model), MuonAndAdamW, lr=1e-3), *data)
 
 
 def torch_zero(model, data, megabytes):

@@ -11,11 +11,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BUDGET = {
     "train_ddp.py": 1_600,
-    "train_oss.py": 3_900,
-    "train_dgc.py": 3_850,
-    "train_pipeline.py": 7_000,
+    "train_oss.py": 3_400,
+    "train_dgc.py": 3_600,
+    "train_pipeline.py": 6_250,
     "common.py": 2_000,
-    "all source": 49_000,
+    "all source": 45_000,
 }
 
 

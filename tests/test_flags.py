@@ -14,7 +14,7 @@ from fourways.flags import parse
 
 OWN_FLAGS = {
     "ddp": "--stock",
-    "oss": "--no-overlap-forward",
+    "oss": "",
     "pipeline": "--schedule --balance --recompute --stages --deferred-batch-norm",
     "dgc": "--compress-ratio --compress-warmup-epochs --dense-below --selection --sample-ratio "
     "--half-values --no-momentum-masking",
@@ -24,7 +24,7 @@ OWN_FLAGS = {
 def test_run_all_gives_each_script_its_own_flags():
     own = {
         "ddp": "--stock",
-        "oss": "--no-overlap-forward",
+        "oss": "",
         "pipeline": "--schedule=gpipe --balance=3,4 --recompute=always --stages=2 --deferred-batch-norm",
         "dgc": "--compress-ratio=0.5 --compress-warmup-epochs=0 --selection=sampled --sample-ratio=0.5 "
         "--half-values --no-momentum-masking",
@@ -115,4 +115,5 @@ def test_flags_keep_their_released_defaults():
     for strategy, defaults in json.loads((STORED / "91d1286" / "flags.json").read_text()).items():
         args = scripts.load(strategy).make_parser().parse_args([])
         now = {"--" + key.replace("_", "-"): value for key, value in vars(args).items()}
+        defaults.pop("--no-overlap-forward", None)  # CHANGELOG.md has its removal
         assert {flag: now[flag] for flag in defaults} == defaults

@@ -83,9 +83,7 @@ def own_stage(batch_size, momentum=None, micro_batches=None):
     pipe = train_pipeline.Pipeline(tuned, None, micro_batches=micro_batches or 4, balance=balance)
     optimizer = torch.optim.SGD(pipe.parameters(), LR, momentum or 0.9)
     for inputs, targets in batches:
-        optimizer.zero_grad()
-        pipe.train_step(inputs, targets, cross_entropy)
-        optimizer.step()
+        pipe.train_step(inputs, targets, cross_entropy, optimizer)
     return plain[cuts[rank] : cuts[rank + 1]].state_dict(), pipe.module.state_dict()
 
 

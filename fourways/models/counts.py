@@ -80,7 +80,7 @@ def divisor(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | int:
 def is_weighted_mean(
     loss_fn: Callable[[Any, Any], Any], whole: Batch, parts: Sequence[Batch], count: Callable[[Any], Any]
 ) -> bool:
-    """Whether the whole batch's loss is the mean of its parts' losses, each weighted by its targets' count."""
+    """Whether the whole's loss is the mean of its parts' losses, each weighted by its targets' count."""
 
     def loss_of(batch: Batch) -> float:  # on a copy, as a loss may work in place
         return float(loss_fn(*each_tensor(Tensor.clone, batch[:2])))

@@ -133,7 +133,7 @@ class Loss:
         return loss if is_pair(loss) else (loss, means.count_of(loss))
 
     def is_mean_over_rows(self, outputs: Any, targets: Any) -> bool:
-        """Check --loss on the halves of this micro-batch. Half of the one before is a third part, if it fits."""
+        """Check --loss on this micro-batch's halves. Half of the one before is a third part, if it fits."""
         earlier, self.earlier = self.earlier, []
         if not (self.checking and self.is_split) or self.loader.unsplittable:
             return True
@@ -158,10 +158,10 @@ class Loss:
             if loss_fn(batch.inputs) is None:
                 return
         for _, _, (_, args, kwargs) in means.calls:  # a cross-entropy within it shows how it counts
-            for shift in (0, 1) if (seen := labels_of(args, kwargs)) else ():
-                self.labels = seen._replace(shift=shift)
-                if self.labels.total(batch.targets) == seen.total(args[-1]):
-                    return
+            if seen := labels_of(args, kwargs):
+                for self.labels in seen, seen._replace(shift=1):
+                    if self.labels.total(batch.targets) == seen.total(args[-1]):
+                        return
         parts = list(split_rows(batch, 3))
         for self.labels in [Labels(), Labels(shift=1), None] if are_labels(batch.targets) else [None]:
             count = self.labels.total if self.labels else length

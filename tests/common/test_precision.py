@@ -6,7 +6,7 @@ import pytest
 import torch
 from data_parallel import ALL, BOTH, overflow
 from jobs import EVERY, TABLE, USER, assert_same
-from pipelines import BALANCES, EVERY_SCHEDULE, assert_gradients, batch, layers
+from pipelines import BALANCES, EVERY_SCHEDULE, assert_gradients, batch, gradients, layers
 from ranks import refusal
 from torch import nn, optim
 from torch.nn.functional import cross_entropy
@@ -38,12 +38,12 @@ def half_precision_and_overflow(schedule):
     reference, inputs = copy.deepcopy(model), inputs.float()
     pipe = Pipeline(model, None, micro_batches=1, schedule=schedule, balance=BALANCES[3])
     with torch.autocast("cpu", torch.bfloat16):
-        pipe.train_step(inputs, targets, cross_entropy)
+        found = gradients(pipe, inputs, targets)
         expected = cross_entropy(reference(inputs), targets)
     expected.backward()
-    assert_gradients(pipe, reference, atol=1e-3, rtol=2**-7)  # one rounding of bfloat16
+    assert_gradients(found, reference, atol=1e-3, rtol=2**-7)  # one rounding of bfloat16
     model[0].bias.register_hook(lambda grad: grad * float("inf"))
-    pipe.train_step(inputs, targets, cross_entropy)
+    assert not gradients(pipe, inputs, targets)
     assert pipe.step_skipped and all(param.grad is None for param in pipe.parameters())
 
 

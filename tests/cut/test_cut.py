@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 import torchvision
 from jobs import TINY, assert_same
+from odd_jobs import Residual
 from torch import nn
+from torch.nn.utils import prune
 
 from fourways.cut import cut
 from fourways.models import named
@@ -70,14 +72,13 @@ def transformer(schedule):
     reference = Transformer().double()
     layers = cut(copy.deepcopy(reference))
     pipe = Pipeline(layers, torch.randint(11, (6, 9)), micro_batches=3, schedule=schedule)
-    optimizers = [torch.optim.SGD(net.parameters(), 0.1, momentum=0.9) for net in (pipe, reference)]
+    ours, theirs = (torch.optim.SGD(net.parameters(), 0.1, momentum=0.9) for net in (pipe, reference))
     for length in 9, 5, 9:
         tokens = torch.randint(11, (7, length))
-        pipe.train_step(tokens, tokens.roll(-1, 1), nn.functional.cross_entropy)
+        pipe.train_step(tokens, tokens.roll(-1, 1), nn.functional.cross_entropy, ours)
         nn.functional.cross_entropy(reference(tokens), tokens.roll(-1, 1)).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        theirs.step()
+        theirs.zero_grad()
     outputs, weights = pipe.predict(tokens), pipe.gather_state_dict()
     if pipe.last:
         torch.testing.assert_close(outputs, reference.eval()(tokens).detach())
@@ -135,3 +136,29 @@ def test_an_unchecked_cut_runs_the_later_blocks_only_once():
     layers = cut(model, 2, sample, check=False)
     assert calls.count(4) == calls.count(3) == 1
     torch.testing.assert_close(layers(sample), model(sample))
+
+
+class Penalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.second(self.first(x)) + sum(param.square().sum() for param in self.parameters())
+
+
+@pytest.mark.parametrize("sample", [None, torch.ones(2, 4)])
+def test_weights_that_tracing_would_freeze_into_a_constant_are_refused(sample):
+    with torch.no_grad(), pytest.raises(ValueError, match="cannot be cut.*into a constant"):
+        cut(Penalised(), sample=sample)
+
+
+def test_a_cut_whose_check_cannot_run_is_refused():
+    with pytest.raises(ValueError, match="cannot be cut.*shapes cannot be multiplied"):
+        cut(Residual(4), sample=torch.ones(2, 5))
+
+
+def test_a_pruned_model_is_cut():
+    model, sample = Residual(4), torch.randn(3, 6)
+    prune.l1_unstructured(model[1], "weight", 0.5)
+    torch.testing.assert_close(cut(model, sample=sample)(sample), model(sample))

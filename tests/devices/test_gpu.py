@@ -52,8 +52,7 @@ def on_cards(train, cards):
 @data_parallel.BOTH
 @pytest.mark.parametrize("rule", data_parallel.RULES)
 def test_data_parallel_equals_one_process(check, cls, rule):
-    overlap = cls.__name__ == "ShardedOptimizer"
-    check(data_parallel.equivalence, cls, rule, clip=0.05, pieces=2, scale=64.0, overlap=overlap)
+    check(data_parallel.equivalence, cls, rule, clip=0.05, pieces=2, scale=64.0)
 
 
 @data_parallel.ALL

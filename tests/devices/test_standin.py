@@ -79,12 +79,12 @@ def order_on_a_card():
     pipe.module.register_forward_pre_hook(lambda *_: events.append("F"))
     receive = standin.Group.recv
     mock.patch.object(standin.Group, "recv", lambda *args: (events.append("r"), receive(*args))[1]).start()
-    pipe.train_step(inputs, targets, cross_entropy)
+    pipelines.gradients(pipe, inputs, targets)
     return "".join(events)
 
 
-def test_a_receive_is_posted_before_the_computation_that_it_overlaps(ranks):
-    assert ranks(2, "standin")(order_on_a_card)[1] == "rrFrFrFF"
+def test_a_host_never_waits_for_a_header_before_the_work_that_it_already_has(ranks):
+    assert ranks(2, "standin")(order_on_a_card)[1] == "rFrFrFrF"
 
 
 def waits_of(action):
@@ -130,13 +130,16 @@ def pipeline_waits(schedule, count, where):
     inputs, targets = (tensor.to(where) for tensor in pipelines.rows(16))
     pipe = Pipeline(pipelines.noisy(), inputs, micro_batches=count, schedule=schedule, max_grad_norm=0.1)
     assert pipe.device.type == "standin"
-    return max([waits_of(lambda: pipe.train_step(inputs, targets, cross_entropy)) for _ in range(3)][1:])
+    optimizer = torch.optim.SGD(pipe.parameters())
+    return [waits_of(lambda: pipe.train_step(inputs, targets, cross_entropy, optimizer)) for _ in range(3)][
+        1:
+    ]
 
 
 @pipelines.EVERY_SCHEDULE
 @pytest.mark.parametrize(("count", "where"), [(2, "standin"), (8, "standin"), (8, "cpu")])
-def test_a_pipelines_step_waits_twice_at_most(ranks, schedule, count, where):
-    assert max(ranks(3, "standin")(pipeline_waits, schedule, count, where)) <= 2
+def test_a_pipelines_step_waits_once(ranks, schedule, count, where):
+    assert ranks(3, "standin")(pipeline_waits, schedule, count, where) == [[1, 1]] * 3
 
 
 def program_waits(strategy, *flags):

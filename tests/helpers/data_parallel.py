@@ -16,6 +16,7 @@ from train_oss import ShardedOptimizer
 
 BOTH = pytest.mark.parametrize("cls", [AllReduceOptimizer, ShardedOptimizer])
 ALL = pytest.mark.parametrize("cls", [AllReduceOptimizer, ShardedOptimizer, DGCOptimizer])
+EXACT = {DGCOptimizer: {"compress_ratio": 1}}  # the keywords that make a class equal one process
 SGD = optim.SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.05}
 RULES = {
     "sgd": SGD,
@@ -77,7 +78,7 @@ def our_step(model, optimizer, step, pieces=1):
 
 def pair(cls, rule=SGD, device="cpu", **options):
     """Our model and optimizer, from this rank's own seed, and the reference's, from rank 0's."""
-    for module in train_ddp, train_oss:  # many buckets, which cut through tensors
+    for module in train_ddp, train_oss:  # many buckets
         mock.patch.object(module, "BUCKET_BYTES", {"cpu": 400, "cuda": 400}).start()
     mock.patch.object(train_oss, "BUCKETS_IN_FLIGHT", 3).start()
     model, reference = Net(dist.get_rank(), device), Net(0, device)
@@ -96,11 +97,9 @@ def assert_equal(model, reference):
     torch.testing.assert_close(everyone[0], everyone[-1], atol=0, rtol=0)
 
 
-def equivalence(cls, rule, clip=None, pieces=1, scale=1.0, overlap=False, native=False, device="cpu"):
+def equivalence(cls, rule, clip=None, pieces=1, scale=1.0, native=False, device="cpu"):
     model, optimizer, reference, plain = pair(cls, RULES[rule], device, max_grad_norm=clip)
     optimizer.loss_scale = scale
-    if overlap:
-        optimizer.overlap_forward(model)
     if native:
         optimizer._use_sends = False
     schedulers = [optim.lr_scheduler.StepLR(o, 2, 0.5) for o in (optimizer, plain)]

@@ -43,21 +43,16 @@ def weighted(outputs, targets):
     return cross_entropy(outputs, targets, weight=WEIGHTS.to(outputs))
 
 
+def half_weighted(outputs, targets):
+    return weighted(outputs, targets) / 2
+
+
 def counted(outputs, targets):
-    return weighted(outputs, targets), WEIGHTS[targets[targets != -100]].sum()
-
-
-def ignoring_zero(outputs, targets):
-    return cross_entropy(outputs, targets, ignore_index=0)
+    return over_labels(outputs, targets), (targets != -100).sum()
 
 
 def summed(outputs, targets):
     return cross_entropy(outputs, targets, reduction="sum")
-
-
-def one_hot(outputs, targets):
-    """It raises on -100."""
-    return (outputs - nn.functional.one_hot(targets, 7)).square().mean()
 
 
 Pair = namedtuple("Pair", "rows table")

@@ -89,3 +89,19 @@ class CannotBeTried(optim.SGD):
             "too small"
         )
         super().step()
+
+
+class Uphill(optim.SGD):
+    """Sharpness-aware: it steps by the gradient at a point uphill, so it calls the closure twice."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        torch.enable_grad()(closure)()
+        params = [param for group in self.param_groups for param in group["params"] if param.grad is not None]
+        before = [param.clone() for param in params]
+        for param in params:
+            param.add_(param.grad, alpha=0.3)
+        torch.enable_grad()(closure)()
+        for param, value in zip(params, before, strict=True):
+            param.copy_(value)
+        super().step()

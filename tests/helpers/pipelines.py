@@ -58,10 +58,18 @@ def batch(size, seed=0, device="cpu"):
     return inputs.to(device), torch.randint(4, (size,), generator=generator).to(device)
 
 
-def assert_gradients(pipe, reference, **tolerance):
-    expected = dict(reference.named_parameters())
-    for name, param in pipe.module.named_parameters():
-        torch.testing.assert_close(param.grad, expected[name].grad, **tolerance or {"atol": 1e-12, "rtol": 0})
+def gradients(pipe, inputs, targets, loss_fn=cross_entropy):
+    """The stage's gradients by name, as a step that moves no weight hands them to the optimizer."""
+    optimizer, found = torch.optim.SGD(pipe.parameters(), lr=0.0), {}
+    named = dict(pipe.module.named_parameters())
+    optimizer.register_step_pre_hook(lambda *_: found.update({name: p.grad for name, p in named.items()}))
+    pipe.train_step(inputs, targets, loss_fn, optimizer)
+    return found
+
+
+def assert_gradients(found, reference, **tolerance):
+    expected = {name: param.grad for name, param in reference.named_parameters() if name in found}
+    torch.testing.assert_close(found, expected, **tolerance or {"atol": 1e-12, "rtol": 0})
 
 
 def equivalence(
@@ -79,26 +87,25 @@ def equivalence(
         **options,
     )
     pipe.loss_scale = scale
-    pipe._network.sends_from_cpu &= not nccl_order
-    optimizers = [
-        torch.optim.SGD(m.parameters(), 0.1, momentum=0.9, weight_decay=0.1) for m in (pipe, reference)
-    ]
-    for step, size in enumerate([8, 8, 2, 11, 8]):
+    pipe._uses_gloo &= not nccl_order
+    ours, theirs = (torch.optim.SGD(m.parameters(), 0.1, 0.9, weight_decay=0.1) for m in (pipe, reference))
+    found = {}
+    ours.register_step_pre_hook(
+        lambda *_: found.update({k: p.grad for k, p in pipe.module.named_parameters()})
+    )
+    for step, size in enumerate([8, 8, 2, 11]):
         inputs, targets = batch(size * pipe.replicas, step, device)
         mine = slice(pipe.replica * size, (pipe.replica + 1) * size)
-        for optimizer in optimizers if step != 1 else []:  # step 1 adds to step 0's gradients
-            optimizer.zero_grad()
-        loss = pipe.train_step(
-            inputs[mine] if pipe.first else None, targets[mine] if pipe.last else None, cross_entropy
-        )
+        own = inputs[mine] if pipe.first else None, targets[mine] if pipe.last else None
+        loss = pipe.train_step(*own, cross_entropy, ours)
+        theirs.zero_grad()
         (expected := cross_entropy(reference(inputs), targets)).backward()
         if clip:
             norm = nn.utils.clip_grad_norm_(reference.parameters(), clip).item()
             assert norm > clip and pipe.grad_norm == pytest.approx(norm)
         assert loss.item() == pytest.approx(expected.item())
-        assert_gradients(pipe, reference)
-        for optimizer in optimizers:
-            optimizer.step()
+        assert_gradients(found, reference)
+        theirs.step()
     outputs = pipe.predict(inputs)
     torch.testing.assert_close(outputs, reference(inputs).detach() if pipe.last else None)
     torch.testing.assert_close(
@@ -119,7 +126,7 @@ def follow(model, batches, loss_fn=cross_entropy, before=None, after=None, label
     pipe = Pipeline(before(model) if before else model, batches[0][0], **options)
     if after:
         after(pipe)
-    optimizers = [torch.optim.SGD(net.parameters(), 0.1, momentum=0.9) for net in (pipe, reference)]
+    ours, theirs = (torch.optim.SGD(net.parameters(), 0.1, momentum=0.9) for net in (pipe, reference))
 
     def own(value):
         if pipe.replicas > 1 and isinstance(value, dict):
@@ -127,14 +134,13 @@ def follow(model, batches, loss_fn=cross_entropy, before=None, after=None, label
         return value.tensor_split(pipe.replicas)[pipe.replica] if pipe.replicas > 1 else value
 
     for inputs, targets in batches:
-        loss = pipe.train_step(own(inputs), own(targets), loss_fn)
+        loss = pipe.train_step(own(inputs), own(targets), loss_fn, ours)
         expected = loss_fn(reference(inputs), targets)
         expected = expected[0] if isinstance(expected, tuple) else expected
         expected.backward()
         assert loss.item() == pytest.approx(expected.item()), label
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        theirs.step()
+        theirs.zero_grad()
     for key, value in pipe.module.state_dict().items():
         expected = reference.state_dict()[key.replace("_orig_mod.", "")]
         torch.testing.assert_close(value, expected, atol=1e-10, rtol=0, msg=f"{label}: {key}")
@@ -169,15 +175,8 @@ def recomputation(schedule, half, deferred, device="cpu"):
         pipe.module.register_forward_hook(lambda *_: calls.append(1))  # noqa: B023
         torch.manual_seed(dist.get_rank())
         with torch.autocast(device, torch.bfloat16, enabled=half):
-            loss = pipe.train_step(*rows(14), cross_entropy)
+            found = gradients(pipe, *rows(14))
         assert len(calls) == {"never": 3, "always": 6, "except-last": 5}[recompute]
-        results.append(
-            [
-                loss,
-                [p.grad for p in pipe.parameters()],
-                pipe.module.state_dict(),
-                torch.rand(3, device=device),
-            ]
-        )
+        results.append([found, pipe.module.state_dict(), torch.rand(3, device=device)])
         torch.testing.assert_close(results[-1], results[0], atol=0, rtol=0)
     assert pipe.module[1].num_batches_tracked == (1 if deferred else 3)

@@ -114,7 +114,7 @@ def sharded_run(saved=None):
     for step in range(0 if saved else 3):
         take_step("sharded", params, optimizer, step)
     assert_equal(params, params)
-    held = sum(bucket.master.numel() for bucket in optimizer._buckets if bucket.master is not None)
+    held = sum(master.numel() for master in optimizer.masters)
     assert held < 2 * sum(param.numel() for param in params) / dist.get_world_size()
     return params.state_dict(), optimizer.state_dict()
 

@@ -2,10 +2,12 @@
 
 import odd_jobs
 import pytest
+import tasks
 import torch
-from jobs import ODD, TABLE, USER, assert_same
+from jobs import ODD, TABLE, assert_same
 from ranks import refusal
 from torch.nn.functional import cross_entropy
+from torch.utils.data import Dataset, default_collate
 
 from fourways.seeds import derive_seed
 
@@ -13,9 +15,9 @@ PADDED = ["--dataset", f"{ODD}:padded", "--model", f"{ODD}:tagger", "--batch-siz
 PADDED += ["--lr-schedule", "constant", "--weight-decay", 0, "--device", "cpu"]
 LOSSES = {
     "cross-entropy": cross_entropy,
-    f"{ODD}:over_labels": cross_entropy,
+    f"{ODD}:weighted": odd_jobs.weighted,
     f"{ODD}:over_samples": odd_jobs.over_samples,
-    f"{ODD}:counted": odd_jobs.weighted,
+    f"{ODD}:counted": cross_entropy,
 }
 
 
@@ -53,15 +55,57 @@ def test_padded_targets_equal_one_process(train, strategy, size, own, loss):
     assert "warning" not in run.printed and run.result["skipped_steps"] == 0
 
 
-@pytest.mark.parametrize(("job", "loss", "warnings"), [
-    (TABLE, f"{ODD}:weighted", 1), (PADDED, f"{ODD}:weighted", 1), (TABLE, f"{ODD}:ignoring_zero", 1),
-    (TABLE, f"{ODD}:summed", 1), (TABLE, f"{ODD}:one_hot", 0), (TABLE, f"{USER}:overflowing", 0),
-    ([*TABLE, "--dataset", f"{USER}:regression"], f"{USER}:squared", 0),
-])  # fmt: skip
-@pytest.mark.parametrize("strategy", ["oss", "pipeline"])
-def test_any_other_loss_gets_one_warning(train, strategy, job, loss, warnings):
-    run = train(strategy, 2, "run", *job, "--loss", loss, "--lr", 0.001)
-    assert run.printed.count("Let --loss return (mean, count)") == warnings
+@pytest.mark.parametrize("loss", ["over_labels", "summed", "half_weighted"])
+@pytest.mark.parametrize(("strategy", "flags"), [("oss", []), ("pipeline", ["--micro-batches", 8])])
+def test_a_loss_whose_count_cannot_be_confirmed_is_refused(ranks, tmp_path, strategy, flags, loss):
+    for why in ranks(2)(refusal, strategy, *PADDED, *flags, "--loss", f"{ODD}:{loss}", "--out", tmp_path):
+        assert "return (mean, count)" in why
+    assert not list(tmp_path.rglob("*.pt"))
+
+
+def test_one_process_takes_any_loss(train):
+    run = train("ddp", 1, "run", *PADDED, "--loss", f"{ODD}:over_labels")
+    assert_same(run.weights, one_process(cross_entropy, clip=1e9)[0].state_dict(), 1e-7)
+
+
+def reference(job, steps=3):
+    """Plain training on all of a job's eight samples."""
+    torch.manual_seed(derive_seed(0, "model"))
+    model, samples = job.model(), job.data()
+    samples = samples[0] if isinstance(samples[0], Dataset) else samples
+    batch = (job.collate or default_collate)([samples[number] for number in range(8)])
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model(**batch) if isinstance(batch, dict) else job.meant(model(batch[0]), batch[1])).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def flags_of(job):
+    flags = ["--batch-size", 8, "--epochs", 3, "--lr-schedule", "constant", "--weight-decay", 0]
+    for flag in "model", "data", "collate", "loss":
+        if given := getattr(job, flag):
+            name = given if isinstance(given, str) else f"{tasks.__file__}:{given.__name__}"
+            flags += [f"--{flag.replace('data', 'dataset')}", name]
+    return [*flags, "--device", "cpu"]
+
+
+@pytest.mark.parametrize("name", tasks.RIGHT)
+@pytest.mark.parametrize(("strategy", "size"), [("oss", 3), ("pipeline", 2)])
+def test_other_tasks_equal_one_process(train, strategy, size, name):
+    job = tasks.RIGHT[name]
+    whole = ["--micro-batches", 1] if name == "boxes" else []
+    run = train(strategy, 2 if name == "even batches" else size, "run", *flags_of(job), *whole)
+    assert_same(run.weights, reference(job), 1e-6)
+
+
+@pytest.mark.parametrize("name", tasks.REFUSED)
+@pytest.mark.parametrize("strategy", ["ddp", "pipeline"])
+def test_a_task_that_the_loss_does_not_fit_is_refused_on_every_rank(ranks, tmp_path, strategy, name):
+    job, reason = tasks.REFUSED[name]
+    for why in ranks(2)(refusal, strategy, *flags_of(job), "--out", tmp_path):
+        assert reason in why
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "pipeline"])

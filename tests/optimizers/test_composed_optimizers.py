@@ -21,7 +21,6 @@ from torch.utils.checkpoint import checkpoint
 import train_ddp
 import train_oss
 from train_dgc import DGCOptimizer
-from train_oss import ShardedOptimizer
 
 SEEDS = int(os.environ.get("FOURWAYS_SEEDS", 15))
 KINDS = ["plain", "frozen", "tied", "unused", "rare", "checkpoint", "reentrant", "buffer", "tuple", "norm"]
@@ -74,15 +73,12 @@ class Plan:
     scale: float
     overflow_at: int  # beyond STEPS: never
     reload_at: int
-    overlap: bool
-    free: bool
     no_sync: bool
     bucket_bytes: int
 
 
 def draw(cls, seed):
     pick = random.Random(seed).choice
-    free = cls is ShardedOptimizer and pick([False, True])
     return Plan(
         kinds=[pick(KINDS) for _ in range(pick([1, 3, 5]))],
         frozen_head=pick([False, False, True]),
@@ -92,9 +88,7 @@ def draw(cls, seed):
         scale=pick([1.0, 128.0]),
         overflow_at=pick(range(2 * STEPS)),
         reload_at=pick(range(2 * STEPS)),
-        overlap=cls is ShardedOptimizer and pick([False, True]),
-        free=free,
-        no_sync=free or pick([False, True]),
+        no_sync=pick([False, True]),
         bucket_bytes=pick([50, 400, 1 << 20]),
     )
 
@@ -114,10 +108,8 @@ def backward(model, tokens, targets, rare, factor):
 def build(cls, plan, model):
     rule, options = RULES[plan.rule]
     own = {"compress_ratio": 1} if cls is DGCOptimizer else {"max_grad_norm": plan.clip}
-    optimizer = cls(model, rule, **options, **own, **{"free_gradients": True} if plan.free else {})
+    optimizer = cls(model, rule, **options, **own)
     optimizer.loss_scale = plan.scale
-    if plan.overlap:
-        optimizer.overlap_forward(model)
     return optimizer
 
 

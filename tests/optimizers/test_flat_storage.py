@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
-from data_parallel import ALL, BOTH, SGD, assert_equal, loss_of, our_step, pair
+from data_parallel import ALL, BOTH, EXACT, SGD, Net, assert_equal, loss_of, our_step, pair, plain_step
 from torch import nn, optim
 
 from train_dgc import DGCOptimizer
@@ -39,8 +39,6 @@ def test_a_layer_is_saved_alone_and_safetensors_takes_the_model(ranks, tmp_path,
 
 def copies(cls):
     model, optimizer, _, _ = pair(cls)
-    if cls is ShardedOptimizer:
-        optimizer.overlap_forward(model)
     our_step(model, optimizer, 0)
     torch.save(model, file := io.BytesIO())
     file.seek(0)
@@ -99,7 +97,7 @@ def mixed_dtypes(cls):
 
     ours = run(lambda params: cls(params, optim.SGD, **SGD[1]), [dist.get_rank()])
     torch.testing.assert_close(ours, run(lambda p: optim.SGD(p, **SGD[1]), range(3)), atol=1e-6, rtol=0)
-    with pytest.raises(ValueError, match="not the dtypes .*torch.float64"):
+    with pytest.raises(ValueError, match="needs float32 .*torch.float64"):
         DGCOptimizer(nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2).double()))
 
 
@@ -108,15 +106,63 @@ def test_mixed_dtypes_train_or_are_refused_by_name(ranks, cls):
     ranks(3)(mixed_dtypes, cls)
 
 
-def clipping_freed_gradients(bias):
-    model = nn.Sequential(nn.Linear(3, 5, bias), nn.Linear(5, 2, bias))
-    optimizer = ShardedOptimizer(model, optim.SGD, lr=0.1, free_gradients=True)
-    model(torch.ones(3)).sum().backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-    with pytest.raises(RuntimeError, match="max_grad_norm="):
-        optimizer.step()
+def channels_last_afterwards(cls):
+    """The optimizer has laid the kernel out in the usual order."""
+    model, reference = (Net().to(memory_format=torch.contiguous_format) for _ in range(2))
+    optimizer = cls(model, optim.SGD, **SGD[1], **EXACT.get(cls, {}))
+    plain = optim.SGD(reference.parameters(), **SGD[1])
+    model.to(memory_format=torch.channels_last)
+    for step in range(3):
+        our_step(model, optimizer, step)
+        plain_step(reference, plain, step)
+    assert_equal(model, reference)
 
 
-@pytest.mark.parametrize("bias", [False, True])
-def test_stock_clipping_of_freed_gradients_is_refused(ranks, bias):
-    ranks(2)(clipping_freed_gradients, bias)
+@ALL
+def test_a_change_of_memory_format_after_the_constructor(ranks, cls):
+    ranks(2)(channels_last_afterwards, cls)
+
+
+def tied_through_data(cls):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    optimizer = cls(model, optim.SGD, lr=0.1)
+    model[1].weight.data = model[0].weight.data.T
+    for action in optimizer.step, lambda: cls(model, optim.SGD, lr=0.1):
+        with pytest.raises(ValueError, match="tied through `.data`"):
+            action()
+
+
+@pytest.mark.parametrize("cls", [ShardedOptimizer, DGCOptimizer])
+def test_weights_that_are_tied_through_data_are_refused(ranks, cls):
+    ranks(2)(tied_through_data, cls)
+
+
+def wrong_arguments(cls):
+    with pytest.raises(TypeError, match="should be an iterable"):
+        cls(nn.Parameter(torch.ones(2, 2)), optim.SGD)
+    with pytest.raises(ValueError, match="parameters that require a gradient"):
+        cls(nn.Linear(2, 2).requires_grad_(False), optim.SGD)
+
+
+@pytest.mark.parametrize("cls", [ShardedOptimizer, DGCOptimizer])
+def test_a_bare_tensor_and_a_frozen_model_get_true_messages(ranks, cls):
+    ranks(1)(wrong_arguments, cls)
+
+
+def float64_by_default(cls):
+    torch.set_default_dtype(torch.float64)
+    try:
+        model, optimizer, _, _ = pair(cls)
+        twin, unscaled, _, _ = pair(cls)
+        optimizer.loss_scale = 64.0
+        for step in range(2):
+            our_step(model, optimizer, step)
+            our_step(twin, unscaled, step)
+        assert_equal(model, twin)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@ALL
+def test_a_loss_scale_when_the_default_dtype_is_float64(ranks, cls):
+    ranks(2)(float64_by_default, cls)

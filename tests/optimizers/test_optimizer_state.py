@@ -1,6 +1,7 @@
 """Saving and loading an optimizer's state."""
 
 import copy
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -59,7 +60,7 @@ def lonely_call(cls):
     module = __import__(cls.__module__)
     model, optimizer, _, _ = pair(cls)
     if dist.get_rank() == 0:
-        impatient = mock.patch.object(module, "PATIENCE", 0.2)
+        impatient = mock.patch.object(module, "PATIENCE", timedelta(seconds=0.2))
         with impatient, pytest.raises(RuntimeError, match="every rank must call state_dict"):
             optimizer.state_dict()
     dist.barrier()

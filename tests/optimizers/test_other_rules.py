@@ -7,7 +7,7 @@ import other_rules
 import pytest
 import torch
 import torch.distributed as dist
-from data_parallel import BOTH, SGD, Net, assert_equal, groups, loss_of, our_step, pair, plain_step
+from data_parallel import BOTH, SGD, Net, assert_equal, loss_of, our_step, pair, plain_step
 from jobs import assert_same
 from torch import nn, optim
 
@@ -49,9 +49,8 @@ def test_equals_one_process(ranks, cls, rule, size):
     ranks(size)(follows, cls, rule)
 
 
-@pytest.mark.parametrize("options", [{"collectives": True}, {"free_gradients": True}], ids=str)
-def test_the_collectives_for_nccl_and_freed_gradients(ranks, options):
-    ranks(3)(follows, ShardedOptimizer, "muon", **options)
+def test_the_collectives_for_nccl(ranks):
+    ranks(3)(follows, ShardedOptimizer, "muon", collectives=True)
 
 
 @pytest.mark.standin
@@ -171,16 +170,35 @@ def test_whole_tensors_have_masters_too(ranks):
 
 
 def refusals():
-    for rule in optim.LBFGS, other_rules.ClipsByAllTensors:
-        with pytest.raises(ValueError, match=f"{rule.__name__} needs all tensors at once"):
-            ShardedOptimizer(Net(), rule)
+    with pytest.raises(ValueError, match="ClipsByAllTensors needs all tensors at once"):
+        ShardedOptimizer(Net(), other_rules.ClipsByAllTensors)
     with pytest.raises(ValueError, match="LBFGS"):
         AllReduceOptimizer(Net(), optim.LBFGS)
-    model, state = Net(), torch.get_rng_state()
-    with pytest.warns(UserWarning, match="could not check.*too small"):
-        ShardedOptimizer(groups(model), other_rules.CannotBeTried)
-    assert torch.equal(state, torch.get_rng_state())
+    for rule in optim.LBFGS, other_rules.Uphill, other_rules.CannotBeTried:
+        model, state = Net(), torch.get_rng_state()
+        with pytest.raises(ValueError, match=f"{rule.__name__} failed a trial step.*no closure"):
+            ShardedOptimizer(model, rule)
+        assert torch.equal(state, torch.get_rng_state())
 
 
-def test_a_rule_over_all_tensors_is_refused_by_name(ranks):
+def test_a_rule_over_all_tensors_or_that_cannot_be_tried_is_refused_by_name(ranks):
     ranks(2)(refusals)
+
+
+def rule_with_a_closure():
+    model, optimizer, reference, plain = pair(AllReduceOptimizer, (other_rules.Uphill, SGD[1]))
+    optimizer.loss_scale = 8.0
+    for step in range(3):
+        for net, stepper, slices in (model, optimizer, [dist.get_rank()]), (reference, plain, range(3)):
+
+            def closure(net=net, stepper=stepper, slices=slices, step=step):
+                stepper.zero_grad()
+                loss = sum(loss_of(net, step, rank) for rank in slices) / len(slices)
+                (loss * getattr(stepper, "loss_scale", 1)).backward()
+
+            stepper.step(closure)
+    assert_equal(model, reference)
+
+
+def test_a_rule_that_calls_the_closure_itself_equals_one_process(ranks):
+    ranks(3)(rule_with_a_closure)

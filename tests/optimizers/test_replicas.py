@@ -6,16 +6,13 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from data_parallel import ALL, BOTH, Net, assert_equal
+from data_parallel import ALL, BOTH, EXACT, Net, assert_equal, loss_of, pair
 from references import dense_weights, small_net, whole_batches
 from torch import nn, optim
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from train_ddp import AllReduceOptimizer
 from train_dgc import DGCOptimizer
-
-WHOLE_WEIGHTS = pytest.mark.parametrize("cls", [AllReduceOptimizer, DGCOptimizer])
 
 
 def with_buffers(seed):
@@ -66,14 +63,45 @@ def edited_weights(cls):
     """`max_norm` rescales the rows that this rank looks up."""
     table = nn.Embedding(100, 8, max_norm=1.0)
     optimizer = cls(table, optim.SGD, lr=1e-3)
-    table(torch.tensor([dist.get_rank()])).sum().backward()
     with pytest.raises(RuntimeError, match="drifted apart"):
-        optimizer.step()
+        for _ in range(2):
+            optimizer.zero_grad()
+            table(torch.tensor([dist.get_rank()])).sum().backward()
+            optimizer.step()
 
 
-@WHOLE_WEIGHTS
+@ALL
 def test_an_edit_of_one_row_on_one_rank_is_an_error(ranks, cls):
     ranks(2)(edited_weights, cls)
+
+
+def weight_noise(cls, by_assignment):
+    """Each rank takes its gradient at weights of its own, and puts them back before the step."""
+    model, optimizer, reference, plain = pair(cls, **EXACT.get(cls, {}))
+
+    def noisy_backward(net, step, rank, share):
+        before = {param: param.detach().clone() for param in net.parameters()}
+        for param in net.parameters():
+            param.data.add_(0.1 * (rank + 1))
+        (loss_of(net, step, rank) * share).backward()
+        for param, value in before.items():
+            param.data = value if by_assignment else param.data.copy_(value)
+
+    for step in range(4):
+        optimizer.zero_grad()
+        noisy_backward(model, step, dist.get_rank(), 1)
+        optimizer.step()
+        plain.zero_grad()
+        for rank in range(2):
+            noisy_backward(reference, step, rank, 0.5)
+        plain.step()
+    assert_equal(model, reference)
+
+
+@ALL
+@pytest.mark.parametrize("by_assignment", [False, True])
+def test_weights_that_differ_only_during_backward_are_no_drift(ranks, cls, by_assignment):
+    ranks(2)(weight_noise, cls, by_assignment)
 
 
 def rounding(cls):
@@ -85,7 +113,7 @@ def rounding(cls):
     assert not optimizer.step_skipped
 
 
-@WHOLE_WEIGHTS
+@ALL
 def test_machines_that_round_differently_get_no_error(ranks, cls):
     ranks(2)(rounding, cls)
 

@@ -1,18 +1,16 @@
-"""Compiled, scripted and replayed code under the three optimizers, with weights that arrive late."""
+"""Compiled, scripted and replayed code under the three optimizers."""
 
-import time
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from data_parallel import ALL, assert_equal
+from data_parallel import ALL, EXACT, assert_equal
 from references import dense_weights, slices, whole_batches
 from torch import nn, optim
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from train_dgc import DGCOptimizer
 from train_oss import ShardedOptimizer
 
 SGD = {"lr": 0.1, "momentum": 0.9}
@@ -57,8 +55,6 @@ def hide(model, kind):
     options = {"backend": "aot_eager", "fullgraph": True}
     if kind == "compile-whole":
         return torch.compile(model, **options)
-    if kind == "no-hooks":
-        return model.forward
     if kind == "compile-in-place":
         model.compile(**options)
     for block in model[1:3]:
@@ -76,49 +72,33 @@ def hide(model, kind):
     return model
 
 
-def train(cls, kind, from_step=0, frozen_ends=False):
+def train(cls, kind, frozen_ends=False):
     torch.compiler.reset()
     model, reference, batches = net(), net(), whole_batches(steps=5)
     for each in (model, reference) if frozen_ends else ():  # so that only nested backwards reach weights
         each[0].requires_grad_(False)
         each[3].requires_grad_(False)
-    options = {ShardedOptimizer: {"free_gradients": True}, DGCOptimizer: {"compress_ratio": 1}}.get(cls, {})
-    optimizer = cls(model, optim.SGD, **SGD, **options)
-    if cls is ShardedOptimizer:
-        optimizer.overlap_forward(model)
-        optimizer.inner.register_step_pre_hook(lambda *_: time.sleep(0.05 * dist.get_rank()))
-    forward, overlapped = model, False
+    optimizer = cls(model, optim.SGD, **SGD, **EXACT.get(cls, {}))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*torch.jit.script")  # deprecated, and still in use
         warnings.filterwarnings("ignore", "The .grad attribute")  # the compiler's own
-        for step, (inputs, targets) in enumerate(slices(batches, dist.get_rank(), 2)):
-            forward = hide(model, kind) if step == from_step else forward
+        forward = hide(model, kind)
+        for inputs, targets in slices(batches, dist.get_rank(), 2):
             optimizer.zero_grad()
-            cross_entropy(forward(inputs.clone().requires_grad_(frozen_ends)), targets).backward()
+            for part in slice(3), slice(3, None):  # the second is compiled while `param.grad` is set
+                outputs = forward(inputs[part].clone().requires_grad_(frozen_ends))
+                (cross_entropy(outputs, targets[part], reduction="sum") / len(inputs)).backward()
             optimizer.step()
-            overlapped = bool(getattr(optimizer, "_all_gather_works", False))
     optimizer.close()
     dense_weights(reference, batches, optim.SGD(reference.parameters(), **SGD))
     assert_equal(model, reference)
-    return overlapped
 
 
-COMPILED = ["compile-whole", "compile-in-place", "compile-blocks"]
-
-
-@pytest.mark.parametrize("kind", [*COMPILED, "script-module", "script-function", "no-hooks"])
+@pytest.mark.parametrize(
+    "kind", ["compile-in-place", "compile-blocks", "script-module", "script-function", "extension"]
+)
 def test_compiled_and_scripted_code_gets_current_weights(ranks, kind):
     ranks(2)(train, ShardedOptimizer, kind)
-
-
-@pytest.mark.parametrize("kind", COMPILED)
-def test_a_model_compiled_midway_waits_for_its_weights(ranks, kind):
-    ranks(2)(train, ShardedOptimizer, kind, from_step=2)
-
-
-@pytest.mark.parametrize("kind", ["plain", "checkpoint", "reentrant", "extension"])
-def test_step_returns_before_the_weights_arrive(ranks, kind):
-    assert all(ranks(2)(train, ShardedOptimizer, kind))
 
 
 @ALL

@@ -1,13 +1,14 @@
 """The three optimizers in loops that are not the usual one."""
 
 import gc
+import warnings
 import weakref
 from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed as dist
-from data_parallel import ALL, BOTH, SGD, assert_equal, loss_of, our_step, pair, plain_step
+from data_parallel import ALL, BOTH, EXACT, SGD, assert_equal, loss_of, our_step, pair, plain_step
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
@@ -19,8 +20,9 @@ def unusual_loops(cls):
     options = {"compress_ratio": 1} if cls is DGCOptimizer else {}
     model, optimizer, reference, plain = pair(cls, **options)
     rank = dist.get_rank()
-    loss_of(model, 8, rank).backward()  # zeroed without a step
-    optimizer.zero_grad()
+    for owner in optimizer, model:  # zeroed without a step
+        loss_of(model, 8, rank).backward()
+        owner.zero_grad()
     for piece in range(2):  # twice without no_sync
         loss_of(model, 0, rank, piece).backward()
     optimizer.step()
@@ -72,6 +74,46 @@ def stock_tools(cls, tool):
 @pytest.mark.parametrize("tool", ["clip", "scaler"])
 def test_stock_clipping_and_scaler_work_or_are_refused(ranks, cls, tool):
     ranks(2)(stock_tools, cls, tool)
+
+
+EDITS = {
+    "in place": lambda param: param.grad.clamp_(-0.01, 0.01),
+    "through data": lambda param: param.grad.data.clamp_(-0.01, 0.01),
+    "assigned to data": lambda param: setattr(param.grad, "data", param.grad.data.clamp(-0.01, 0.01)),
+    "replaced": lambda param: setattr(param, "grad", param.grad.clamp(-0.01, 0.01)),
+    "added to": lambda param: param.grad.add_(0.01),
+}
+
+
+def edited_gradients(cls, edit):
+    model, optimizer, reference, plain = pair(cls, **EXACT.get(cls, {}))
+    with nullcontext() if cls is AllReduceOptimizer else pytest.raises(RuntimeError, match="_grad_norm="):
+        loss_of(model, 0, dist.get_rank()).backward()
+        EDITS[edit](model.head.weight)
+        optimizer.step()
+        (sum(loss_of(reference, 0, rank) for rank in range(2)) / 2).backward()
+        EDITS[edit](reference.head.weight)
+        plain.step()
+    optimizer.close()
+    assert_equal(model, reference)
+
+
+@ALL
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_of_a_gradient_acts_on_the_mean_or_is_refused(ranks, cls, edit):
+    ranks(2)(edited_gradients, cls, edit)
+
+
+def second_order(cls):
+    model, optimizer, _, _ = pair(cls)
+    with warnings.catch_warnings(), pytest.raises(RuntimeError, match="create_graph"):
+        warnings.simplefilter("ignore")  # torch's own advice against it
+        loss_of(model, 0, dist.get_rank()).backward(create_graph=True)
+
+
+@ALL
+def test_a_backward_that_makes_a_graph_is_refused(ranks, cls):
+    ranks(2)(second_order, cls)
 
 
 def changing_parameters(cls):

@@ -32,8 +32,8 @@ def test_equals_the_equations(ranks, size, options):
 
 
 def in_three_messages(**options):
-    with mock.patch("train_dgc.MESSAGE_ENTRIES", 1):
-        assert len(pair(DGCOptimizer)[1]._stacks_by_message) > 1
+    with mock.patch("train_dgc.BUCKET_ENTRIES", 1):
+        assert len(pair(DGCOptimizer)[1]._buckets) > 1
         transcription(**options)
 
 
@@ -75,7 +75,6 @@ def refusals():
     for options, reason in [
         ({"optimizer_class": torch.optim.RMSprop}, "only, not .*RMSprop"),
         ({"optimizer_class": torch.optim.Adam, "amsgrad": True}, "amsgrad"),
-        ({"max_grad_norm": 1}, "local_grad_norm"),
         ({"dampening": 0.5}, "dampening"),
         ({"compress_ratio": 0}, "above 0"),
         ({"selection": "best"}, "exact"),

@@ -53,12 +53,13 @@ def test_repeated_indices_add_and_traffic_is_counted(ranks, size, half):
 def test_selection(seed, monkeypatch):
     monkeypatch.setattr("train_dgc.BLOCKS_AT_ONCE", {"cpu": 100})  # pieces that end inside a row
     torch.manual_seed(seed)
-    rows = torch.randn(3, 32 * int(torch.randint(100, 900, ()))) ** 3
+    rows = torch.randn(3, 64 * int(torch.randint(50, 450, ()))) ** 3
     rows = rows.double() if seed % 3 == 0 else rows
     rows[1, :40] *= 1000  # the largest share a block
     k = int(torch.randint(1, 120, ()))
     expected = rows.abs().sort(descending=True).indices[:, :k]
-    assert torch.equal(select_exact(rows, k).sort().values, expected.sort().values)
-    for found, best in zip(select_sampled(rows, k, 0.01, seed), expected, strict=True):
-        found = found[found >= 0]
+    flat = expected + torch.arange(3)[:, None] * rows.shape[1]
+    assert torch.equal(select_exact(rows, k).sort().values, flat.sort().values)
+    for row, best in zip(rows, expected, strict=True):
+        found = select_sampled(row, k, 0.01, seed)
         assert len(found) and set(found.tolist()) == set(best[: len(found)].tolist())

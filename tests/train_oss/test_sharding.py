@@ -1,58 +1,87 @@
-"""What ZeRO-1 alone does: equal shards, freed gradients and weights that arrive in forward."""
+"""What ZeRO-1 alone does: equal shards, and gradients that it takes and frees."""
 
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from data_parallel import assert_equal, equivalence, loss_of, our_step, pair, plain_step
+from data_parallel import assert_equal, equivalence, loss_of, pair
 from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
 
 import train_oss
+from fourways.job.memory import Tensors
 from train_ddp import AllReduceOptimizer
 from train_oss import ShardedOptimizer
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
-@pytest.mark.parametrize("native", [False, True])
-def test_weights_arriving_in_forward_and_the_collectives_for_nccl(ranks, size, native):
-    ranks(size)(equivalence, ShardedOptimizer, "sgd", overlap=True, native=native)
+def test_the_collectives_for_nccl(ranks, size):
+    ranks(size)(equivalence, ShardedOptimizer, "sgd", native=True)
 
 
-def forward_waits_for_a_late_rank():
-    import time
-
-    model, optimizer, reference, plain = pair(ShardedOptimizer)
-    optimizer.overlap_forward(model)
-    optimizer.inner.register_step_post_hook(lambda *_: time.sleep(0.1 * dist.get_rank()))
-    for step in range(3):
-        our_step(model, optimizer, step)
-        assert optimizer._all_gather_works
-        plain_step(reference, plain, step)
-    assert_equal(model, reference)
-
-
-def test_forward_waits_for_a_late_rank(ranks):
-    ranks(2)(forward_waits_for_a_late_rank)
+def peaks():
+    """In units of the weights: the constructor's peak, and a step's. There are 40 buckets."""
+    mock.patch.object(train_oss, "BUCKET_BYTES", {"cpu": 1 << 16}).start()
+    found = {}
+    for cls in AllReduceOptimizer, ShardedOptimizer:
+        model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(40)))
+        with Tensors(model.parameters()) as counter:
+            optimizer = cls(model, optim.SGD)
+            built = counter.peak
+            model(torch.ones(128)).sum().backward()
+            optimizer.step()
+        found[cls.__name__] = [peak / (40 << 16) for peak in (built, counter.peak)]
+    return found
 
 
-def freed_gradients():
-    model, optimizer, reference, plain = pair(ShardedOptimizer, free_gradients=True, max_grad_norm=0.05)
-    for step in range(4):
-        our_step(model, optimizer, step, pieces=2)
-        plain_step(reference, plain, step, pieces=2, clip=0.05)
-    assert_equal(model, reference)
-    assert all(param.grad is None for param in model.parameters())  # a loop may leave out zero_grad()
-    loss_of(model, 0, dist.get_rank()).backward()
-    assert all(param.grad is None for param in model.parameters() if param.dim() > 1)
-    with pytest.raises(RuntimeError, match="no_sync"):
-        loss_of(model, 1, dist.get_rank()).backward()
+def test_it_needs_less_memory_than_ddp_and_never_a_second_copy_of_the_model(ranks):
+    for found in ranks(4)(peaks):
+        (built, stepping), (_, ddp) = found["ShardedOptimizer"], found["AllReduceOptimizer"]
+        assert built < 1.1 and stepping < 1.6 and ddp >= 2
+
+
+def taken_gradients():
+    model, optimizer, _, _ = pair(ShardedOptimizer)
+    with optimizer.no_sync():
+        loss_of(model, 0, dist.get_rank()).backward()
+    assert model.head.weight.grad.norm() > 0  # nothing has been sent, so this is the rank's own
+    loss_of(model, 1, dist.get_rank()).backward()
+    with pytest.raises(RuntimeError, match="read optimizer.grad_norm"):
+        model.head.weight.grad.norm()
+    optimizer.step()
+    assert all(param.grad is None for param in model.parameters())
+
+    for then in optimizer.step, lambda: loss_of(model, 0, 0).backward():  # a part cannot be taken back
+        optimizer.zero_grad()
+        loss_of(model, 0, 0).backward()
+        model.head.zero_grad()
+        with pytest.raises(RuntimeError, match="cannot be read or edited"):
+            then()
     optimizer.close()
 
 
-@pytest.mark.parametrize("size", [1, 3])
-def test_freed_gradients(ranks, size):
-    ranks(size)(freed_gradients)
+def test_a_sent_gradient_can_be_neither_read_nor_partly_dropped(ranks):
+    ranks(2)(taken_gradients)
+
+
+def shared_by_reentrant_checkpoints():
+    def run(make, ranks):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).double()
+        optimizer, values = make(model.parameters()), torch.tensor([[r + 1.0] * 8 for r in ranks]).double()
+        for _ in range(2):
+            values = checkpoint(model[0], values.requires_grad_(), use_reentrant=True)
+        model[1](values).square().mean().backward()
+        optimizer.step()
+        return model
+
+    ours = run(lambda params: ShardedOptimizer(params, optim.SGD, lr=0.1), [dist.get_rank()])
+    assert_equal(ours, run(lambda params: optim.SGD(params, lr=0.1), range(2)))
+
+
+def test_a_gradient_that_grows_after_it_was_sent_is_sent_again(ranks):
+    ranks(2)(shared_by_reentrant_checkpoints)
 
 
 def equal_shards():

@@ -9,10 +9,12 @@ from unittest import mock
 import pytest
 import torch
 from pipelines import noisy, rows
+from references import dense_weights, small_net, whole_batches
 from torch import nn
+from torch.nn.utils import prune
 
 from fourways.models.amoebanet import amoebanet_d
-from train_pipeline import Pipeline
+from train_pipeline import Pipeline, measure
 
 
 def measuring(balance):
@@ -21,7 +23,7 @@ def measuring(balance):
     pipe = Pipeline(model, inputs, micro_batches=2, balance=balance)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert torch.equal(state, torch.get_rng_state()) and all(p.grad is None for p in model.parameters())
-    assert [cost.weight_bytes for cost in pipe.costs[:3]] == [168, 48, 0]
+    assert [cost.weight_bytes for cost in measure(model[:3], inputs, pipe.device)] == [168, 48, 0]
     alive = [weakref.ref(layer) for layer in model]
     del model
     gc.collect()
@@ -66,3 +68,22 @@ def lazy_stages():
 
 def test_a_rank_builds_only_its_own_stage(ranks):
     ranks(3)(lazy_stages)
+
+
+def computed_weights():
+    def build():
+        model = small_net()
+        prune.l1_unstructured(model[2], "weight", 0.5)
+        return model
+
+    reference, batches = build(), whole_batches(steps=2)
+    pipe = Pipeline(build(), batches[0][0])
+    optimizer = torch.optim.SGD(pipe.parameters(), 0.1)
+    for batch in batches:
+        pipe.train_step(*batch, nn.functional.cross_entropy, optimizer)
+    expected = dense_weights(reference, batches, torch.optim.SGD(reference.parameters(), 0.1))
+    torch.testing.assert_close(pipe.gather_state_dict(), {} if pipe.rank else dict(expected))
+
+
+def test_a_pruned_layer_is_measured_and_trained(ranks):
+    ranks(2)(computed_weights)

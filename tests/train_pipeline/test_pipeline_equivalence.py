@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from pipelines import EVERY_SCHEDULE, assert_gradients, equivalence, recomputation, rows
+from pipelines import EVERY_SCHEDULE, assert_gradients, equivalence, gradients, recomputation, rows
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -38,7 +38,7 @@ def batch_norm(deferred, momentum):
     pipe = Pipeline(model, None, micro_batches=3, balance=[1, 2], deferred_batch_norm=deferred)
     reference, (inputs, targets) = nn.BatchNorm1d(6, momentum=momentum), rows(14)
     for step in range(2):
-        pipe.train_step(inputs + step, targets, cross_entropy)
+        gradients(pipe, inputs + step, targets)
         for piece in (inputs + step).tensor_split(1 if deferred else 3):
             reference(piece)
     if pipe.last:
@@ -62,10 +62,10 @@ def thawing_and_tuples_in():
     for trainable, net in itertools.product([False, True], [reference, model]):
         net[1].requires_grad_(trainable)
         if net is reference:
+            net.zero_grad()
             cross_entropy(net(inputs), targets).backward()
         else:
-            pipe.train_step(inputs, targets, cross_entropy)
-            assert_gradients(pipe, reference)
+            assert_gradients(gradients(pipe, inputs, targets), reference)
 
 
 def test_a_frozen_stage_thaws_and_inputs_are_a_tuple(ranks):

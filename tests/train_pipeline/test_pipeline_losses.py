@@ -4,9 +4,10 @@ import warnings
 
 import pytest
 import torch
-from pipelines import EVERY_SCHEDULE, follow
+from pipelines import EVERY_SCHEDULE, follow, gradients
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch_losses import LOSSES, targets_for
 
 from train_pipeline import Pipeline
 
@@ -66,7 +67,7 @@ def counted_by_hand(outputs, targets):
 
 def means(schedule, stages):
     options = {"schedule": schedule, "stages": stages, "balance": [[4], [2, 2], [1, 1, 2]][stages - 1]}
-    for loss in by_token, by_hand, shifted, by_position, by_sample, counted, counted_by_hand:
+    for loss in by_token, shifted, by_position, by_sample, class_weights, counted, counted_by_hand:
         follow(model(), tokens(), loss, micro_batches=5, label=loss.__name__, **options)
     labels = [(inputs[:, 0], targets[:, 3]) for inputs, targets in tokens()]
     follow(model(), labels, cross_entropy, micro_batches=5, **options)
@@ -80,66 +81,117 @@ def test_every_kind_of_mean_equals_one_process(ranks, schedule, size, stages):
     ranks(size)(means, schedule, stages)
 
 
-def summed(outputs, targets):
-    return cross_entropy(outputs.transpose(1, 2), targets, reduction="sum")
+def torchs_own():
+    for name, (loss, kind) in LOSSES.items():
+        torch.manual_seed(0)
+        batches = [(torch.randn(11, 6).double(), targets_for(kind, 11)) for _ in range(2)]
+        net = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)).double()
+        follow(net, batches, loss, micro_batches=2, stages=2, balance=[1, 1], label=name)
 
 
-def other_index(outputs, targets):
-    return cross_entropy(outputs.transpose(1, 2), targets, ignore_index=0)
+def test_each_of_torchs_losses_equals_one_process_on_unequal_replicas(ranks):
+    ranks(4)(torchs_own)
 
 
-def warnings_and_calls(loss, padding):
-    pipe, calls = Pipeline(model(), None, micro_batches=2, balance=[2, 2]), []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for batch in tokens(padding)[:2] * 2:
-            pipe.train_step(*batch, lambda *pair: calls.append(1) or loss(*pair))
-    return [str(warning.message) for warning in caught], len(calls)
+def edited_in_place(outputs, targets):
+    return class_weights(outputs, targets).mul_(2)
 
 
-@pytest.mark.parametrize(
-    ("loss", "padding"),
-    [(class_weights, False), (class_weights, True), (summed, False), (other_index, False)],
-)
-def test_any_other_loss_gets_one_warning(ranks, loss, padding):
-    (first, _), ((message,), _) = ranks(2)(warnings_and_calls, loss, padding)
-    assert not first and "return (mean, count)" in message
+def sometimes_bare(outputs, targets):
+    return by_token(outputs, targets) if (targets != -100).any() else outputs.sum() * 0
 
 
-@pytest.mark.parametrize(("loss", "padding"), [(by_token, False), (counted, True)])
-def test_a_loss_that_gives_no_cause_is_called_once_a_micro_batch(ranks, loss, padding):
-    assert ranks(2)(warnings_and_calls, loss, padding)[1] == ([], 8)
+UNCONFIRMED = {
+    "masked by hand": by_hand,
+    "scaled": lambda outputs, targets: 2 * by_token(outputs, targets),
+    "mean of a mean": lambda outputs, targets: class_weights(outputs, targets).mean(),
+    "edited in place": edited_in_place,
+    "summed": lambda outputs, targets: cross_entropy(outputs.transpose(1, 2), targets, reduction="sum"),
+    "random": lambda outputs, targets: by_position(outputs + torch.randn_like(outputs), targets),
+    "coupled": lambda outputs, targets: by_position(outputs - outputs.mean(0), targets),
+    "sometimes bare": sometimes_bare,
+}
 
 
-def from_one_factory():
-    pipe, (inputs, targets) = Pipeline(model(), None, micro_batches=3, balance=[2, 2]), tokens()[1]
-    for loss in by_token, by_position, shifted, by_token:
-        found = pipe.train_step(inputs, targets, lambda *pair, loss=loss: loss(*pair))
-        assert found.item() == pytest.approx(loss(model()(inputs), targets).item()), loss.__name__
+def refused(name, micro_batches):
+    pipe = Pipeline(model(), None, micro_batches=micro_batches, balance=[2, 2])
+    inputs, targets = tokens()[2 if name == "sometimes bare" else 1]
+    if micro_batches == 1:  # nothing is split, so any loss is right
+        return gradients(pipe, inputs, targets, UNCONFIRMED[name])
+    with pytest.raises(ValueError, match=r"return \(mean, count\)"):
+        gradients(pipe, inputs, targets, UNCONFIRMED[name])
 
 
-def test_each_closure_of_one_function_is_weighted_by_its_own_rule(ranks):
-    ranks(2)(from_one_factory)
+@pytest.mark.parametrize("name", UNCONFIRMED)
+@pytest.mark.parametrize("micro_batches", [1, 3, 12])
+def test_a_loss_whose_count_cannot_be_confirmed_is_refused_if_the_batch_is_split(ranks, name, micro_batches):
+    ranks(2)(refused, name, micro_batches)
+
+
+def calls_in_each_step(loss):
+    pipe, counts = Pipeline(model(), None, micro_batches=2, balance=[2, 2]), []
+    state = torch.get_rng_state()
+
+    def noting(outputs, targets):
+        counts[-1] += 1
+        torch.rand(int(not torch.is_grad_enabled()))
+        return loss(outputs, targets)
+
+    for _ in range(9):
+        counts.append(0)
+        gradients(pipe, *tokens()[1], noting)
+    assert torch.equal(state, torch.get_rng_state())
+    return [step for step, count in enumerate(counts, 1) if count > 2]
+
+
+@pytest.mark.parametrize(("loss", "checked"), [(by_token, []), (counted, []), (by_sample, [1, 2, 4, 8])])
+def test_only_a_bare_loss_gets_extra_calls_and_they_leave_the_random_state(ranks, loss, checked):
+    assert ranks(2)(calls_in_each_step, loss)[1] == checked
+
+
+def a_list_of_targets():
+    def loss(outputs, boxes):
+        return torch.stack(
+            [(row - own).square().sum() for row, own in zip(outputs, boxes, strict=True)]
+        ).mean()
+
+    torch.manual_seed(0)
+    boxes = [torch.rand(count, 9).double() for count in (0, 3, 1, 2)]
+    follow(model(), [(torch.arange(4), boxes)] * 2, loss, micro_batches=1, balance=[2, 2])
+    with pytest.raises(ValueError, match="unless micro_batches is 1"):
+        follow(model(), [(torch.arange(4), boxes)], loss, micro_batches=2, balance=[2, 2])
+
+
+def test_targets_that_are_not_rows_go_whole_in_one_micro_batch(ranks):
+    ranks(2)(a_list_of_targets)
+
+
+def compiled_loss():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the compiler's remarks
+        loss = torch.compile(class_weights, backend="aot_eager")
+        follow(model(), tokens()[:2], loss, micro_batches=2, balance=[2, 2])
+
+
+def test_a_compiled_loss_has_its_count_too(ranks):
+    ranks(2)(compiled_loss)
 
 
 def learnt_temperature(schedule):
+    """The loss's weights have an optimizer of their own, as a centre loss has. They are not clipped."""
     ours, theirs = (nn.Parameter(torch.linspace(1, 2, 9).double()) for _ in range(2))
-    pipe, reference = (
-        Pipeline(model(), None, micro_batches=2, schedule=schedule, balance=[2, 2], stages=2),
-        model(),
-    )
+    options = {"micro_batches": 2, "schedule": schedule, "balance": [2, 2], "stages": 2}
+    pipe, reference = Pipeline(model(), None, max_grad_norm=0.01, **options), model()
     pipe.loss_scale = 128.0
-    for inputs, targets in tokens():  # the gradients accumulate
+    for inputs, targets in tokens():
         own = (tensor.chunk(pipe.replicas)[pipe.replica] for tensor in (inputs, targets))
-        pipe.train_step(*own, lambda outputs, labels: by_token(outputs * ours, labels))
-        by_token(reference(inputs) * theirs, targets).backward()
+        gradients(pipe, *own, lambda outputs, labels: by_token(outputs * ours, labels))
+        (expected,) = torch.autograd.grad(by_token(reference(inputs) * theirs, targets), theirs)
         if pipe.last:
-            torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-12, rtol=0)
-    pipe.train_step(inputs, inputs, lambda outputs, labels: by_token(outputs * ours, labels) * torch.inf)
-    assert pipe.step_skipped and ours.grad is None
+            torch.testing.assert_close(ours.grad, expected, atol=1e-12, rtol=0)
     # The root of 0 is finite, but its gradient is not, and only the loss's own weights get that.
-    pipe.train_step(
-        inputs, inputs, lambda outputs, labels: by_token(outputs, labels) + (ours * 0).sqrt().mean()
+    gradients(
+        pipe, inputs, inputs, lambda outputs, labels: by_token(outputs, labels) + (ours * 0).sqrt().mean()
     )
     assert pipe.step_skipped and ours.grad is None
 

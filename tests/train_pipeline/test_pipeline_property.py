@@ -71,7 +71,7 @@ def random_model(chance):
 
 
 def random_batch(chance, replicas, padded):
-    shape = replicas * chance.randint(1, 7), chance.randint(1, 4)
+    shape = chance.randint(replicas, 7 * replicas), chance.randint(1, 4)
     inputs, targets = torch.randint(WIDTH, (2, *shape))
     padding = (torch.rand(shape) < 0.5) & padded
     padding[chance.randrange(shape[0]), 0] = False
@@ -116,31 +116,20 @@ def one_case(seed):
             weights = pipe.gather_state_dict()
             pipe, (ours, theirs) = start()
             pipe.load_state_dict(weights)
-            reference.zero_grad()  # as a new model has no gradients, not even zeros
-        to_none, calls = chance.random() < 0.7, chance.choice([1, 1, 2, 3])
-        overflow = chance.randrange(calls) if chance.random() < 0.2 else None
-        ours.zero_grad(to_none)
-        theirs.zero_grad(to_none)
-        for call in range(calls):
-            inputs, targets = random_batch(chance, pipe.replicas, padded)
-            own = [tensor.chunk(pipe.replicas)[pipe.replica] for tensor in (inputs, targets)]
-            hooks = contextlib.ExitStack()
-            if call == overflow and dist.get_rank() == size - 1:
+        overflow = chance.random() < 0.2
+        inputs, targets = random_batch(chance, pipe.replicas, padded)
+        own = [tensor.tensor_split(pipe.replicas)[pipe.replica] for tensor in (inputs, targets)]
+        with contextlib.ExitStack() as hooks:
+            if overflow and dist.get_rank() == size - 1:
                 hooks.enter_context(pipe.module[-1].bias.register_hook(lambda grad: grad * torch.inf))
-            if call < calls - 1 and chance.random() < 0.5:
-                hooks.enter_context(pipe.no_sync())
-            with hooks:
-                loss = pipe.train_step(*own, loss_fn)
-            expected = bare(reference(inputs), targets)
-            expected.backward()
-            assert loss.item() == pytest.approx(expected.item())
-        if overflow is not None:
-            theirs.zero_grad()
-        elif clip:
+            loss = pipe.train_step(*own, loss_fn, ours)
+        theirs.zero_grad()
+        (expected := bare(reference(inputs), targets)).backward()
+        assert loss.item() == pytest.approx(expected.item()) and pipe.step_skipped == overflow
+        if clip:
             nn.utils.clip_grad_norm_(reference.parameters(), clip)
-        ours.step()
-        theirs.step()
-        assert pipe.step_skipped == (overflow is not None)
+        if not overflow:
+            theirs.step()
     expected = reference.state_dict()
     for key, value in pipe.module.state_dict().items():
         torch.testing.assert_close(value, expected[key], atol=1e-10, rtol=0, msg=f"seed {seed}: {key}")

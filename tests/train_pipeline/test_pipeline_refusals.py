@@ -1,15 +1,13 @@
 """What the pipeline cannot do, it says."""
 
 import types
-import warnings
 from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from pipelines import noisy, rows
+from pipelines import gradients, noisy, rows
 from torch import nn
-from torch.nn.functional import cross_entropy
 
 from train_pipeline import SCHEDULES, Pipeline, gpipe
 
@@ -27,14 +25,14 @@ def refusals():
             Pipeline(model, rows(16)[0], **options)
     pipe = Pipeline(noisy(), None, balance=[3, 4])
     with pytest.raises(ValueError, match="16 inputs and the last 15"):
-        pipe.train_step(rows(16)[0], rows(15)[1], cross_entropy)
+        gradients(pipe, rows(16)[0], rows(15)[1])
     with pytest.raises(ValueError, match="0.bias"):
         pipe.load_state_dict({})
-    with pytest.raises(ValueError, match=r"6.bias has shape torch.Size\(\[3\]\)"):
+    with pytest.raises(ValueError, match=r"6.bias', torch.Size\(\[3\]\)"):
         pipe.load_state_dict(noisy().state_dict() | {"6.bias": rows(3)[1]})
     pipe.micro_batches += pipe.stage
     with pytest.raises(ValueError, match="ranks differ in .* micro_batches"):
-        pipe.train_step(*rows(16), cross_entropy)
+        gradients(pipe, *rows(16))
 
 
 def test_refusals(ranks):
@@ -66,23 +64,8 @@ def own_schedules():
         with mock.patch.dict(SCHEDULES, mine=lambda *shape, edit=edit: edit(gpipe(*shape))):
             pipe = Pipeline(noisy(), None, micro_batches=3, balance=[3, 4], schedule="mine")
             with pytest.raises(ValueError, match="once each"):
-                pipe.train_step(*rows(9), cross_entropy)
+                gradients(pipe, *rows(9))
 
 
 def test_a_schedule_that_omits_repeats_or_reverses_an_action_is_refused(ranks):
     ranks(2)(own_schedules)
-
-
-def warnings_for(same):
-    pipe, (inputs, targets) = Pipeline(noisy(), None, micro_batches=2, balance=[3, 4]), rows(16)
-    own = slice(8) if same else slice(dist.get_rank(), None, 2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            pipe.train_step(inputs[own], targets[own], cross_entropy)
-    return ["DistributedSampler" in str(warning.message) for warning in caught]
-
-
-def test_stages_that_are_given_different_batches_get_one_warning(ranks):
-    assert ranks(2)(warnings_for, same=False) == [[True], []]
-    assert ranks(2)(warnings_for, same=True) == [[], []]

@@ -108,7 +108,6 @@ def compiled(schedule):
         (blocks(whole), None),
         (blocks(in_place), None),
         (in_place, None),
-        (whole, None),
         (None, lambda pipe: in_place(pipe.module)),
     ]:
         torch.manual_seed(0)
@@ -241,10 +240,9 @@ def drift(stages):
     model[1].weight = model[0].weight
     pipe = Pipeline(model, None, balance=[2 // stages] * stages, stages=stages)
     optimizer = torch.optim.SGD(pipe.parameters(), 0.1 if dist.get_rank() else 0.11)
-    pipe.train_step(*rows(8), cross_entropy)
-    optimizer.step()
+    pipe.train_step(*rows(8), cross_entropy, optimizer)
     with pytest.raises(RuntimeError, match="drifted apart"):
-        pipe.train_step(*rows(8), cross_entropy)
+        pipe.train_step(*rows(8), cross_entropy, optimizer)
 
 
 @pytest.mark.parametrize(("size", "stages"), [(2, 1), (2, 2), (4, 2)])

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from pipelines import assert_gradients, batch, layers, rows
+from pipelines import assert_gradients, batch, gradients, layers, rows
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.flop_counter import FlopCounterMode
@@ -26,7 +26,7 @@ def live_activations(schedule):
         pipe = Pipeline(model, None, micro_batches=count, schedule=schedule, balance=[2, 2, 2])
         pipe.module[1].register_forward_pre_hook(watch)
         gc.disable()  # nothing may hide in a cycle
-        pipe.train_step(*rows(2 * count), cross_entropy)
+        gradients(pipe, *rows(2 * count))
         assert all(storage() is None for storage in alive)
         gc.enable()
         peaks.append(peak[0])
@@ -56,7 +56,7 @@ def work_done(schedule):
 
     pipe.timer = Timer
     with counter:
-        pipe.train_step(*batch(8), cross_entropy)
+        gradients(pipe, *batch(8))
     return counter.get_total_flops(), sum(late)
 
 
@@ -76,9 +76,8 @@ def late_weights(count):
     reference, (inputs, targets), terms = build(), batch(9), []
     if pipe.last:
         pipe.module[-3].weight.register_hook(terms.append)
-    pipe.train_step(inputs, targets, cross_entropy)
     cross_entropy(reference(inputs), targets).backward()
-    assert_gradients(pipe, reference)
+    assert_gradients(gradients(pipe, inputs, targets), reference)
     return len(terms)
 
 

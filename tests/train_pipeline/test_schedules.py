@@ -55,31 +55,30 @@ def finishes(plans, blocking=False):
 @pytest.mark.parametrize("schedule", [*SCHEDULES.values(), forward_only])
 def test_no_deadlock_under_the_nccl_rule(schedule):
     for stages, count in itertools.product(range(1, 9), [*range(1, 10), 32]):
-        assert finishes(plan(schedule, stages, count, "ordered"))
-        assert finishes(plan(schedule, stages, count, "ordered"), blocking=True)  # a host waits for headers
-        assert finishes(plan(schedule, stages, count, "none"), blocking=True)
+        assert finishes(plan(schedule, stages, count, False))
+        assert finishes(plan(schedule, stages, count, False), blocking=True)  # a host waits for headers
 
 
 def test_the_simulator_sees_that_gloos_plan_would_deadlock_nccl():
-    assert not finishes(plan(SCHEDULES["1f1b"], 2, 4, "free"))
+    assert not finishes(plan(SCHEDULES["1f1b"], 2, 4, True))
 
 
 def test_the_manuals_own_schedule_is_planned_and_one_that_deadlocks_is_refused():
     (example,) = re.findall(r"^def pairs.*\n.*\n.*", (ROOT / "docs" / "pipeline.md").read_text(), re.M)
     exec(example, names := {})
     assert names["pairs"](0, 2, 3) == [("F", 0), ("F", 1), ("B", 0), ("B", 1), ("F", 2), ("B", 2)]
-    assert finishes(plan(names["pairs"], 4, 5, "ordered"))
+    assert finishes(plan(names["pairs"], 4, 5, False))
     with pytest.raises(ValueError, match="deadlocks"):
         plan(
             lambda stage, *rest: SCHEDULES["gpipe"](stage, *rest) if stage else names["pairs"](0, *rest),
             2,
             4,
-            "none",
+            False,
         )
 
 
-def test_receives_are_posted_before_the_computation_that_they_overlap():
-    actions = plan(SCHEDULES["gpipe"], 2, 4, "ordered")[1]
+def test_under_gloo_receives_are_posted_before_the_computation_that_they_overlap():
+    actions = plan(SCHEDULES["gpipe"], 2, 4, True)[1]
     assert all(actions.index(("receive F", i + 1)) < actions.index(("F", i)) for i in range(3))
 
 
