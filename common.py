@@ -33,12 +33,13 @@ from torch import Tensor, nn, optim
 
 from fourways import flags, user_code
 from fourways.checkpoints.checkpoints import Checkpoints
+from fourways.checkpoints.origin import Origin
 from fourways.checkpoints.run_folder import RunFolder
 from fourways.checkpoints.trainee import Trainee
 from fourways.data.batch import Batch, call
 from fourways.data.description import describe
 from fourways.data.loader import Loader
-from fourways.errors import UserError, exit_on_mistake
+from fourways.errors import UserError, exit_on_mistake, explain_lack_of_memory
 from fourways.flags import Parser, make_parser, number
 from fourways.job import launch, recipe, screen, signals
 from fourways.job.clock import Clock
@@ -79,7 +80,7 @@ def open_job(strategy: str, parser: Parser, argv: list[str] | None) -> Iterator[
         launch.keep_freed_pages()
         device, store = launch.join_group(args, cleanup)
         clock = Clock(device)
-        with Watch(store, args.timeout, clock) if store else nullcontext():
+        with Watch(store, args.timeout, clock) if store else nullcontext(), explain_lack_of_memory():
             yield Job(strategy, args, argv, World(args, device, cleanup), clock, cleanup)
 
 
@@ -103,11 +104,12 @@ class Job:
         self.cleanup = cleanup
         world.require_same({"the script": strategy} | flags.same_everywhere(args))
 
-        self.loader = loader = Loader(args, world)
+        self.folder = RunFolder(strategy, args, argv, world, cleanup)
+        origin = Origin(args, world, self.folder)
+        self.loader = loader = Loader(args, world, origin.facts)
         self.builder = Builder(args, world, loader)
         self.loss = Loss(args, loader)
-        self.folder = RunFolder(strategy, args, argv, world, cleanup)
-        self.checkpoints = checkpoints = Checkpoints(strategy, args, world, loader, self.folder)
+        self.checkpoints = checkpoints = Checkpoints(strategy, origin, loader)
         self.progress = checkpoints.progress
         self.meter = Meter(args, world, loader, clock, checkpoints.log)
         self.peaks = Peaks(world)
@@ -119,7 +121,7 @@ class Job:
         self.world_size = world.world_size
         self.steps_per_epoch = loader.steps_per_epoch
         self.optimizer_class = flags.OPTIMIZERS[args.optimizer]
-        self.optimizer_options = recipe.optimizer_options(args)
+        self.optimizer_options: dict[str, Any] = {}  # the default rate depends on the model, so that fills it
         self.half_weights = False  # whether `cast` has made the weights bfloat16
         self.resumed = checkpoints.head.get("strategy", "")  # the one that wrote the checkpoint, if any
         self.saved_layout = checkpoints.head.get("layout", {})  # what that passed to `start` as `layout`
@@ -142,6 +144,11 @@ class Job:
         self.inventory = Inventory(model)
         if self.builder.kind == "hf":
             model.config.use_cache = False  # only now, so that the export keeps the model's own setting
+        if not self.resumed:
+            self.builder.require_tokenizer(model)
+        if self.args.lr is None:
+            self.args.lr = recipe.default_rate(self.args, self.builder.is_pretrained)
+        self.optimizer_options |= recipe.optimizer_options(self.args)
         if any(param.is_complex() for param in model.parameters()):
             self.optimizer_options.pop("fused", None)  # torch's fused steps take only real weights
         self.loss.examine(model)
@@ -210,7 +217,7 @@ class Job:
             if world.rank == 0:
                 self.checkpoints.recall_best()
                 self.meter.log.open(self.progress.step, args.tensorboard, self.cleanup)
-        lines = screen.header(self.strategy, self.argv, self.builder, self.inventory, self.half_weights)
+        lines = screen.header(self.strategy, self.builder, self.inventory, self.half_weights)
         world.say("\n".join(lines + (header or [])))
 
     # One step, in running order.
@@ -337,6 +344,8 @@ class Job:
         """Write `model.pt`, `result.json` and any export, and print the summary."""
         world = self.world
         progress = self.progress
+        if not self.args.evaluate:
+            progress.require_mostly_trained(is_trial=bool(self.args.max_steps))
         if self.meter.scored_at != progress.step:
             self.validate()
         self.checkpoints.save_weights(self.trainee, "model.pt")
@@ -358,7 +367,14 @@ class Job:
         with world.first_rank_first():  # which may outlast --timeout
             if world.rank == 0:
                 self.folder.write_result(result)
-                world.say("\n".join([*screen.summary(result), f"results: {self.folder.path}"]))
+                world.say(
+                    "\n".join(
+                        [
+                            *screen.summary(result),
+                            f"results: {self.folder.result if self.args.evaluate else self.folder.path}",
+                        ]
+                    )
+                )
                 if self.inventory.skeleton and not self.args.evaluate:
                     world.announce("exporting the model")
                     pretrained.export(self.inventory.skeleton, self.loader, self.folder.path)

@@ -8,12 +8,15 @@ torchrun --nproc_per_node=2 train_oss.py --model hf:$MODEL --optimizer adamw --l
     --dataset examples/instructions.py:data --collate examples/instructions.py:collate --batch-size 8
 """
 
+import hashlib
 import json
 import os
 
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
+
+from fourways.errors import UserError
 
 FILE = os.environ.get("INSTRUCTIONS", "instructions.jsonl")
 TOKENIZER = os.environ["MODEL"]  # it has no default, as another model's tokenizer would fail silently
@@ -34,14 +37,26 @@ def encode(record: dict, tokenizer: transformers.PreTrainedTokenizerBase) -> dic
         )
         tokens += given + learnt
         labels += [-100] * len(given) + learnt  # -100 has no loss
-    return {"input_ids": torch.tensor(tokens[:LONGEST]), "labels": torch.tensor(labels[:LONGEST])}
+    if len(tokens) > LONGEST:
+        raise ValueError(f"it has {len(tokens)} tokens, and LONGEST in {__file__} is {LONGEST}")
+    return {"input_ids": torch.tensor(tokens), "labels": torch.tensor(labels)}
 
 
 def data() -> tuple[list, list]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
-    with open(FILE, encoding="utf-8-sig") as file:
-        samples = [encode(json.loads(line), tokenizer) for line in file if line.strip()]
-    return [sample for i, sample in enumerate(samples) if i % 10], samples[::10]  # a tenth is held out
+    samples = {}  # by the record's line and a hash of it
+    with open(FILE, encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    code = hashlib.sha256(line.strip().encode()).digest()
+                    samples[number, code] = encode(json.loads(line), tokenizer)
+            except Exception as error:
+                raise UserError(f"{FILE}, line {number}: {error!r}; fix or remove that record") from None
+    # A record's own text decides if it is in the tenth that is held out, so more records never move it there.
+    highest = max(bytes([26]), min(code for _, code in samples))
+    training = [sample for (_, code), sample in samples.items() if code > highest]
+    return training, [sample for (_, code), sample in samples.items() if code <= highest]
 
 
 def collate(samples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:

@@ -14,7 +14,7 @@ NAME = os.environ.get("MODEL", "distilbert/distilgpt2")
 
 
 def tokenizer() -> transformers.PreTrainedTokenizerBase:
-    """`--dataset text` looks for this function beside the model's. Without it, text is bytes."""
+    """`--dataset text` looks for this function beside the model's."""
     return transformers.AutoTokenizer.from_pretrained(NAME)
 
 

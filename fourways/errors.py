@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+OTHER_DATA = "--resume: the data is not what the run began with: restore it, or start anew with --init-from"
+
 
 class UserError(ValueError):
     """A mistake in the flags, the data or the files. Its message has the cause and the remedy."""
@@ -42,6 +44,17 @@ def exit_on_mistake() -> Iterator[None]:
             except FileExistsError:
                 sys.exit(1)
         sys.exit(f"error: {error}")
+
+
+@contextmanager
+def explain_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not re.search("MemoryError|can't allocate memory|out of memory", repr(error)):
+            raise
+        remedy = "`run_all.sh --plan --memory SIZE`, with the same flags, finds a setting that fits"
+        raise UserError(f"out of memory ({first_line(error)[:200]}): {remedy}") from None
 
 
 def first_line(error: Exception) -> str:

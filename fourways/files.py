@@ -1,11 +1,12 @@
-"""Writing files so that a crash or a full disk loses nothing."""
+"""Reading and writing files so that a crash, a full disk or a careless --out loses nothing."""
 
 import json
+import mmap
 import os
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +14,21 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from fourways.errors import UserError
+
 SMALLEST_SCRATCH = 1 << 18  # bytes; a process can map only 65,000 files
+MARK = ".job"  # a folder that holds this file is the output of a run, a plan or a comparison, and never data
+
+
+def require_free(out: Path, patterns: Iterable[str], remedy: str = "") -> None:
+    """Every command calls this before any work, with the files that it will write and has not written yet."""
+    for pattern in patterns:
+        for path in out.glob(pattern):
+            if path.is_dir() or path.stat().st_size:
+                raise UserError(
+                    f"--out holds an earlier run or a file of yours, {path}, which must not be replaced: "
+                    f"give another folder{remedy}"
+                )
 
 
 @contextmanager
@@ -62,10 +77,20 @@ def to_json(value: Any, indent: int | None = None) -> str:
 def scratch_like(folder: Path, like: Tensor, **options: Any) -> Tensor:
     """`torch.empty_like`, in a nameless file in `folder`. It can be paged out, and no kill leaves it."""
     form = torch.empty_like(like, **options)  # which takes no memory until it is written
-    if form.nbytes < SMALLEST_SCRATCH or sys.platform != "linux":
-        return form
-    folder.mkdir(parents=True, exist_ok=True)
-    with writing(folder), tempfile.TemporaryFile(dir=folder) as file:
-        os.posix_fallocate(file.fileno(), 0, form.nbytes)  # or a full disk would be a bus error
-        flat = torch.from_file(f"/dev/fd/{file.fileno()}", shared=True, size=form.numel(), dtype=form.dtype)
-    return flat.as_strided(form.shape, form.stride())
+    if form.nbytes >= SMALLEST_SCRATCH and sys.platform == "linux":
+        folder.mkdir(parents=True, exist_ok=True)
+        # Some FUSE mounts allow no shared mapping. There the tensor is in memory.
+        with writing(folder), tempfile.TemporaryFile(dir=folder) as file, suppress(RuntimeError):
+            os.posix_fallocate(file.fileno(), 0, form.nbytes)  # or a full disk would be a bus error
+            flat = torch.from_file(f"/dev/fd/{file.fileno()}", True, form.numel(), dtype=form.dtype)
+            return flat.as_strided(form.shape, form.stride())
+    return form
+
+
+def load_mapped(path: Path) -> Any:
+    """What torch.save wrote, with its tensors left in the file. Copy one before you keep it or change it."""
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
+    except RuntimeError:  # Linux refuses a private mapping that is larger than the memory
+        with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+            return torch.load(path, "cpu", weights_only=True, mmap=True)

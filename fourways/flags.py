@@ -25,6 +25,11 @@ ELEMENT_WISE_LOSSES: dict[str, Callable[..., torch.Tensor]] = {
     "mse": functional.mse_loss,
     "binary-cross-entropy": functional.binary_cross_entropy_with_logits,
 }
+DATASETS = (
+    "synthetic, fake, cifar10, cifar100, mnist, fashion-mnist, folder, text, "
+    "manual (Python's own, as text) or FILE.py:function"
+)
+TEXTS = ("text", "manual")  # of --dataset
 LARGEST_IMAGE_SIDE = 4096
 MOST_SAMPLES = 100_000_000
 MOST_CLASSES = 1_000_000
@@ -40,8 +45,7 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     amount = number(float, least=0)
 
     add = parser.add_argument_group("data").add_argument
-    sets = "synthetic, fake, cifar10, cifar100, mnist, fashion-mnist, folder, text or FILE.py:function"
-    add("--dataset", default="synthetic", help=sets)
+    add("--dataset", default="synthetic", help=DATASETS)
     add("--data-dir", default="data", help="where the data is, or is downloaded to")
     add(
         "--dataset-size",
@@ -84,7 +88,7 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
     add("--batch-size", type=count, default=128, help="samples a step, over all ranks")
     add("--micro-batches", type=count, default=1, help="accumulation steps, or pipeline chunks")
     add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="sgd", help="the update rule")
-    add("--lr", type=amount, help="used as given (default: 0.05 for sgd, else 0.001)")
+    add("--lr", type=amount, help="(default: 0.05 for sgd, else 0.001; a tenth of that from trained weights)")
     add("--momentum", type=number(float, least=0, most=1), default=0.9, help="momentum, or Adam's beta 1")
     add("--nesterov", action="store_true", help="for sgd")
     add("--weight-decay", type=amount, default=5e-4, help="as the optimizer defines it")
@@ -133,14 +137,17 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
 
 def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
     args = parser.parse_args(argv)
-    if args.lr is None:
-        args.lr = 0.05 if args.optimizer == "sgd" else 0.001
+    is_own = ":" in args.dataset
+    if args.data_dir != "data" and (is_own or args.dataset in ("synthetic", "fake", "manual")):
+        parser.error(f"--dataset {args.dataset} reads no --data-dir: give --dataset folder or text, say")
+    if args.image_size and (is_own or args.dataset in TEXTS):
+        parser.error("--image-size resizes the built-in sets of images only")
     if args.nesterov and not (args.optimizer == "sgd" and args.momentum):
         parser.error("--nesterov needs --optimizer sgd and a --momentum")
     if args.lr_milestones and args.lr_schedule != "step":
         parser.error("--lr-milestones needs --lr-schedule step")
     kind = model_kind(args.model)
-    if args.seq_length and not (args.dataset == "text" or kind == "gpt"):
+    if args.seq_length and not (args.dataset in TEXTS or kind == "gpt"):
         parser.error("--seq-length is for --dataset text, or --model gpt:L,D")
     if args.evaluate and not (args.init_from or args.resume or kind == "hf"):
         parser.error("--evaluate needs --init-from or --resume")
@@ -154,6 +161,8 @@ ROLES = {
     "per_machine": "data_dir out resume threads num_workers",
     # A resumed run must keep these, or its step and its optimizer's state would change their meaning.
     "fixed": "model dataset dataset_size image_size batch_size seed optimizer momentum seq_length",
+    # Their defaults depend on the job, or on the release. Unless they are given, a resumed run keeps its own.
+    "inherited": "lr image_size seq_length dataset_size",
     # A resumed run does not announce that these have changed.
     "unannounced": "resume out max_steps evaluate",
     # Runs of different strategies are comparable if these are equal.

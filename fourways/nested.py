@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -31,3 +32,10 @@ def tensors(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     each_tensor(found.append, value)
     return found
+
+
+def fingerprint(tensor: Tensor) -> float:
+    """A number that changes with the values, their order and their scale, but hardly with their rounding."""
+    values = tensor.detach().to_dense().cpu().real.double().flatten().nan_to_num(0, 0, 0)
+    scale = 1e-30 + values.norm()
+    return float(values @ torch.arange(len(values)).double().cos() / scale + scale.log())

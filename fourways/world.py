@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -77,7 +77,8 @@ class World:
 
     def say(self, text: str, end: str = "\n") -> None:
         if self.rank == 0:
-            print("\r\033[K" * sys.stdout.isatty() + text, end=end, flush=True)
+            with suppress(OSError):  # a closed terminal must not stop the run from saving
+                print("\r\033[K" * sys.stdout.isatty() + text, end=end, flush=True)
 
     def show_progress(self, text: str) -> None:
         """On a terminal, the next line replaces this one."""

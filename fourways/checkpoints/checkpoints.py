@@ -1,6 +1,5 @@
-"""Resuming from the newest whole checkpoint, and saving the next on each machine that needs a copy."""
+"""Loading a checkpoint into any strategy, and saving the next on each machine that needs a copy."""
 
-import argparse
 import itertools
 import json
 import shutil
@@ -11,10 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fourways import flags
 from fourways.checkpoints import frozen, starting
-from fourways.checkpoints.finding import files_in, read
-from fourways.checkpoints.run_folder import RunFolder
+from fourways.checkpoints.finding import files_in
+from fourways.checkpoints.origin import Origin
 from fourways.checkpoints.trainee import EXTRA, Trainee, require_plain_extra_state
 from fourways.data import description
 from fourways.data.loader import Loader
@@ -25,121 +23,52 @@ from fourways.job.launch import keep_freed_pages
 from fourways.job.progress import Progress
 from fourways.models.inventory import Inventory
 from fourways.nested import each_tensor
-from fourways.world import World
 
 KEEP = 3
 LINES_SAVED = 100  # of the log, for a checkpoint that travels without its folder
-LARGE = ("model", "optimizer", "per_rank", "lines")  # the entries that stay on rank 0
 
 
 class Checkpoints:
-    """Every rank makes each call. The constructor finds where the run begins: anew, or at a checkpoint."""
+    """Every rank makes each call."""
 
-    def __init__(
-        self, strategy: str, args: argparse.Namespace, world: World, loader: Loader, folder: RunFolder
-    ) -> None:
+    def __init__(self, strategy: str, origin: Origin, loader: Loader) -> None:
         self.strategy = strategy
-        self.args = args
-        self.world = world
+        self.origin = origin
+        self.args = args = origin.args
+        self.world = origin.world
+        self.folder = origin.folder
+        self.head = head = origin.head
         self.loader = loader
-        self.folder = folder
-        self.saved: dict[str, Any] = {}  # the checkpoint that was found, on rank 0
-        self.head: dict[str, Any] = {}  # its small entries, on every rank
+        self.digest = description.digest(loader)
+        origin.check_job(loader, self.digest)
         self.best: float | None = None  # the `merit` of best.pt
+        self.log = log.Log(self.folder.path, [] if args.evaluate else origin.saved.get("lines", []))
         scaling = args.precision == "fp16"
-        self.progress = Progress(loader.last_step, scaling, loss_scale=65536.0 if scaling else 1.0)
+        self.progress = progress = Progress(loader.last_step, scaling, loss_scale=65536.0 if scaling else 1.0)
+        if head:
+            progress.step = head["step"]
+            progress.skipped_steps = head["skipped_steps"]
+            if head["args"]["precision"] == args.precision:
+                progress.loss_scale, progress.steps_at_scale = head["loss_scale"]
 
-        if self.search(folder.path if folder.continues else None) or self.search(folder.source):
-            self.check_flags()
-            self.recall_progress()
-        elif folder.source or (args.resume and args.evaluate):
-            raise UserError(f"--resume: there is no checkpoint at {folder.source or folder.path}")
-        elif args.resume and not folder.restarted and (folder.path / "model.pt").exists():
-            raise UserError(
-                f"--resume: {folder.path} holds weights but no checkpoint; use --init-from and another --out"
-            )
-        self.log = log.Log(folder.path, [] if args.evaluate else self.saved.get("lines", []))
-
-    # Resuming.
-
-    def search(self, place: Path | None) -> bool:
-        """Bring the newest whole checkpoint of all machines to rank 0, if there is one."""
-        world = self.world
-        damaged = []
-        newest: Any = None
-        with world.first_rank_first():
-            for path in files_in(place) if place and self.folder.keeper else []:
-                if newest := read(path):
-                    newest |= past_of(newest, place) | {"path": path}  # type: ignore[arg-type]
-                    break
-                damaged.append(str(path))
-        steps = world.everyone(newest["step"] if newest else -1)
-        damaged = sorted({name for names in world.everyone(damaged) for name in names})
-        if max(steps) < 0:
-            if damaged:
-                remedy = "restore a copy, or start in another --out"
-                raise UserError(f"every checkpoint is damaged ({', '.join(damaged)}): {remedy}")
-            return False
-        for name in damaged:
-            world.say(f"warning: {name} is damaged; using the checkpoint of step {max(steps)}")
-        if source := steps.index(max(steps)):
-            newest = world.transfer(newest, source, 0, self.folder.scratch)
-        self.saved = {} if world.rank else newest
-        self.head = world.share({key: value for key, value in self.saved.items() if key not in LARGE})
-        return True
-
-    def check_flags(self) -> None:
-        """Refuse a resume that would change the saved state's meaning, and announce the other changes."""
-        args = self.args
-        loader = self.loader
-        head = self.head
-        path = head["path"]
-        changes = []
-        for key, new in vars(args).items():
-            old = head["args"].get(key, new)
-            if key == "model" or (key in flags.having("fixed") and not args.evaluate):
-                moved = str(old).startswith("hf:") and str(new).startswith("hf:")  # the shapes will tell
-                if Path(str(old)).name != Path(str(new)).name and not moved:
-                    raise UserError(
-                        f"--resume: {path} was trained with {flags.spelling(key)} {old}, "
-                        f"not {new}; pass that, or start anew with --init-from"
-                    )
-            if old != new and key not in flags.having("unannounced"):
-                changes.append(f"{flags.spelling(key)} {new} (was {old})")
-        if head["samples"] != loader.samples and not args.evaluate:
-            raise UserError(
-                f"--resume: the data had {head['samples']} samples and now has {loader.samples}; "
-                "start anew with --init-from"
-            )
-        description.require_same_classes(head.get("classes"), loader, f"--resume: {path}")
-        if head.get("corpus") not in (None, description.describe(loader).get("corpus")):
-            self.world.say(f"warning: the text or its tokenizer has changed since {path} was saved")
-        changed = f" with {', '.join(changes)}" if changes else ""
-        self.world.say(f"resuming {path} at step {head['step']}{changed}")
-
-    def recall_progress(self) -> None:
-        head = self.head
-        progress = self.progress
-        if not head.get("sampled"):
-            self.loader.chosen = None  # the run began when --dataset-size took the first samples
-        progress.step = head["step"]
-        progress.skipped_steps = head["skipped_steps"]
-        if head["args"]["precision"] == self.args.precision:
-            progress.loss_scale, progress.steps_at_scale = head["loss_scale"]
+    # Loading.
 
     def load(self, trainee: Trainee) -> None:
         """Load the checkpoint or --init-from."""
         self.world.announce("loading the weights")
         with self.world.first_rank_first():
             require_plain_extra_state(trainee.model)
+        saved, self.origin.saved = self.origin.saved, {}
         if self.head:
-            self.restore(trainee)
+            self.origin.check_frozen(trainee.inventory.frozen)
+            self.restore(trainee, saved)
         elif self.args.init_from:
-            starting.initialize(self.args, trainee, self.loader)
+            weights = starting.unwrap(saved.get("model", {}), trainee.inventory.shapes)
+            classes = None if self.args.evaluate else self.loader.classes
+            trainee.load(weights, f"--init-from {self.args.init_from}", classes)
 
-    def restore(self, trainee: Trainee) -> None:
+    def restore(self, trainee: Trainee, saved: dict[str, Any]) -> None:
         head = self.head
-        saved, self.saved = self.saved, {}
         whole_state = saved.get("optimizer", {})
         masters = {name: state.pop("master") for name, state in whole_state.items() if "master" in state}
         whole = trainee.inventory.untied(saved.get("model", {})) | masters  # whichever precision is next
@@ -198,6 +127,7 @@ class Checkpoints:
         names = list(named_params(trainee))
         states = {names[number]: value for number, value in state.get("state", {}).items()}
         per_rank = world.gather({world.rank: {"buffers": own_state(trainee.model)}}, scratch)
+        facts = description.describe(self.loader)
         saved: dict[str, Any] = {
             "format": 1,
             "step": progress.step,
@@ -212,8 +142,10 @@ class Checkpoints:
             "metrics": json.dumps(self.log.lines[-LINES_SAVED:]),
             "best": self.best,
             "skipped_steps": progress.skipped_steps,
-            "classes": description.class_names(self.loader),
-            "corpus": description.describe(self.loader).get("corpus"),
+            **{key: facts.get(key) for key in ("classes", "corpus", "old_split")},
+            "digest": self.digest,
+            "pictures": self.loader.train.pictures if self.args.dataset == "folder" else None,
+            "frozen_digest": trainee.inventory.frozen,
             "sampled": self.loader.chosen is not None,
             "layout": trainee.layout,
             "per_rank": list(per_rank.values()),
@@ -238,20 +170,6 @@ class Checkpoints:
         if self.world.share(self.best is None or log.merit(scores) > self.best):
             self.save_weights(trainee, "best.pt")
             self.best = log.merit(scores)
-
-
-def past_of(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The log up to a checkpoint, and where its best weights are. The oldest checkpoints lack two entries."""
-    # A checkpoint is saved before its step's validation, which therefore runs again.
-    lines = [line for line in log.read(folder) if line["step"] + ("validation" in line) <= checkpoint["step"]]
-    lines = lines or json.loads(checkpoint["metrics"])
-    merits = [log.merit(line["validation"]) for line in lines if "validation" in line]
-    return {
-        "lines": lines,
-        "best_file": folder / "best.pt",
-        "best": checkpoint.get("best", max(merits, default=None)),
-        "skipped_steps": checkpoint.get("skipped_steps", sum(line.get("skipped", 0) for line in lines)),
-    }
 
 
 def write(saved: dict[str, Any], folder: Path, inventory: Inventory) -> None:
@@ -281,10 +199,12 @@ def own_state(model: nn.Module) -> dict[str, Any]:
 
 
 def laid_out(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
-    """Fused optimizers need their state on the parameter's device, and in its memory order."""
+    """A copy. Fused optimizers need their state on the parameter's device, and in its memory order."""
     return each_tensor(
         lambda value: (
-            torch.empty_like(param, dtype=value.dtype).copy_(value) if value.shape == param.shape else value
+            torch.empty_like(param, dtype=value.dtype).copy_(value)
+            if value.shape == param.shape
+            else value.clone()
         ),
         state,
     )

@@ -4,10 +4,9 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fourways.checkpoints import frozen
 from fourways.errors import UserError
+from fourways.files import load_mapped
 
 
 def files_in(path: Path) -> list[Path]:
@@ -24,13 +23,9 @@ def read(path: Path) -> dict[str, Any] | None:
     if not frozen.is_whole(path):
         return None
     try:
-        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+        saved = load_mapped(path)
     except pickle.UnpicklingError:
         saved = None
-    except RuntimeError as error:
-        if "mmap" in str(error):
-            raise  # the file is whole, so an older one must not take its place
-        return None
     if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
         raise UserError(f"--resume: {path} is not a checkpoint; load plain weights with --init-from")
     if saved["format"] > frozen.FORMAT:

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fourways.errors import UserError
-from fourways.files import write_atomically
+from fourways.files import load_mapped, write_atomically
 
 FORMAT = 2  # its `model` lacks what the file named by `frozen` has
 
@@ -26,9 +27,9 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-def set_apart(checkpoint: dict[str, Any], names: set[str], folder: Path) -> None:
+def set_apart(checkpoint: dict[str, Any], names: Collection[str], folder: Path) -> None:
     """Move these weights out of the checkpoint. The file's name is a digest, so a change makes a new one."""
-    weights = {name: checkpoint["model"].pop(name) for name in sorted(names & checkpoint["model"].keys())}
+    weights = {name: checkpoint["model"].pop(name) for name in sorted(checkpoint["model"].keys() & names)}
     digest = hashlib.sha256()
     for name, weight in weights.items():
         digest.update(name.encode())
@@ -48,7 +49,7 @@ def weights_of(checkpoint: dict[str, Any], path: Path) -> dict[str, Tensor]:
     file = path.with_name(Path(checkpoint["frozen"]).name)
     if not (file.exists() and is_whole(file)):
         raise UserError(f"{file}, with the frozen weights, is missing or damaged: put a copy there")
-    return checkpoint["model"] | torch.load(file, "cpu", weights_only=True, mmap=True)
+    return checkpoint["model"] | load_mapped(file)
 
 
 def keep_newest(folder: Path, count: int) -> None:

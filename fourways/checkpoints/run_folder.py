@@ -17,9 +17,10 @@ import torch.distributed as dist
 
 from fourways.checkpoints.finding import files_in
 from fourways.errors import UserError
-from fourways.files import scratch_like, to_json, write_text
+from fourways.files import MARK, require_free, scratch_like, to_json, write_text
 from fourways.world import World
 
+PARTIAL = ".*.????????????????????????????????.partial"  # what a kill can leave of `write_atomically`
 JOBS_IN_PROCESS = itertools.count()
 
 
@@ -49,8 +50,11 @@ class RunFolder:
                 self.lock()
             self.restarted = self.is_ours(self.path)
             self.continues = self.restarted or self.resumes_in_place()
-            if self.keeper and not (self.continues or args.evaluate):
-                self.require_no_run()
+        has_trained = self.holds("result.json") or self.holds("metrics.jsonl")
+        self.result = self.path / ("evaluation.json" if args.evaluate and has_trained else "result.json")
+
+    def holds(self, name: str) -> bool:
+        return (self.path / name).exists()
 
     def is_ours(self, path: Path) -> bool:
         return self.keeper and not self.names.isdisjoint(owners(path))
@@ -61,11 +65,22 @@ class RunFolder:
         local, given = ([file.resolve() for file in files_in(path)[:1]] for path in (self.path, self.source))
         return self.source.resolve() == self.path.resolve() or local == given != []
 
-    def require_no_run(self) -> None:
-        patterns = ("result.json", "metrics.jsonl", "model.pt", "best.pt", "checkpoints/*.pt")
-        if any(path.stat().st_size for pattern in patterns for path in self.path.glob(pattern)):
-            remedy = "continue it with a bare --resume, or give another folder"
-            raise UserError(f"--out {self.path} holds an earlier run: {remedy}")
+    def require_ours(self, resumed: bool = False) -> None:
+        """Refuse to replace what this run did not write. It has `resumed` a checkpoint of this folder."""
+        names = ["pretrained/*"]
+        if self.args.evaluate:
+            names = [self.result.name]
+        elif self.restarted or (resumed and self.holds("result.json") and self.holds("metrics.jsonl")):
+            names = []
+        elif not (resumed and self.holds("metrics.jsonl")):
+            names += ["model.pt", "best.pt", "result.json"] + ([] if resumed else ["checkpoints/*.pt"])
+            # An attempt that ended before its first checkpoint leaves its mark, and these two.
+            marked = owners(self.path)
+            names += [] if marked else [MARK, "model.json"]
+            names += [] if marked and self.continues else ["metrics.jsonl"]
+        require_free(
+            self.path, names, ". To continue a run from its checkpoints, pass --resume without a path"
+        )
 
     def lock(self) -> None:
         """Keep other jobs out. The system frees the lock when this process ends, however it does."""
@@ -81,7 +96,7 @@ class RunFolder:
             if self.world.rank == 0 and not self.locked:
                 self.path.mkdir(parents=True, exist_ok=True)
                 self.lock()
-                self.require_no_run()  # a job that began at the same time may have been quicker
+                self.require_ours()  # a job that began at the same time may have been quicker
 
     def claim(self, description: dict[str, Any]) -> None:
         """Mark the folder as this job's, and find the machines that need copies of checkpoints."""
@@ -90,10 +105,10 @@ class RunFolder:
 
         def mark() -> None:
             (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
-            write_text(self.path / ".job", json.dumps([attempt, *self.names]))
+            write_text(self.path / MARK, json.dumps([attempt, *self.names]))
 
         if world.rank == 0:
-            for partial in [*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")]:
+            for partial in [*self.path.glob(PARTIAL), *self.path.glob(f"checkpoints/{PARTIAL}")]:
                 partial.unlink()
             mark()
             write_text(self.path / "model.json", to_json(description, indent=1))
@@ -107,11 +122,8 @@ class RunFolder:
 
     def write_result(self, result: dict[str, Any]) -> None:
         """On rank 0. A run that trains nothing new does not replace the training's measurements."""
-        path = self.path / "result.json"
-        if self.args.evaluate and (self.path / "metrics.jsonl").exists():
-            self.world.say("the scores are in evaluation.json, as result.json is the training's")
-            path = self.path / "evaluation.json"
-        elif not (self.args.evaluate or result["step_seconds"]) and path.exists():
+        path = self.result
+        if not result["step_seconds"] and path.exists():
             earlier = json.loads(path.read_text())
             if earlier["steps"] == result["steps"]:
                 result = earlier | {"validation": result["validation"]}
@@ -129,6 +141,6 @@ def identity(strategy: str, argv: list[str]) -> str:
 
 def owners(folder: Path) -> set[str]:
     try:
-        return set(json.loads((folder / ".job").read_text()))
+        return set(json.loads((folder / MARK).read_text()))
     except (OSError, ValueError):
         return set()

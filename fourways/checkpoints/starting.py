@@ -1,6 +1,5 @@
 """--init-from: weights as people save them, read without unpickling."""
 
-import argparse
 import json
 import pickle
 import re
@@ -13,11 +12,10 @@ import torch
 from torch import Tensor
 
 from fourways.checkpoints import frozen
-from fourways.checkpoints.trainee import Trainee
-from fourways.data import description
-from fourways.data.loader import Loader
 from fourways.errors import UserError, first_line
+from fourways.files import load_mapped
 
+FACTS = ("args", "classes", "corpus", "old_split", "image_size", "seq_length")
 USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights", "module")
 WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
@@ -42,13 +40,13 @@ def open_file(path: Path) -> Any:
     others = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else ["argparse.Namespace"]
     try:
         with torch.serialization.safe_globals([(type("Inert", (Inert,), {}), name) for name in others]):
-            return torch.load(path, "cpu", weights_only=True)
+            return load_mapped(path) if zipped else torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError("only unpickling could read it, or torch.save did not write it") from None
 
 
-def read_with_classes(name: str) -> tuple[dict[str, Any], list[str] | None]:
-    """The state_dict in a file, and the names of the classes that it was trained on, if they are known."""
+def read(name: str) -> dict[str, Any]:
+    """The state_dict in a file, as "model". If it is one of our runs', the run's `FACTS` come with it."""
     path = Path(name).expanduser()
     try:
         content = open_file(path)
@@ -63,10 +61,10 @@ def read_with_classes(name: str) -> tuple[dict[str, Any], list[str] | None]:
         remedy = "give a file from torch.save(model.state_dict())"
         raise UserError(f"--init-from {name}: {cause}; {remedy}") from None
     if "per_rank" in content:  # one of our checkpoints
-        return frozen.weights_of(content, path), content.get("classes")
+        return content | {"model": frozen.weights_of(content, path)}
     beside = path.with_name("model.json")
     ours = path.name in ("model.pt", "best.pt") and beside.exists()
-    return found[0], json.loads(beside.read_text()).get("classes") if ours else None
+    return (json.loads(beside.read_text()) if ours else {}) | {"model": found[0]}
 
 
 def is_state(value: Any) -> bool:
@@ -82,18 +80,3 @@ def unwrap(weights: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
         key if key in wanted else names.get(WRAPPERS.sub("", key), key): value
         for key, value in weights.items()
     }
-
-
-def initialize(args: argparse.Namespace, trainee: Trainee, loader: Loader) -> None:
-    """Load --init-from."""
-    world = trainee.world
-    flag = f"--init-from {args.init_from}"
-    weights: dict[str, Any] = {}
-    with world.first_rank_first():
-        if world.rank == 0:
-            weights, classes = read_with_classes(args.init_from)
-            if args.evaluate:
-                description.require_same_classes(classes, loader, flag)
-            elif change := description.renamed(classes, loader):
-                world.say(f"{flag}: {change}")
-    trainee.load(unwrap(weights, trainee.inventory.shapes), flag, None if args.evaluate else loader.classes)

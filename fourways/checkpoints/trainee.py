@@ -102,7 +102,7 @@ class Trainee:
         modules = dict(self.model.named_modules(remove_duplicate=False))
         for key, value in entries:
             if key in own and key.endswith(EXTRA):
-                modules[key.rpartition(".")[0]].set_extra_state(value)
+                modules[key.rpartition(".")[0]].set_extra_state(copy.deepcopy(value))
             elif isinstance(own.get(key), Tensor):
                 own[key].detach().copy_(value)
                 self.set_master(own[key], value)

@@ -19,7 +19,7 @@ from fourways.compare import report
 from fourways.compare.rows import ALONE, Row, bits_per_second, first_result, read, require_same_job
 from fourways.compare.shaping import link, link_problem, torchrun
 from fourways.errors import UserError, exit_on_mistake
-from fourways.files import write_text, writing
+from fourways.files import MARK, require_free, write_text, writing
 from fourways.flags import Help, Parser, listing, number, parse
 from fourways.flags import make_parser as make_script_parser
 from fourways.job.launch import accelerator
@@ -143,7 +143,8 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[Row]) -
             f"--nproc {options.nproc}: this machine takes {most} ranks at most; use --plan for more"
         )
     if earlier:
-        require_same_job(first_result(earlier)["args"], vars(args), "--baseline")
+        before = first_result(earlier)["args"]
+        require_same_job(before, vars(args) | {"lr": args.lr or before["lr"]}, "--baseline")
     if options.link != ["none"] and (problem := link_problem()):
         raise UserError(problem)
     threads = args.threads or max(1, count_cores() // options.nproc)
@@ -158,6 +159,7 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[Row]) -
             folder = options.out / (f"repeat-{repeat}" if options.repeat > 1 else "")
             folder /= f"link-{rate}/{name}" if len(set(options.link)) > 1 and name in own else name
             folder.mkdir(parents=True)
+            (options.out / MARK).touch()
             file = str(scripts.FOLDER / f"train_{name if name in own else 'ddp'}.py")
             program = [file, *shared, *own.get(name, []), f"--out={folder}"]
             command = torchrun(options.nproc, rate, program) if name in own else [sys.executable, *program]
@@ -194,14 +196,14 @@ def compare(argv: list[str] | None) -> None:
             raise UserError(
                 f"--{key} has no use {'with' if options.plan else 'without'} --plan: leave it out"
             )
+    reports = ["plan.json", "plan.md"] if options.plan else ["report.md", "step.png"]
+    require_free(options.out, reports if options.plan or options.report else ["*"])
     if options.plan:
         return plan(options, flags)
     earlier = read([options.baseline]) if options.baseline else []
     if options.report and flags:
         raise UserError(f"--report trains nothing, so leave out {flags[0]}")
     if not options.report:
-        if any(options.out.glob("*")):
-            raise UserError(f"--out {options.out} is not empty: give a new folder")
         run_all(options, flags, earlier)
     rows = read(options.report or [options.out])
     if not report.write(rows, earlier, options.out, options.memory):

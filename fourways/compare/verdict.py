@@ -2,7 +2,7 @@
 
 from fourways import scripts
 from fourways.compare.rows import ALONE, Row, memory_key
-from fourways.flags import having, parse, spelling
+from fourways.flags import having, spelling
 from fourways.plan.advice import MARGIN
 from fourways.plan.markdown import code, command, plain, size
 
@@ -17,7 +17,7 @@ def to_run(row: Row) -> str:
     """The command, with each flag of the run that is not at its default."""
     result = row.results[0]
     parser = scripts.load(result["strategy"]).make_parser()
-    defaults = vars(parse(parser, ["--optimizer", result["args"]["optimizer"]])) | {"optimizer": "sgd"}
+    defaults = vars(parser.parse_args([]))
     flags = []
     for key, value in result["args"].items():
         if key not in having("comparison") and value != defaults.get(key, value):

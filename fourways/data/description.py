@@ -1,10 +1,15 @@
-"""model.json: what someone needs to know to use the weights."""
+"""What a run records of its data: for model.json, and so that a resume can tell other data from it."""
 
 import itertools
+import math
+import zlib
+from collections.abc import Iterable
 from typing import Any
 
 from fourways.data.loader import Loader
-from fourways.errors import UserError
+from fourways.nested import fingerprint, tensors
+
+PAIRS_READ = 16  # of samples, for a digest
 
 
 def class_names(loader: Loader) -> list[str] | None:
@@ -14,7 +19,25 @@ def class_names(loader: Loader) -> list[str] | None:
 
 def describe(loader: Loader) -> dict[str, Any]:
     known = {"model": loader.args.model, "num_classes": loader.classes, "classes": class_names(loader)}
+    known["old_split"] = loader.old_split
     return known | ({} if loader.own_data else getattr(loader.train, "description", {}))
+
+
+def digest(loader: Loader) -> list[float]:
+    """Of all of a text, or else of samples from all over the training set. Pictures have their own list."""
+    numbers: list[float] = []
+    if loader.text or loader.args.dataset == "folder":
+        return [zlib.crc32(loader.train.tokens())] if loader.text else []
+    for start in range(0, len(loader.train), 1 + len(loader.train) // PAIRS_READ):
+        once, again = (list(map(fingerprint, tensors(loader.first(2, start)))) for _ in range(2))
+        # What is augmented by a generator that we do not seed cannot be compared.
+        numbers += [one if one == other else math.nan for one, other in zip(once, again, strict=False)]
+    return numbers
+
+
+def differ(before: Iterable[float], now: Iterable[float]) -> bool:
+    """Of two digests. Another machine may round differently, and NaN is equal to anything."""
+    return any(abs(old - new) > 1e-5 for old, new in zip(before, now, strict=False))
 
 
 def renamed(before: list[str] | None, loader: Loader) -> str:
@@ -24,8 +47,3 @@ def renamed(before: list[str] | None, loader: Loader) -> str:
         if old != new:
             return f"class {label} was {old!r} in training and is {new!r} now"
     return ""
-
-
-def require_same_classes(before: list[str] | None, loader: Loader, what: str) -> None:
-    if change := renamed(before, loader):
-        raise UserError(f"{what}: {change}; restore the names, or train anew with --init-from")

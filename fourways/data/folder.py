@@ -1,32 +1,35 @@
 """`--dataset folder`: a folder for each class, with or without a train and validation split."""
 
+import itertools
+import mimetypes
 import os
 import random
-import re
 import textwrap
 import warnings
-from collections import Counter
+import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision import transforms
 
-from fourways.data.tree import Tree, scan
-from fourways.errors import UserError
+from fourways.data.tree import TENTH, TRAINING_NAMES, VALIDATION_NAMES, Tree, code_of, scan
+from fourways.errors import OTHER_DATA, UserError
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
-SUFFIXES |= {".avif", ".jpe", ".jp2", ".pbm", ".pnm"}
-TRAINING_NAMES = ("train", "training")
-VALIDATION_NAMES = ("val", "valid", "validation", "dev", "eval", "evaluation", "holdout", "test", "testing")
+SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
 MEAN = [0.485, 0.456, 0.406]
 DEVIATION = [0.229, 0.224, 0.225]
 MOST_PIXELS = 80_000_000
+MOST_READ = 1000  # a resume knows about this many pictures by their content, and the others by their size
 
 
 class Photos:
     notices: list[str]
+    pictures: list[Tensor]  # for a resume: the keys for training and for validation, and `mark_of` each
+    old_split: bool
 
     def __init__(self, samples: list[tuple[str, int]], classes: list[str], side: int, train: bool) -> None:
         # Arrays, as a forked loader worker would copy Python objects merely by reading them.
@@ -61,6 +64,14 @@ def read_image(path: str) -> Image.Image:
                 image = ImageOps.exif_transpose(file)
                 if image.mode.startswith("I;16"):  # convert() would clip these to white
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                if image.mode in ("I", "F"):
+                    raise ValueError(
+                        "its values have no known range, as those of an 8-bit or 16-bit PNG have"
+                    )
+                if image.has_transparency_data:
+                    image = Image.alpha_composite(
+                        Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+                    )
                 return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"cannot use the image {path} ({error}): replace or remove it") from None
@@ -86,12 +97,13 @@ def find_splits(root: Tree) -> tuple[Tree, Tree | None]:
 
 def require_classes(root: Tree) -> None:
     """Refuse folders that are too few to be classes, or that look like splits under other names."""
-    names = str(list(root.folders)).lower()
     nested = {name: tree.unwrapped().folders.keys() - {name} for name, tree in root.folders.items()}
-    uses = Counter(inner for inside in nested.values() if len(inside) > 1 for inner in inside)
-    holds_classes = any(inner in nested or uses[inner] > 1 for inside in nested.values() for inner in inside)
-    only_splits = "train" in names and all(re.search("train|val|test", name.lower()) for name in nested)
-    if len(nested) < 2 or holds_classes or only_splits:
+    # A name that comes twice, as a folder here or among several in such a folder, is a class within a split.
+    names = [
+        *nested,
+        *(name for inside in nested.values() for name in inside if len(inside) > 1 or name in nested),
+    ]
+    if len(nested) < 2 or len(set(names)) < len(names) or folders_called(root, VALIDATION_NAMES):
         found = textwrap.shorten(", ".join(nested), 120) or "no folder"
         raise UserError(
             f"--data-dir: {root.path} needs a folder for each of two or more classes, either directly or "
@@ -99,43 +111,73 @@ def require_classes(root: Tree) -> None:
         )
 
 
-def left_out(whole: Tree, used: list[str]) -> list[str]:
-    reasons = {
-        "in no class in use": sorted(set(whole.files).difference(used)),
-        "no known kind of image": whole.others,
+def pictures_in(tree: Tree, classes: list[str]) -> dict[int, tuple[str, int]]:
+    """Each picture's path and label, under a key that its own name decides, but for adding the label."""
+    for path in tree.others:
+        if str(mimetypes.guess_type(path)[0]).startswith("image"):
+            raise UserError(
+                f"Pillow cannot read {path}: convert such files to JPEG or PNG, or move them away"
+            )
+    labels = dict(zip(classes, itertools.count()))
+    for name in tree.folders.keys() - labels:
+        raise UserError(f"the class {name!r} is in {tree.path} but not in training: add or remove it")
+    return {
+        code_of(path.removeprefix(str(inner.path))) + labels[name]: (path, labels[name])
+        for name, inner in sorted(tree.folders.items())
+        for path in inner.files
     }
-    return [
-        f"files left out, as they are {why}: {len(files):,}, such as {files[0]}"
-        for why, files in reasons.items()
-        if files
-    ]
 
 
-def load(root: Path, side: int, size: int | None) -> tuple[Photos, Photos]:
+def load(root: Path, side: int, size: int | None, origin: dict[str, Any]) -> tuple[Photos, Photos]:
+    """`origin` is what is known of the run that this one continues."""
     whole = scan(root, lambda name: os.path.splitext(name)[1].lower() in SUFFIXES)
     train_tree, validation_tree = find_splits(whole.unwrapped())
-    train = train_tree.classes()
-    validation = validation_tree.classes() if validation_tree else {}
-    names = textwrap.shorten(", ".join(train), 120)
-    notices = [f"{len(train):,} classes in {train_tree.path}: {names}"]
+    classes = sorted(train_tree.folders)
+    found = pictures_in(train_tree, classes)
+    train = list(found)
+    shuffler = random.Random(0)
+    old_split = origin.get("old_split", False) and origin.get("classes", classes) == classes
     if validation_tree:
-        notices.append(f"validation on {validation_tree.path}")
-        for name in sorted(validation.keys() - train.keys()):
-            where = f"in {validation_tree.path} but not in {train_tree.path}"
-            raise UserError(f"the class {name!r} is {where}: add or remove it")
-    shuffler = random.Random(0)  # not --seed: runs that are compared must hold out the same images
-    if not validation:
-        for name, paths in train.items():
-            shuffler.shuffle(paths)
-            count = min(len(paths) - 1, max(1, len(paths) // 10))
-            validation[name], train[name] = paths[:count], paths[count:]
-        notices.append("no validation folder with classes: a tenth of each class is held out (seed 0)")
-    labels = {name: label for label, name in enumerate(train)}
-    samples, held_out = (
-        [(path, labels[name]) for name in part for path in part[name]] for part in (train, validation)
-    )
-    if size:  # --dataset-size may take the first ones, which must not all be of one class
-        shuffler.shuffle(samples)
-    photos = Photos(samples, list(labels), side, train=True)
-    photos.notices = notices + left_out(whole, [path for path, _ in samples + held_out])
-    return photos, Photos(held_out, list(labels), side, train=False)
+        found |= {-key: picture for key, picture in pictures_in(validation_tree, classes).items()}
+    elif old_split:  # weights of releases up to 10e2e0e keep those releases' choice
+        train = []
+        for _, group in itertools.groupby(found, lambda key: found[key][1]):
+            shuffler.shuffle(keys := list(group))
+            train += keys[max(1, len(keys) // 10) % len(keys) :]
+    else:  # more pictures never move one into validation, and a small set holds out its lowest key
+        highest = max(TENTH, min(found))
+        train = [key for key in found if key > highest]
+    if size:  # --dataset-size takes the first ones, which must not all be of one class
+        shuffler.shuffle(train)
+    held_out = sorted(found.keys() - train, key=found.__getitem__)
+
+    if saved := origin.get("pictures"):  # a resumed run keeps its order, even if a picture has been removed
+        train, held_out = saved[0].tolist(), saved[1].tolist()
+    keys = train + held_out
+    marks = [
+        mark_of(found.get(key), place % (1 + len(keys) // MOST_READ) == 0) for place, key in enumerate(keys)
+    ]
+    pictures = list(map(torch.tensor, (train, held_out, marks)))
+    # A few may be gone or replaced, as we ask of damaged ones.
+    if saved and (found.keys() - keys or (pictures[2] != saved[2]).sum() > 2 + len(keys) // 100):
+        raise UserError(OTHER_DATA)
+    spare = next(filter(None, map(found.get, train)), ("", 0))
+    photos = Photos([found.get(key, spare) for key in train], classes, side, train=True)
+    photos.pictures = pictures
+    photos.old_split = old_split
+    photos.notices = [
+        f"{len(classes):,} classes in {train_tree.path}: {textwrap.shorten(', '.join(classes), 120)}",
+        f"validation on {validation_tree.path if validation_tree else 'about a tenth of the pictures'}",
+    ]
+    if unused := {*whole.files, *whole.others} - dict(found.values()).keys():
+        photos.notices.append(
+            f"files left out, as no picture of a class: {len(unused):,}, such as {min(unused)}"
+        )
+    return photos, Photos([found[key] for key in held_out if key in found], classes, side, train=False)
+
+
+def mark_of(picture: tuple[str, int] | None, is_read: bool) -> int:
+    """What a resume knows a picture by: a checksum if it `is_read`, or else its size. A removed one has 0."""
+    if not picture:
+        return 0
+    return zlib.crc32(Path(picture[0]).read_bytes()) if is_read else os.path.getsize(picture[0])

@@ -12,6 +12,7 @@ class Generated:
     def __init__(self, count: int, side: int, classes: int, learnable: bool, split: int) -> None:
         generator = torch.Generator().manual_seed(0)
         self.side = side
+        self.description = {"image_size": side}
         self.classes = range(classes)
         self.learnable = learnable
         self.patterns = torch.randn(4 * classes, 3, 6, 6, generator=generator)

@@ -17,7 +17,7 @@ from fourways.data.collate import Collate
 from fourways.data.rows import Rows
 from fourways.data.slices import Slices, follow_rank, load
 from fourways.errors import UserError
-from fourways.flags import ELEMENT_WISE_LOSSES, MOST_CLASSES
+from fourways.flags import ELEMENT_WISE_LOSSES, MOST_CLASSES, TEXTS
 from fourways.nested import each_tensor, tensors
 from fourways.seeds import derive_seed, seed_all
 from fourways.world import CPU, Place, World
@@ -26,15 +26,18 @@ SHORT = 16  # tokens
 
 
 class Loader:
-    def __init__(self, args: argparse.Namespace, world: World) -> None:
+    def __init__(self, args: argparse.Namespace, world: World, origin: dict[str, Any]) -> None:
+        """`origin` is what is known of the run whose checkpoint or weights this one starts from."""
         self.args = args
         self.device = world.device
         self.own_data = ":" in args.dataset
-        self.text = args.dataset == "text"
+        self.text = args.dataset in TEXTS
         world.announce("reading and tokenising the text" if self.text else "reading the data")
         with world.first_rank_first():
-            seed_all(derive_seed(args.seed, "data"))
-            self.train, self.validation = named.load(args)
+            # --seed must not change a random split. It did in releases up to 10e2e0e, whose runs keep theirs.
+            seed_all(derive_seed(args.seed if origin.get("old_split") else 0, "data"))
+            self.train, self.validation = named.load(args, origin)
+            self.old_split = getattr(self.train, "old_split", bool(origin.get("old_split")))
             self.collate = Collate(args)
             self.classes = args.num_classes or (len(self.train) and self.count_classes())
         self.samples = min(len(self.train), args.dataset_size or len(self.train))
@@ -89,10 +92,10 @@ class Loader:
         sets = [data for data in (self.train, self.validation) if data is not None]
         return 1 + max(int(target_of(data[i]).max()) for data in sets for i in range(len(data)))
 
-    def first(self, count: int) -> Batch:
-        """A batch of the first samples, on the CPU."""
+    def first(self, count: int, start: int = 0) -> Batch:
+        """A batch of the first samples from `start` on, on the CPU."""
         data = self.train if self.samples else self.validation
-        numbers = torch.arange(count) % len(data)
+        numbers = torch.arange(start, start + count) % len(data)
         with torch.random.fork_rng([]):  # loading a sample seeds the generator, and a model may be built next
             return to_batch(load(data, numbers, numbers, self.collate), CPU)
 

@@ -8,28 +8,26 @@ from torch.utils.data import Dataset
 
 from fourways.data import generated, standard, text
 from fourways.errors import UserError
+from fourways.flags import DATASETS, TEXTS
 from fourways.user_code import load_function
 
 
-def load(args: argparse.Namespace) -> tuple[Any, Any]:
-    """The training set, and the validation set or None."""
+def load(args: argparse.Namespace, origin: dict[str, Any]) -> tuple[Any, Any]:
+    """The training set, and the validation set or None. `origin` is the run that this one continues."""
     name = args.dataset
     data_dir = Path(args.data_dir).expanduser()
     if name in ("synthetic", "fake"):
         return generated.load(args)
     if name in standard.SETS:
         return standard.load(name, data_dir, args.image_size)
-    if name == "text":
-        return text.load(args)
+    if name in TEXTS:
+        return text.load(args, origin)
     if name == "folder":
         from fourways.data import folder  # which imports torchvision, in a second or two
 
-        return folder.load(data_dir, args.image_size or 224, args.dataset_size)
+        return folder.load(data_dir, args.image_size or 224, args.dataset_size, origin)
     if ":" not in name:
-        known = ", ".join(["synthetic", "fake", *standard.SETS, "folder", "text"])
-        raise UserError(f"--dataset {name} is unknown: use {known} or FILE.py:function")
-    if args.image_size:
-        raise UserError("--image-size resizes built-in sets only: resize in your own dataset")
+        raise UserError(f"--dataset {name} is unknown: use {DATASETS}")
     sets = load_function("--dataset", name)()
     # `random_split` returns a list. A third set, for testing, is left alone.
     several = isinstance(sets, tuple) or (

@@ -67,7 +67,7 @@ def load(data: Any, indices: Tensor, draws: Tensor, collate: Collate) -> Any:
 
 def follow_rank(_: int) -> None:
     """In a loader worker: ignore signals, so that the rank can reach its checkpoint. Exit with it."""
-    for number in signal.SIGINT, signal.SIGTERM:
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)
     rank: Any = multiprocessing.parent_process()  # torch would watch the fork server, if there is one
     threading.Thread(target=lambda: rank.join() or os._exit(1), daemon=True).start()

@@ -1,16 +1,16 @@
-"""`--dataset text`: a file or a folder of them, as tokens in a file that is mapped into memory."""
+"""`--dataset text` and `manual`: text, as tokens in a file that is mapped into memory."""
 
 import argparse
-import functools
 import hashlib
+import itertools
 import json
 import mimetypes
 import os
 import re
-import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import IO, Any
 
 import numpy as np
@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from fourways.data import hub
-from fourways.data.tree import scan
+from fourways.data.tree import TENTH, TRAINING_NAMES, VALIDATION_NAMES, code_of, scan
 from fourways.errors import UserError
-from fourways.files import write_atomically
+from fourways.files import write_atomically, write_text
 from fourways.flags import model_kind
 from fourways.user_code import load_function
 
@@ -28,9 +28,8 @@ SEQ_LENGTH = 128
 PIECE = 1 << 16  # characters that are tokenized at once
 MOST_HELD_OUT = 1 << 20  # tokens
 MEDIA = ("image", "audio", "video", "font")
-RECORDS = (".jsonl", ".ndjson")
-# A folder that holds one of these is a run, a comparison or a plan.
-RUN_MARKS = (".job", "metrics.jsonl", "absent.json", "plan.json", "one-process", "repeat-1")
+SHORT_FILE = 1 << 20  # bytes; only a shorter file may be held out whole by chance
+RECORDS = (".jsonl", ".ndjson", ".json")
 BINARY = {".zip", ".gz", ".tar", ".pdf", ".epub", ".docx", ".db", ".ini", ".pyc", ".bin", ".pt", ".parquet"}
 
 
@@ -39,28 +38,24 @@ class Text:
 
     notices: list[str]
     description: dict[str, Any]
+    old_split: bool
 
-    def __init__(self, path: Path, runs: range, length: int, vocabulary: int, start: int | None) -> None:
+    def __init__(self, path: Path, runs: range, vocabulary: int, start: int | None) -> None:
         self.path = path
-        self.file = path.open("rb")  # held open, so that this process survives a clean-up of the cache
-        weakref.finalize(self, self.file.close)
-        self.runs = runs
-        self.length = length
+        self.runs = runs  # where each sequence starts
+        self.length = runs.step
         self.classes = range(vocabulary)
         self.start = start  # the token that the model expects first, if there is one
 
     def __len__(self) -> int:
         return len(self.runs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"file": self.path}  # a loader worker that is not forked opens it by name
-
     def tokens(self) -> np.ndarray:
         """Mapped anew each time, so that the pages of earlier batches do not stay with us."""
-        return np.memmap(self.file, np.min_scalar_type(self.classes[-1]), "r")
+        return np.memmap(self.path, np.min_scalar_type(self.classes[-1]), "r")
 
     def load_batch(self, indices: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        starts = (indices.numpy() + self.runs.start) * self.length
+        starts = indices.numpy() * self.length + self.runs.start
         rows = torch.from_numpy(self.tokens()[starts[:, None] + np.arange(self.length + 1)].astype(np.int64))
         if self.start is not None:
             rows[:, 0] = self.start
@@ -68,25 +63,42 @@ class Text:
 
 
 def find_files(root: Path, out: str | None) -> tuple[list[Path], list[str]]:
-    """The text files, and those that are left out: other kinds, __pycache__ and its like, and runs."""
+    """The text files, and those that are left out: other kinds, and what is in __pycache__ and its like."""
     if root.is_file():
         return [root], []
-
-    @functools.cache
-    def is_left_out(folder: Path) -> bool:
-        is_own = out and folder.resolve() == Path(out).expanduser().resolve()
-        if is_own or any((folder / mark).exists() for mark in RUN_MARKS):
-            return True
-        return folder != root and (folder.name.startswith("__") or is_left_out(folder.parent))
-
+    if out and Path(out).expanduser().resolve() == root.resolve():
+        raise UserError("--out is --data-dir, so a run's files would become text: give another folder")
     tree = scan(root, is_text)
-    files = {path for path in map(Path, tree.files) if path.is_file() and not is_left_out(path.parent)}
-    return sorted(files), tree.others + [name for name in tree.files if Path(name) not in files]
+    hidden = {name for name in tree.files if re.search("/__.*/", name.removeprefix(str(root)))}
+    files = [Path(name) for name in tree.files if name not in hidden and os.path.isfile(name)]
+    return sorted(files), [*tree.others, *sorted(hidden)]
+
+
+def split_named(name: str) -> str:
+    """The first word of a path, such as wiki.valid.txt or test/1.txt, that names a split."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((word for word in words if word in TRAINING_NAMES + VALIDATION_NAMES), "")
+
+
+def arrange(files: list[Path], root: Path) -> tuple[list[list[Path]], bool]:
+    """The files for training, the largest of those apart, and the held-out; and if names gave the split.
+
+    A file's own name and size decide if it is held out. So more files never move text into validation.
+    """
+    trained, held_out = [], []
+    named = False
+    for path in files:
+        split = split_named(name := str(path.relative_to(root)))
+        named |= split in VALIDATION_NAMES
+        by_chance = not split and path.stat().st_size < SHORT_FILE and code_of(name) < TENTH
+        (held_out if split in VALIDATION_NAMES or by_chance else trained).append(path)
+    trained.sort(key=os.path.getsize)
+    return [trained[:-1], trained[-1:], held_out], named
 
 
 def is_text(name: str) -> bool:
     kind = mimetypes.guess_type(name)[0] or ""
-    return Path(name).suffix.lower() not in BINARY and not kind.startswith(MEDIA)
+    return Path(name).suffix.lower() not in BINARY and not kind.startswith(MEDIA) and name != "plan.json"
 
 
 def pieces(path: Path) -> Iterator[str]:
@@ -108,19 +120,18 @@ def pieces(path: Path) -> Iterator[str]:
 
 
 def records(path: Path) -> Iterator[str]:
-    """The `text` of each line of a .jsonl file."""
-    with path.open("rb") as file:
+    """The `text` of each line of a file of JSON lines."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
             try:
-                record = json.loads(line) if line.decode("utf-8-sig").strip() else {"text": ""}
-            except (ValueError, RecursionError) as error:
+                text = json.loads(line)["text"] if line.strip() else ""
+                text.encode()  # this fails for what was not UTF-8, and for half of a surrogate pair
+            except Exception as error:
                 raise UserError(
-                    f"{path}, line {number}, is not JSON in UTF-8 ({error}): fix or remove it"
+                    f'{path}, line {number}, is not a {{"text": "..."}} in UTF-8 ({error!r:.80}): fix '
+                    "or remove it. For prompts and answers, or chat messages, see examples/instructions.py"
                 ) from None
-            if not isinstance(record, dict) or not isinstance(record.get("text"), str):
-                remedy = "for prompts and answers, or chat messages, see examples/instructions.py"
-                raise UserError(f'{path}, line {number}, has no string called "text": {remedy}')
-            yield record["text"]
+            yield text
 
 
 def documents(files: list[Path]) -> Iterator[Iterable[str]]:
@@ -140,9 +151,16 @@ def find_tokenizer(model: str) -> Any:
     return function and function()
 
 
-def tokenize(files: list[Path], tokenizer: Any, dtype: np.dtype) -> Path:
-    """The file of tokens. It is made once a machine, and again when the text or the tokenizer changes."""
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+def cache_folder() -> Path:
+    """Only its owner may look into it, as the text may be private."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fourways")
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    return folder
+
+
+def tokenize(groups: list[list[Path]], tokenizer: Any, dtype: np.dtype) -> tuple[Path, list[int]]:
+    """The file of tokens, and where each group ends in it. It is made once for each text and tokenizer."""
     # A fast tokenizer's description has its normaliser and its merges too.
     rules = tokenizer and (
         tokenizer.backend_tokenizer.to_str()
@@ -150,62 +168,67 @@ def tokenize(files: list[Path], tokenizer: Any, dtype: np.dtype) -> Path:
         else sorted(tokenizer.get_vocab().items())
     )
     between = getattr(tokenizer, "eos_token", None) or "\n"
-    name = hashlib.sha256(repr((stamps, rules, between)).encode()).hexdigest()[:24]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fourways"
+    shapes = [[(path.suffix, path.stat().st_size) for path in group] for group in groups]
+    key = hashlib.sha256(repr((shapes, rules, between)).encode())
+    for path in itertools.chain(*groups):
+        with path.open("rb") as source:
+            while block := source.read(1 << 20):
+                key.update(block)
+    path = cache_folder() / f"{key.hexdigest()[:24]}.tokens"
+    index = path.with_suffix(".json")
 
     def write(file: IO[bytes]) -> None:
-        def append(text: str) -> None:
-            if tokenizer is None:
-                file.write(text.encode(errors="replace"))
-            else:
-                tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-                file.write(np.array(tokens, dtype).tobytes())
+        ends = []
+        separator = ""
+        for group in groups:
+            for document in documents(group):
+                for text in itertools.chain([separator], document):
+                    if tokenizer is None:
+                        file.write(text.encode())
+                    else:
+                        tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+                        file.write(np.array(tokens, dtype).tobytes())
+                separator = between
+            ends.append(file.tell() // dtype.itemsize)
+        write_text(index, json.dumps(ends))
 
-        for number, document in enumerate(documents(files)):
-            append(between if number else "")
-            for text in document:
-                append(text)
-
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (path := folder / f"{name}.tokens").exists():
+    if not (path.exists() and index.exists()):
         write_atomically(path, write)
-    return path
+    return path, json.loads(index.read_text())
 
 
-def load(args: argparse.Namespace) -> tuple[Text, Text]:
-    files, others = find_files(Path(args.data_dir).expanduser(), args.out)
-    left_out = ""
-    if others:
-        left_out = (
-            f"files left out, as they are not text or are a run's output: {len(others):,}, "
-            f"such as {', '.join(others[:3])}"
-        )
+def load(args: argparse.Namespace, origin: dict[str, Any]) -> tuple[Text, Text]:
+    """`origin` is what is known of the run that this one continues."""
+    root = Path(args.data_dir).expanduser()
+    if args.dataset == "manual":
+        write_text(root := cache_folder() / "manual.txt", "\n".join(topics.values()))
+    files, others = find_files(root, args.out)
+    left_out = [f"files left out, as they are not text: {len(others):,}, such as {one}" for one in others[:1]]
+    # Releases up to 10e2e0e held out the end of all the files together. Their weights keep that split.
+    old_split = bool(origin.get("old_split"))
+    groups, named = ([[], files, []], False) if old_split or len(files) < 2 else arrange(files, root)
     tokenizer = find_tokenizer(args.model)
     vocabulary = 256 if tokenizer is None else len(tokenizer)
-    dtype = np.min_scalar_type(vocabulary - 1)
-    path = tokenize(files, tokenizer, dtype)
+    path, (start, end, tokens) = tokenize(groups, tokenizer, np.min_scalar_type(vocabulary - 1))
+
+    # The last tenth of the largest file is held out too, unless names gave the split.
     length = args.seq_length or SEQ_LENGTH
-    tokens = path.stat().st_size // dtype.itemsize
-    runs = (tokens - 1) // length
-    if runs < 2:
+    runs = range(start % length, tokens - length, length)
+    tail = 0 if named else max(1, min((end - start - 1) // 10, MOST_HELD_OUT) // length)
+    trained = min((end - runs.start - 1) // length - tail, len(runs) - 1)
+    if trained < 1:
         raise UserError(
-            f"--data-dir {args.data_dir} has {tokens:,} tokens, too few for two sequences of "
-            f"--seq-length {length}: give more text, or lower that. {left_out}"
+            f"--data-dir {args.data_dir} has {end:,} tokens, too few to train on sequences of "
+            f"--seq-length {length}: give more text, or lower that. {''.join(left_out)}"
         )
-    held_out = max(1, min(runs // 10, MOST_HELD_OUT // length))
-    start = getattr(tokenizer, "bos_token_id", None)
-    start = start if start is not None and tokenizer.encode("a")[0] == start else None
-    train, validation = (
-        Text(path, part, length, vocabulary, start)
-        for part in (range(runs - held_out), range(runs - held_out, runs))
-    )
+    first = getattr(tokenizer, "bos_token_id", None)
+    first = first if first is not None and tokenizer.encode("a")[0] == first else None
+    train = Text(path, runs[:trained], vocabulary, first)
+    corpus = f"{tokens}-{zlib.crc32(train.tokens()[:: 1 + tokens // 65536].tobytes()):x}"
+    if old_split and origin.get("corpus", corpus) != corpus:  # those weights have learnt another text
+        return load(args, {})
     name = "bytes" if tokenizer is None else tokenizer.name_or_path
-    checksum = zlib.crc32(
-        train.tokens()[:: 1 + tokens // 65536].tobytes()
-    )  # so that a resume knows the corpus
-    train.description = {"tokenizer": name, "seq_length": length, "corpus": f"{tokens}-{checksum:x}"}
-    train.notices = [
-        f"{tokens:,} tokens ({name}) in sequences of {length}; the end is held out",
-        *filter(None, [left_out]),
-    ]
-    return train, validation
+    train.description = {"tokenizer": name, "seq_length": length, "corpus": corpus}
+    train.old_split = old_split
+    train.notices = [f"{tokens:,} tokens ({name}) in sequences of {length}", *left_out]
+    return train, Text(path, runs[trained:], vocabulary, first)

@@ -1,12 +1,26 @@
-"""Walking --data-dir."""
+"""Walking --data-dir, and the names that decide which of its files are held out."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+
+from fourways.files import MARK
+
+TRAINING_NAMES = ("train", "training")
+VALIDATION_NAMES = ("val", "valid", "validation", "dev", "eval", "evaluation", "holdout", "test", "testing")
+TENTH = 2**56 // 10  # of the values of `code_of`
+
+
+def code_of(name: str) -> int:
+    """A number below 2 ** 56 that depends on a file's name alone. macOS spells accents in its own way."""
+    return int(
+        hashlib.sha256(unicodedata.normalize("NFC", name).encode(errors="replace")).hexdigest()[:14], 16
+    )
 
 
 def is_visible(name: str) -> bool:
@@ -27,15 +41,12 @@ class Tree(NamedTuple):
             return inner.unwrapped()
         return self
 
-    def classes(self) -> dict[str, list[str]]:
-        return {name: list(self.folders[name].files) for name in sorted(self.folders)}
-
 
 def scan(path: Path, wanted: Callable[[str], bool], above: frozenset[Path] = frozenset()) -> Tree:
-    """Links are followed, except back to a folder above."""
+    """Links are followed, except back to a folder above. The folders of earlier runs are left out."""
     tree = Tree(path, [], [], {})
     real = path.resolve()
-    if any(folder.is_relative_to(real) for folder in above):
+    if any(folder.is_relative_to(real) for folder in above) or (above and (path / MARK).exists()):
         return tree
     with os.scandir(path) as listing:
         entries = sorted((entry.is_dir(), entry.name) for entry in listing if is_visible(entry.name))

@@ -6,6 +6,7 @@ from fourways.errors import UserError
 
 MOST_SKIPPED_STEPS = 30  # in a row; fp16's loss scale needs 16 of them to fall to 1
 STEPS_TO_DOUBLE_SCALE = 2000
+NOT_FINITE = "the loss or its gradient was not finite {}, which were skipped: lower --lr, or check the data"
 
 
 @dataclass
@@ -26,8 +27,10 @@ class Progress:
             self.steps_at_scale = 0 if skipped else (self.steps_at_scale + 1) % STEPS_TO_DOUBLE_SCALE
             if not self.steps_at_scale:
                 self.loss_scale = max(1.0, self.loss_scale * (0.5 if skipped else 2))
-        if count >= MOST_SKIPPED_STEPS or (count == self.last_step and self.loss_scale == 1):
-            raise UserError(
-                f"the loss or its gradient was not finite for {count} steps in a row: "
-                "lower --lr, or check the data"
-            )
+        if count >= MOST_SKIPPED_STEPS:
+            raise UserError(NOT_FINITE.format(f"for {count} steps in a row"))
+
+    def require_mostly_trained(self, is_trial: bool) -> None:
+        """A trial of a few steps may end while fp16's loss scale is still falling."""
+        if 2 * self.skipped_steps > self.step and not (is_trial and self.loss_scale > 1):
+            raise UserError(NOT_FINITE.format(f"in {self.skipped_steps} of {self.step} steps"))

@@ -10,6 +10,12 @@ from torch import nn, optim
 from fourways.flags import PRECISIONS
 
 
+def default_rate(args: argparse.Namespace, is_pretrained: bool) -> float:
+    """The rate that suits random weights would ruin trained ones."""
+    usual = 0.05 if args.optimizer == "sgd" else 0.001
+    return usual / 10 if is_pretrained or args.init_from else usual
+
+
 def optimizer_options(args: argparse.Namespace) -> dict[str, Any]:
     own = {
         "sgd": {"momentum": args.momentum, "nesterov": args.nesterov, "fused": True},

@@ -1,6 +1,5 @@
 """What a run prints before its first step and after its last."""
 
-import re
 from typing import Any
 
 import torch
@@ -25,9 +24,7 @@ SUMMARY = (
 )
 
 
-def header(
-    strategy: str, argv: list[str], builder: Builder, inventory: Inventory, half_weights: bool
-) -> list[str]:
+def header(strategy: str, builder: Builder, inventory: Inventory, half_weights: bool) -> list[str]:
     args = builder.args
     loader = builder.loader
     world = builder.world
@@ -39,10 +36,6 @@ def header(
         lines.append(f"{strategy} keeps fp32 weights, and computes in bf16 under autocast")
     if args.device == "auto" and world.device == CPU and torch.cuda.device_count():
         lines.append(why_no_gpu())
-    if loader.text and builder.is_pretrained and loader.classes == 256:
-        lines.append("warning: the text is read as bytes; define tokenizer() in the model's file")
-    if (builder.is_pretrained or args.init_from) and not re.search(r"--lr\b(?!-)|--evaluate", str(argv)):
-        lines.append("warning: the default --lr can ruin pretrained weights; try 1e-4 with --optimizer adamw")
     return lines
 
 

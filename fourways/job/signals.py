@@ -1,6 +1,6 @@
-"""SIGTERM and Ctrl-C. Ranks see a signal at different steps, so it only sets `meter.signal`.
+"""SIGTERM, Ctrl-C and a closed terminal. Ranks see a signal at different steps, so it only sets a flag.
 
-The flag travels with each step's figures, and all ranks save at the step at which they learn of it.
+`meter.signal` travels with each step's figures, and all ranks save at the step at which they learn of it.
 """
 
 import os
@@ -24,8 +24,9 @@ def note_signals(meter: Meter, cleanup: ExitStack) -> None:
         meter.signal = number
 
     with suppress(ValueError):  # only the main thread may set handlers
-        for number in signal.SIGINT, signal.SIGTERM:
-            cleanup.callback(signal.signal, number, signal.signal(number, note))
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                cleanup.callback(signal.signal, number, signal.signal(number, note))
 
 
 def leave(number: int, step: int, strategy: str, flags: list[str], world: World) -> NoReturn:

@@ -48,6 +48,19 @@ class Builder:
             self.cast(model, half=False)
         return model
 
+    def require_tokenizer(self, model: Any) -> None:
+        """Bytes are not a pretrained model's tokens, unless it has just as many."""
+        if (
+            self.is_pretrained
+            and self.loader.text
+            and self.loader.train.description["tokenizer"] == "bytes"
+            and getattr(model.config, "vocab_size", 0) != 256
+        ):
+            raise UserError(
+                "--model is pretrained, and its text would be read as bytes: define tokenizer() in "
+                "its file, as examples/lora.py does"
+            )
+
     def make(self, lazy: bool) -> nn.Module:
         name = self.args.model
         classes = self.loader.classes

@@ -1,10 +1,12 @@
 """What the job must remember of the whole model, as a rank may keep only a stage of it."""
 
+import math
 from typing import Any
 
 from torch import Tensor, nn
 
 from fourways.cut.layers import twin
+from fourways.nested import fingerprint
 
 
 class Inventory:
@@ -13,7 +15,12 @@ class Inventory:
         self.parameters = sum(map(Tensor.numel, model.parameters()))
         self.trainable = sum(map(Tensor.numel, trainable))
         self.weight_bytes = sum(param.numel() * max(4, param.itemsize) for param in trainable)
-        self.frozen = {k for k, v in model.named_parameters(remove_duplicate=False) if not v.requires_grad}
+        # By name, a fingerprint of some hundred values of each frozen weight, or NaN if it is not built yet.
+        self.frozen = {
+            name: math.nan if param.is_meta else fingerprint(param.flatten()[:: 1 + param.numel() // 251])
+            for name, param in model.named_parameters(remove_duplicate=False)
+            if not param.requires_grad
+        }
         # A copy without weights, for the export.
         self.skeleton = twin(model).to("meta") if hasattr(model, "save_pretrained") else None
 

@@ -1,6 +1,5 @@
 """`--model hf:NAME`: load a model of the transformers library, and leave a folder that it opens."""
 
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from fourways.data.hub import library
 from fourways.data.loader import Loader
 from fourways.data.text import find_tokenizer
 from fourways.errors import UserError, first_line
-from fourways.files import writing
+from fourways.files import load_mapped, writing
 
 FOLDER = "pretrained"
 OWN_FILE = "build the model yourself, in --model FILE.py:function"
@@ -90,7 +89,7 @@ def export(skeleton: Any, loader: Loader, out: Path) -> None:
     """Write model.pt for `from_pretrained`, with its tokenizer or its preprocessing."""
     partial = out / f".{FOLDER}"
     facts = description.describe(loader)
-    skeleton.load_state_dict(torch.load(out / "model.pt", weights_only=True, mmap=True), assign=True)
+    skeleton.load_state_dict(load_mapped(out / "model.pt"), assign=True)
     with writing(out / FOLDER):
         partial.mkdir(exist_ok=True)
         skeleton.save_pretrained(str(partial))
@@ -107,5 +106,8 @@ def export(skeleton: Any, loader: Loader, out: Path) -> None:
         with suppress(UserError):  # a model of images has no tokenizer
             if tokenizer := find_tokenizer(loader.args.model):
                 tokenizer.save_pretrained(partial)
-        shutil.rmtree(out / FOLDER, ignore_errors=True)
-        partial.replace(out / FOLDER)
+        # File by file, as the user may have added some of their own, such as a model card.
+        (out / FOLDER).mkdir(exist_ok=True)
+        for file in list(partial.iterdir()):
+            file.replace(out / FOLDER / file.name)
+        partial.rmdir()

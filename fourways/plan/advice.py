@@ -105,7 +105,7 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
     remarks = []
     with ExitStack() as cleanup:
         join_group(argparse.Namespace(**vars(args) | {"device": "cpu", "backend": "gloo"}), cleanup)
-        loader = Loader(args, world := World(args, CPU, cleanup))
+        loader = Loader(args, world := World(args, CPU, cleanup), {})
         try:
             sizes = Sizes(args, world, loader)
             world.announce("planning")

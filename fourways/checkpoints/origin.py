@@ -1,0 +1,137 @@
+"""Where a run begins: anew, at the newest whole checkpoint of any machine, or at --init-from."""
+
+import argparse
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from fourways import flags
+from fourways.checkpoints import starting
+from fourways.checkpoints.finding import files_in, read
+from fourways.checkpoints.run_folder import RunFolder
+from fourways.data import description
+from fourways.data.loader import Loader
+from fourways.errors import OTHER_DATA, UserError
+from fourways.job import log
+from fourways.world import World
+
+LARGE = ("model", "optimizer", "per_rank", "lines")  # a checkpoint's entries that stay on rank 0
+SIZES = ("image_size", "seq_length", "dataset_size")
+
+
+class Origin:
+    """Every rank makes each call. The constructor gives `args` the values that the earlier run hands down."""
+
+    def __init__(self, args: argparse.Namespace, world: World, folder: RunFolder) -> None:
+        self.args = args
+        self.asked = vars(args).copy()
+        self.world = world
+        self.folder = folder
+        self.saved: dict[str, Any] = {}  # on rank 0: the checkpoint, or the weights of --init-from as "model"
+        self.head: dict[str, Any] = {}  # on every rank: the checkpoint's small entries
+
+        in_place = self.search(folder.path if folder.continues else None)
+        with world.first_rank_first():
+            if folder.keeper:
+                folder.require_ours(in_place)
+        if not (in_place or self.search(folder.source)):
+            if folder.source or (args.resume and args.evaluate):
+                raise UserError(f"--resume: there is no checkpoint at {folder.source or folder.path}")
+            with world.first_rank_first():
+                if args.init_from and world.rank == 0:
+                    self.saved = starting.read(args.init_from)
+        self.goes_on = bool(self.head) and not args.evaluate
+        # What the data must know of the earlier run. Files of releases up to 10e2e0e lack `old_split`.
+        facts = self.head or world.share({key: self.saved[key] for key in self.saved.keys() & starting.FACTS})
+        self.facts = {"old_split": bool(facts)} | facts | ({} if self.goes_on else {"pictures": None})
+
+        earlier = facts.get("args", facts)  # model.json has the sizes too
+        for key in flags.having("inherited") if self.head or args.evaluate else []:
+            if getattr(args, key) is None or (self.goes_on and key in SIZES):
+                setattr(args, key, earlier.get(key))
+
+    def search(self, place: Path | None) -> bool:
+        """Bring the newest whole checkpoint of all machines to rank 0, if there is one."""
+        world = self.world
+        damaged = []
+        newest: Any = None
+        with world.first_rank_first():
+            for path in files_in(place) if place and self.folder.keeper else []:
+                if newest := read(path):
+                    newest |= past_of(newest, place) | {"path": path}  # type: ignore[arg-type]
+                    break
+                damaged.append(str(path))
+        steps = world.everyone(newest["step"] if newest else -1)
+        damaged = sorted({name for names in world.everyone(damaged) for name in names})
+        if max(steps) < 0:
+            if damaged:
+                remedy = "restore a copy, or start in another --out"
+                raise UserError(f"every checkpoint is damaged ({', '.join(damaged)}): {remedy}")
+            return False
+        for name in damaged:
+            world.say(f"warning: {name} is damaged; using the checkpoint of step {max(steps)}")
+        if source := steps.index(max(steps)):
+            newest = world.transfer(newest, source, 0, self.folder.scratch)
+        self.saved = {} if world.rank else newest
+        small = {key: value for key, value in self.saved.items() if key not in LARGE}
+        self.head = world.share(copy.deepcopy(small))  # a view would keep the file mapped
+        return True
+
+    def check_job(self, loader: Loader, digest: list[float]) -> None:
+        """Refuse a resume that would change the saved state's meaning, and announce the other changes."""
+        head = self.head
+        facts = description.describe(loader) | {"dataset_size": loader.samples}
+        if change := description.renamed(self.facts.get("classes"), loader):
+            if head or self.args.evaluate:
+                raise UserError(f"{change}: restore the names, or train anew with --init-from")
+            self.world.say(f"--init-from: {change}")
+        if not head:
+            return
+        changes = []
+        for key, new in self.asked.items():
+            old = head["args"].get(key, new)
+            if old == new or (key in flags.having("inherited") and new in (None, facts.get(key))):
+                continue  # a default may be spelt out
+            if key == "model" or (key in flags.having("fixed") and self.goes_on):
+                moved = str(old).startswith("hf:") and str(new).startswith("hf:")  # the weights will tell
+                if Path(str(old)).name != Path(str(new)).name and not moved:
+                    raise UserError(
+                        f"--resume: {head['path']} was trained with {flags.spelling(key)} {old}, not {new}: "
+                        "pass the flags that it began with, or start anew with --init-from"
+                    )
+            if key not in flags.having("unannounced"):
+                changes.append(f"{flags.spelling(key)} {new} (was {old})")
+        if self.goes_on and (
+            head["samples"] != loader.samples
+            or head.get("corpus") not in (None, facts.get("corpus"))
+            or description.differ(head.get("digest", []), digest)
+        ):
+            raise UserError(OTHER_DATA)
+        if not head.get("sampled"):
+            loader.chosen = None  # the run began when --dataset-size took the first samples
+        changed = f" with {', '.join(changes)}" if changes else ""
+        self.world.say(f"resuming {head['path']} at step {head['step']}{changed}")
+
+    def check_frozen(self, fingerprints: dict[str, float]) -> None:
+        """An adapter is of use only on the base that it was trained on."""
+        for name, before in self.head.get("frozen_digest", {}).items() if self.goes_on else []:
+            if description.differ([before], [fingerprints.get(name, before)]):
+                raise UserError(
+                    f"--resume: the frozen weight {name} is not the one that the run began with: "
+                    "give the same base model, or start anew"
+                )
+
+
+def past_of(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The log up to a checkpoint, and where its best weights are. The oldest checkpoints lack two entries."""
+    # A checkpoint is saved before its step's validation, which therefore runs again.
+    lines = [line for line in log.read(folder) if line["step"] + ("validation" in line) <= checkpoint["step"]]
+    lines = lines or json.loads(checkpoint["metrics"])
+    merits = [log.merit(line["validation"]) for line in lines if "validation" in line]
+    return {
+        "lines": lines,
+        "best_file": folder / "best.pt",
+        "best": checkpoint.get("best", max(merits, default=None)),
+        "skipped_steps": checkpoint.get("skipped_steps", sum(line.get("skipped", 0) for line in lines)),
+    }
