@@ -235,6 +235,9 @@ class Job:
         self.cleanup.enter_context(self.peaks.counting)
         self.clock.restart()
         while progress.step < progress.last_step:
+            if progress.step == progress.last_step - 1:
+                self.meter.traffic.start()
+                self.peaks.counting.callback(self.meter.traffic.done.set)  # when the step ends
             with self.clock("data"):
                 batch = next(source)
             self.lr = recipe.learning_rate(args, progress.step, self.steps_per_epoch)
@@ -260,7 +263,7 @@ class Job:
 
     def scaled_loss(self, model: nn.Module, micro_batch: Batch) -> Tensor:
         """What to call `backward()` on, so that the mean of the ranks' gradients is the whole batch's."""
-        with self.autocast():
+        with self.autocast(), self.clock("F"):
             mean, count = self.counted_loss(call(model, micro_batch.inputs), micro_batch.targets)
         self.count = self.count + count.double()
         return mean * (count.double() / self.usual_count * self.place.replicas * self.progress.loss_scale)

@@ -51,7 +51,7 @@ def plain_loop(
 
     w is a weight, u its velocity, and g_r the gradient of rank r's mean loss. The mean of the
     g_r is the whole batch's gradient. All ranks apply that to equal weights, so they stay equal.
-    `param.grad` stays g_r here, and each rank keeps its own buffers, such as BatchNorm's statistics.
+    Each rank keeps its own buffers, such as BatchNorm's statistics.
     """
     world_size = dist.get_world_size()
     for param in model.parameters():
@@ -60,13 +60,11 @@ def plain_loop(
     velocities = [torch.zeros_like(param) for param in params]
 
     for inputs, targets in batches:
-        model.zero_grad()
-        loss_fn(model(inputs), targets).backward()
-        for param, velocity in zip(params, velocities, strict=True):
-            assert param.grad is not None, "this loop needs a gradient for every trainable weight"
-            gradient = param.grad / world_size
-            dist.all_reduce(gradient)  # g = (g_0 + ... + g_W-1) / W
-            velocity.mul_(momentum).add_(gradient)  # u = momentum * u + g
+        gradients = torch.autograd.grad(loss_fn(model(inputs), targets), params)  # g_r
+        for param, gradient, velocity in zip(params, gradients, velocities, strict=True):
+            mean = gradient / world_size
+            dist.all_reduce(mean)  # g = (g_0 + ... + g_W-1) / W
+            velocity.mul_(momentum).add_(mean)  # u = momentum * u + g
             param.detach().sub_(velocity, alpha=lr)  # w = w - lr * u
 
 
@@ -218,25 +216,25 @@ class AllReduceOptimizer(Optimizer):
             reduction = self._reduction = _Reduction(self._current_buckets())
             _after_backward(lambda: self._finish_reduction(reduction))
             _after_backward(self._queue_check_for_torch_ddp)
-        if param in reduction.sent_grads:
+        if id(param) in reduction.sent_grads:
             raise RuntimeError(
                 "a gradient accumulated after it was sent: checkpoint with use_reentrant=False"
             )
-        reduction.ready.add(param)
+        reduction.ready.add(id(param))
         # All ranks must send in the same order, so a full bucket may wait its turn.
-        while reduction.unsent and reduction.unsent[-1].views.keys() <= reduction.ready:
+        while reduction.unsent and reduction.unsent[-1].members.keys() <= reduction.ready:
             self._send_bucket(reduction)
 
     def _send_bucket(self, reduction: _Reduction) -> None:
         """Pack the next bucket's gradients, make them views of the pack, and start to average it."""
         bucket = reduction.unsent.pop()
         flat, grads, views = bucket.columns[0].new_empty(bucket.size), [], []
-        for param, place in bucket.views.items():
+        for key, (param, place) in bucket.members.items():
             if (grad := param.grad) is None:
-                reduction.unused.add(param)
+                reduction.unused[key] = param
                 grad = torch.zeros_like(param)
             grads.append(grad)
-            param.grad = reduction.sent_grads[param] = view = flat.as_strided(*place)
+            param.grad = reduction.sent_grads[key] = view = flat.as_strided(*place)
             views.append(view)
         torch._foreach_copy_(views, grads)
         reduction.flat_grads.append(flat.div_(self.world_size))
@@ -251,7 +249,7 @@ class AllReduceOptimizer(Optimizer):
         while reduction.unsent:
             self._send_bucket(reduction)
         # A MAX all-reduce of [f, -f, used] gives max(f), -min(f), and whether any rank used each parameter.
-        used = torch.tensor([param not in reduction.unused for param in reduction.sent_grads])
+        used = torch.tensor([key not in reduction.unused for key in reduction.sent_grads])
         fingerprint = self._fingerprint.to(self._params[0].device)
         step_info = torch.hstack([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
         self._all_reduce(reduction, step_info, dist.ReduceOp.MAX)
@@ -261,9 +259,9 @@ class AllReduceOptimizer(Optimizer):
         reduction.finished = True
         reduction.drift = step_info[:2].sum()
         if reduction.unused:  # `tolist` waits for the device, so we read the flags only if we must
-            for param, used_anywhere in zip(reduction.sent_grads, step_info[2:].tolist(), strict=True):
+            for key, used_anywhere in zip(reduction.sent_grads, step_info[2:].tolist(), strict=True):
                 if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
-                    param.grad = reduction.sent_grads[param] = None
+                    reduction.unused[key].grad = reduction.sent_grads[key] = None
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -272,8 +270,8 @@ class AllReduceOptimizer(Optimizer):
             loss = self.inner.step(lambda: self._evaluate(closure))
         elif self._unscale_and_clip():
             self.inner.step()
-        if buckets := self._current_buckets():
-            self._fingerprint = _fingerprint(buckets)
+        if self._buckets:
+            self._fingerprint = _fingerprint(self._buckets)
         return loss
 
     def _unscale_and_clip(self) -> bool:
@@ -283,7 +281,7 @@ class AllReduceOptimizer(Optimizer):
         if not reduction.finished:  # no backward has averaged them
             self._finish_reduction(reduction)
         grads = reduction.flat_grads  # the same memory as each `param.grad`, unless one has been replaced
-        if any(param.grad is not reduction.sent_grads.get(param) for param in self._params):
+        if any(param.grad is not reduction.sent_grads.get(id(param)) for param in self._params):
             grads = [param.grad for param in self._params if param.grad is not None]
 
         # Every rank holds the same gradients, so all get the same norm without communicating.
@@ -321,12 +319,14 @@ class AllReduceOptimizer(Optimizer):
 
     def _queue_check_for_torch_ddp(self) -> None:
         """A DistributedDataParallel wrapper would write its own averages, later in the same backward."""
-        reduction: Any = self._reduction
-        versions = [flat._version for flat in reduction.flat_grads]
+
+        def versions() -> list[tuple[int, int]]:
+            return [(id(grad), grad._version) for param in self._params if (grad := param.grad) is not None]
+
+        before = versions()
 
         def check() -> None:
-            replaced = any(param.grad is not view for param, view in reduction.sent_grads.items())
-            if replaced or versions != [flat._version for flat in reduction.flat_grads]:
+            if versions() != before:
                 raise RuntimeError(
                     "the model is wrapped in DistributedDataParallel, or has a second optimizer that "
                     "averages its gradients: use the model unwrapped, and close() the other optimizer"
@@ -380,13 +380,13 @@ class AllReduceOptimizer(Optimizer):
 
 
 class _Reduction:
-    """The state of one backward's all-reduces."""
+    """The state of one backward's all-reduces. A parameter's key is its `id`, which is quicker to hash."""
 
     def __init__(self, buckets: list[_Bucket]) -> None:
         self.unsent = list(buckets)  # they leave from the end of this list
-        self.ready: set[Tensor] = set()  # parameters whose gradient is complete
-        self.unused: set[Tensor] = set()  # parameters that this rank sent as zeros, for lack of a gradient
-        self.sent_grads: dict[Tensor, Tensor | None] = {}  # each sent parameter's part of `flat_grads`
+        self.ready: set[int] = set()  # parameters whose gradient is complete
+        self.unused: dict[int, Tensor] = {}  # parameters that this rank sent as zeros, for lack of a gradient
+        self.sent_grads: dict[int, Tensor | None] = {}  # each sent parameter's part of `flat_grads`
         self.flat_grads: list[Tensor] = []  # the flat gradients of each sent bucket
         self.drift = torch.zeros(())  # the largest difference between two ranks' fingerprints
         self.works: list[dist.Work] = []
@@ -409,10 +409,11 @@ class _Bucket:
 
     def __init__(self, params: list[Tensor]) -> None:
         self.columns = list(map(_middle_column, params))  # for the fingerprint
-        self.views = {}  # each gradient's shape, strides and offset in the flat tensor
+        self.members = {}  # by its `id`: each parameter, and its gradient's place in the flat tensor
         self.size = 0
         for param in params:  # fused optimizers need a gradient in its parameter's memory order
-            self.views[param] = param.shape, torch.empty_like(param, device="meta").stride(), self.size
+            place = param.shape, torch.empty_like(param, device="meta").stride(), self.size
+            self.members[id(param)] = param, place
             self.size += param.numel()
 
 
@@ -455,8 +456,8 @@ def _broadcast_from_rank_0(
 
 def _fingerprint(buckets: list[_Bucket]) -> Tensor:
     """A checksum of the weights, apart from their scale. To be cheap, it reads one column of each tensor."""
-    samples = [torch.cat(bucket.columns) for bucket in buckets]
-    sample = torch.cat([part.to(samples[0].device) for part in samples]).real.float()
+    device = buckets[0].columns[0].device
+    sample = torch.cat([torch.cat(bucket.columns).to(device) for bucket in buckets]).real.float()
     projection = torch.ones_like(sample).cumsum(0).cos()  # in a plain sum, changes often cancel
     return (sample * projection).sum() / (sample.norm() + 1e-30)
 

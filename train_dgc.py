@@ -1,11 +1,11 @@
-"""Deep Gradient Compression: data parallel that sends only the largest 0.1% of each update.
+"""Deep Gradient Compression: data parallel that sends only the largest entries of each update.
 
 What a rank does not send it keeps in a residual, where it grows until it is large enough.
 Momentum is applied before the choice, so a late update still carries its own momentum.
 
     gradient --> velocity = momentum * velocity + gradient
                  residual += velocity --> the k largest --> all-gather --> weights -= lr * mean
-                                          cleared in residual and velocity
+                                          (0.1% to 3%) cleared in the residual
 
 Biases and normalisation weights are few, and are averaged densely. The class adds weight decay,
 which has a separate momentum buffer and is not sent. With S bytes of weights on W ranks, it
@@ -19,7 +19,7 @@ In your own loop, after `dist.init_process_group()`, one line changes:
 
     from train_dgc import DGCOptimizer
 
-    optimizer = DGCOptimizer(model.parameters(), lr=0.1, momentum=0.9, warmup_steps=1000)
+    optimizer = DGCOptimizer(model.parameters(), lr=0.1, momentum=0.9)
     for inputs, targets in batches:  # this rank's slice of each batch
         optimizer.zero_grad()
         loss_fn(model(inputs), targets).backward()
@@ -28,6 +28,7 @@ In your own loop, after `dist.init_process_group()`, one line changes:
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import math
 import random
@@ -40,7 +41,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._utils import _unflatten_dense_tensors
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.optim.adam import adam
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.optim.sgd import sgd
@@ -58,7 +59,7 @@ def plain_loop(
     momentum: float = 0.9,
     compress_ratio: float = 0.001,
 ) -> None:
-    """The whole algorithm. Every rank calls it, with its own equal slice of each batch.
+    """The paper's algorithm. Every rank calls it, with its own equal slice of each batch.
 
     w is a tensor of n weights, and g the gradient of this rank's mean loss. Each rank has its own
     velocity u and residual v. All ranks apply the same update G, so their weights stay equal.
@@ -98,7 +99,13 @@ def plain_loop(
 # ------------------------ The program, which needs common.py and fourways/ ------------------------
 
 
-DENSE_BELOW = 5000  # the script's default; the class's is 0, as in the paper
+# Our defaults depart from the paper's, which are for runs of 100,000 steps. In a shorter run its ratio of
+# 0.001 keeps a weight waiting too long, above all in a small tensor. At a higher ratio, masking throws most
+# of the momentum away, and a warm-up is not needed. So both are off.
+SENDS = 10  # the script's ratio lets each weight be sent about this many times in the run
+LEAST_RATIO = 0.001
+MOST_RATIO = {"sgd": 0.028, "adam": 0.015}  # the class takes these, as it cannot know the run's length
+DENSE_BELOW = 2000
 
 
 def make_parser() -> Parser:
@@ -107,21 +114,36 @@ def make_parser() -> Parser:
     parser, own = flags.make_parser("dgc", __doc__)
     fraction, epochs = flags.number(float, above=0, most=1), flags.number(float, least=0)
     own.add_argument(
-        "--compress-ratio", type=fraction, default=0.001, help="fraction of the entries that is sent"
+        "--compress-ratio",
+        type=fraction,
+        help="fraction that is sent (default: 10 / steps, from 0.001 to 0.028, or to 0.015 for Adam)",
     )
-    own.add_argument("--compress-warmup-epochs", type=epochs, help="(default: --epochs / 4, at most 4)")
+    own.add_argument("--compress-warmup-epochs", type=epochs, help="in which the ratio falls (default: 0)")
     own.add_argument(
         "--dense-below",
         type=flags.number(int, least=0),
-        help=f"smaller tensors are not compressed (default: {DENSE_BELOW} elements, or the resumed run's)",
+        help="smaller tensors are sent whole (default: 2000)",
     )
     own.add_argument(
         "--selection", choices=["exact", "sampled"], default="exact", help="how to find the top k"
     )
     own.add_argument("--sample-ratio", type=fraction, default=0.01, help="for --selection sampled")
     own.add_argument("--half-values", action="store_true", help="send values as float16")
-    own.add_argument("--no-momentum-masking", action="store_true", help="keep sent entries' velocity")
+    own.add_argument(
+        "--momentum-masking",
+        action=argparse.BooleanOptionalAction,
+        help="clear sent entries' velocity (default: no)",
+    )
     return parser
+
+
+def fill_defaults(args: argparse.Namespace, steps: int) -> None:
+    """For the flags that were not given, and that no resumed run has handed down."""
+    if args.sample_ratio != 0.01 and args.selection == "exact":
+        raise ValueError("--sample-ratio needs --selection sampled")
+    most = MOST_RATIO["sgd" if args.optimizer == "sgd" else "adam"]
+    args.compress_ratio = args.compress_ratio or min(max(SENDS / steps, LEAST_RATIO), most)
+    args.dense_below = DENSE_BELOW if args.dense_below is None else args.dense_below
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -133,12 +155,7 @@ def main(argv: list[str] | None = None) -> None:
     with common.open_job("dgc", make_parser(), argv) as job:
         args = job.args
         model = job.build_model()
-        warmup = args.compress_warmup_epochs
-        warmup = min(4, args.epochs / 4) if warmup is None else warmup
-        dense_below = args.dense_below
-        if dense_below is None:
-            # A resumed run keeps its value. A checkpoint leaves `dense_below` out if it was 0.
-            dense_below = job.saved_layout.get("dense_below", 0 if job.resumed == "dgc" else DENSE_BELOW)
+        fill_defaults(args, args.epochs * job.steps_per_epoch)
         # For --clip-grad C, the paper clips g / W at C / √W. We do not divide g by W, so our bound is C √W.
         optimizer = DGCOptimizer(
             job.param_groups(model),
@@ -146,15 +163,17 @@ def main(argv: list[str] | None = None) -> None:
             model=model,
             local_grad_norm=args.clip_grad and args.clip_grad * math.sqrt(job.world_size),
             compress_ratio=args.compress_ratio,
-            warmup_steps=round(warmup * job.steps_per_epoch),
+            warmup_steps=round((args.compress_warmup_epochs or 0) * job.steps_per_epoch),
             selection=args.selection,
             sample_ratio=args.sample_ratio,
-            momentum_masking=not args.no_momentum_masking,
+            momentum_masking=args.momentum_masking,
             half_values=args.half_values,
-            dense_below=dense_below,
+            dense_below=args.dense_below,
             **job.optimizer_options,
         )
-        job.start(model, optimizer, layout={"dense_below": dense_below} if dense_below else {})
+        job.start(model, optimizer, layout={"dense_below": args.dense_below} if args.dense_below else {})
+        if optimizer.dense_below < args.dense_below:
+            raise ValueError("smaller tensors have unsent residuals: do not raise --dense-below on a resume")
 
         for batch in job.batches():
             optimizer.zero_grad()
@@ -175,8 +194,8 @@ def main(argv: list[str] | None = None) -> None:
 # ------------------------------------------ The class -------------------------------------------
 
 
-BLOCK = 64  # entries; `select_exact` looks first at the maximum of each such run
-BLOCKS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 18}  # few enough for their magnitudes to stay in cache
+LINES = 8  # into which `select_exact` folds a tensor
+BLOCK = LINES**2  # entries; a tensor is padded to a multiple, so that it can be folded twice
 BUCKET_ENTRIES = 1 << 22  # a bucket has about this many weights, or a third of them all if that is more
 WARMUP_PHASES = 4
 PATIENCE = timedelta(seconds=30)  # how long state_dict() and load_state_dict() wait for the other ranks
@@ -193,11 +212,11 @@ class DGCOptimizer(Optimizer):
       one index names an entry of any of them. It sends one message, and updates only the entries sent.
     - `select_exact` finds the same k entries without sorting through the whole tensor.
     - Overlap. Each message travels while the next is chosen.
-    - The rest of the paper: a ratio that falls to `compress_ratio` in four phases over
-      `warmup_steps`, local clipping, Nesterov's momentum and weight decay. Keywords that are not
-      named here are those of `optimizer_class`.
-    - Beyond the paper: Adam (`_accumulate_adam`), and tensors with fewer elements than
-      `dense_below` are not compressed, as one or two entries a step would starve them.
+    - The rest of the paper: local clipping, Nesterov's momentum, weight decay, and a ratio that falls to
+      `compress_ratio` in four phases over `warmup_steps`. Keywords that are not named here are those of
+      `optimizer_class`.
+    - Beyond the paper: Adam (`_accumulate_adam`), and the defaults that are explained above. For the
+      paper's, pass `compress_ratio=0.001, momentum_masking=True, dense_below=0` and `warmup_steps`.
 
     Compression changes the result. With `compress_ratio=1` it has the other strategies' promise:
 
@@ -224,15 +243,15 @@ class DGCOptimizer(Optimizer):
         optimizer_class: Callable[..., Optimizer] = torch.optim.SGD,
         *,
         model: nn.Module | None = None,
-        compress_ratio: float = 0.001,
+        compress_ratio: float | None = None,
         warmup_steps: int = 0,
         selection: str = "exact",
         sample_ratio: float = 0.01,
-        momentum_masking: bool = True,
+        momentum_masking: bool = False,
         half_values: bool = False,
         group: dist.ProcessGroup | None = None,
         local_grad_norm: float | None = None,
-        dense_below: int = 0,
+        dense_below: int = DENSE_BELOW,
         **options: Any,
     ) -> None:
         if isinstance(params, nn.Module):
@@ -241,7 +260,9 @@ class DGCOptimizer(Optimizer):
             raise ValueError(f"DGC has rules for SGD, Adam and AdamW only, not {optimizer_class}")
         stock = optimizer_class(params, **options)
         super().__init__(stock.param_groups, stock.defaults)
-        self.compress_ratio = compress_ratio
+        self._is_adam = optimizer_class is not torch.optim.SGD
+        usual = MOST_RATIO["adam" if self._is_adam else "sgd"]
+        self.compress_ratio = usual if compress_ratio is None else compress_ratio
         self.warmup_steps = warmup_steps
         self.selection = selection
         self.sample_ratio = sample_ratio
@@ -260,24 +281,21 @@ class DGCOptimizer(Optimizer):
         # Each wait runs inside `timer("wait")`, for a loop that wants to time it.
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
-        self._is_adam = optimizer_class is not torch.optim.SGD
         self._params = [param for param in self._all_params() if param.requires_grad]
         self._check_arguments()
         model = nn.Module() if model is None else model
         everything = dict.fromkeys([*self._all_params(), *model.parameters()])
         _require_untied(everything)
         _broadcast_from_rank_0(everything, [*model.buffers()], group)
-        self._buckets = self._make_buckets()
-        self._flat_views: dict[Tensor, Tensor] = {}  # each compressed parameter's place in its bucket
+        self._buckets: list[Bucket]
+        self._flat_views: dict[Tensor, Tensor]  # each compressed parameter's place in its bucket
+        self._uncompressed: list[Tensor]
+        self._zeros: dict[Tensor, Tensor]  # a gradient of zeros for each compressed one, for `_decay`
+        self._columns: list[Tensor]  # of the weights, for the fingerprint
         self._lay_out()
-        zeros = self._params[0].new_zeros(max(map(Tensor.numel, self._flat_views), default=0))
-        self._zeros = {
-            param: _view_like(zeros, param) for param in self._flat_views
-        }  # gradients for `_decay`
-        # For the fingerprint. Views of the buckets follow the weights, so they are made only once.
-        self._sampled_weights = [_middle_column(p.data) if p in self._flat_views else p for p in self._params]
         self._has_decayed = False  # whether weight decay has ever been on; its momentum outlasts it
-        self._grad_versions: dict[Tensor, object] = {}  # `_version_of` each gradient, as backward left it
+        # By its id: each parameter, and the `_version_of` its gradient as backward left it.
+        self._grad_versions: dict[int, tuple[Tensor, object]] = {}
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 
         def hook(param: Tensor) -> None:
@@ -288,7 +306,7 @@ class DGCOptimizer(Optimizer):
                         "create_graph=True would differentiate one rank's gradient: use autograd.grad"
                     )
                 grad.__class__ = WatchedGradient
-                optimizer._grad_versions[param] = _version_of(grad)
+                optimizer._grad_versions[id(param)] = param, _version_of(grad)
 
         self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in self._params]
 
@@ -332,7 +350,7 @@ class DGCOptimizer(Optimizer):
         """This rank's norm, whether any rank's overflowed, and the parameters that any rank used."""
         grads = [param.grad for param in self._params if param.grad is not None]
         norm = torch.stack(torch._foreach_norm(grads or [self._params[0].new_zeros(1)])).norm()
-        fingerprint = _fingerprint(self._sampled_weights)
+        fingerprint = _fingerprint(self._columns)
         used = torch.tensor([param.grad is not None for param in self._params]).to(norm, non_blocking=True)
         # MAX turns a flag into "on any rank", and (f, -f) into the highest f and minus the lowest.
         step_info = torch.hstack([~norm.isfinite(), fingerprint, -fingerprint, used])
@@ -349,10 +367,10 @@ class DGCOptimizer(Optimizer):
 
     def _send_uncompressed(self, used: set[Tensor], scale: float) -> tuple[dist.Work, Callable] | None:
         """Start to average the uncompressed gradients."""
-        params = [p for p in self._params if p in used and p not in self._flat_views and p.numel()]
+        params = [param for param in self._uncompressed if param in used]
         if not params:  # an empty message can hang gloo
             return None
-        flat = torch.cat([self._gradient(param).flatten() for param in params])
+        flat = _flatten_dense_tensors(list(map(self._gradient, params)))
         work = self._all_reduce(flat.mul_(scale / self.world_size))
 
         def apply() -> None:
@@ -393,7 +411,8 @@ class DGCOptimizer(Optimizer):
             rows = bucket.residual[starts[0] : starts[-1] + _padded(size)].view(len(starts), -1)
             k = math.ceil(round(size * self.ratio, 9))  # 100 * 0.07 is just above 7 in floats
             if self.selection == "exact":
-                chosen.append(select_exact(rows, k).flatten() + starts[0])
+                offsets = torch.arange(starts[0], starts[-1] + 1, rows.shape[1], device=rows.device)
+                chosen.append((select_exact(rows, k) + offsets[:, None]).flatten())
             else:  # this may find fewer than k
                 for row, start in zip(rows, starts, strict=True):
                     chosen.append(select_sampled(row[:size], k, self.sample_ratio, self.steps) + start)
@@ -495,7 +514,7 @@ class DGCOptimizer(Optimizer):
             raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
         if any(
             p.grad is not None and _version_of(p.grad) != version
-            for p, version in self._grad_versions.items()
+            for p, version in self._grad_versions.values()
         ):
             raise RuntimeError(
                 "this rank's gradients were edited after backward: clip with local_grad_norm=, "
@@ -528,6 +547,9 @@ class DGCOptimizer(Optimizer):
 
     def _lay_out(self) -> None:
         """Move the compressed weights into their buckets, and make every parameter's state."""
+        self._buckets = self._make_buckets()
+        self._flat_views = {}
+        self.state.clear()
         for bucket in self._buckets:
             for param, start in bucket.starts.items():
                 self._flat_views[param] = _view_in_flat(bucket.weights, start, param)
@@ -541,6 +563,10 @@ class DGCOptimizer(Optimizer):
                 self.state[param]["step"] = torch.zeros((), device=param.device, dtype=torch.float32)
                 keys = ["exp_avg_sq"] if param in self._flat_views else ["exp_avg", "exp_avg_sq"]
             self.state[param].update({key: torch.zeros_like(param) for key in keys})
+        self._uncompressed = [p for p in self._params if p not in self._flat_views and p.numel()]
+        zeros = self._params[0].new_zeros(max(map(Tensor.numel, self._flat_views), default=0))
+        self._zeros = {param: _view_like(zeros, param) for param in self._flat_views}
+        self._columns = [_middle_column(param.data) for param in self._params]  # views, which follow them
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_buckets"):
@@ -586,23 +612,26 @@ class DGCOptimizer(Optimizer):
         _barrier_with_timeout(self.group, "load_state_dict")
         saved = {"state": {}} if self.rank else state_dict
         states = saved["state"]
-        compressed = {number for number in states if "residual" in states[number]}
-        head: list[Any] = [saved.get("param_groups"), saved.get("steps", 0), compressed]
+        # A tensor that has a residual must stay compressed, however small it is.
+        sizes = [state["residual"][0].numel() for state in states.values() if "residual" in state]
+        head: list[Any] = [saved.get("param_groups"), saved.get("steps", 0), min(sizes, default=math.inf)]
         dist.broadcast_object_list(head, group=self.group, group_src=0)
-        groups, steps, compressed = head
-        numbers = [number for settings in groups for number in settings["params"]]
-        params = dict(zip(numbers, self._all_params(), strict=False))
-        if any(params.get(number) not in self._flat_views for number in compressed):
+        groups, steps, smallest = head
+        if self.compress_ratio == 1 and smallest < math.inf:
             raise ValueError(
-                "this state has unsent residuals: keep compress_ratio below 1, and do not raise dense_below"
+                "this state has unsent residuals, which would be lost: keep compress_ratio below 1"
             )
+        if smallest < self.dense_below:
+            self.dense_below = smallest
+            self._lay_out()
+        numbers = [number for settings in groups for number in settings["params"]]
         own = self.state  # it holds views of the flat buffers, which torch's loading would replace
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state = own
         self._check_arguments()
         self.steps = steps
         self._has_decayed = True  # the loaded momentum of weight decay may not be zero
-        for number, param in params.items():
+        for number, param in zip(numbers, self._all_params(), strict=True):
             for key, value in own.get(param, {}).items():
                 # Missing state becomes 0. The other ranks have none, and pass only that placeholder.
                 self._scatter(states.get(number, {}).get(key, torch.zeros(())), value)
@@ -650,32 +679,18 @@ def _padded(size: int) -> int:
 
 
 def select_exact(rows: Tensor, k: int) -> Tensor:
-    """The k largest magnitudes of each row, as indices into the flattened rows.
+    """Where in each row its k largest magnitudes are.
 
-    They lie in the k blocks with the largest maxima, so only those are searched.
+    Fold each row into 8 lines. The k largest lie in the k columns with the largest maxima. So we find those
+    columns, in the same way, and search only them.
     """
-    starts = torch.arange(0, rows.numel(), rows.shape[1], device=rows.device)[:, None]
-    if 2 * k * BLOCK > rows.shape[1]:  # then that would be most blocks
-        return _top_k(rows.abs(), k) + starts
-    blocks = rows.view(-1, BLOCK)
-    pieces = blocks.split(BLOCKS_AT_ONCE["cpu" if rows.is_cpu else "cuda"])
-    maxima = torch.cat([piece.abs().amax(1) for piece in pieces]).view(len(rows), -1)
-    best = _top_k(maxima, k) + starts // BLOCK
-    candidates = blocks.index_select(0, best.view(-1)).abs_()
-    chosen = _top_k(candidates.view(len(rows), -1), k)
-    return best.gather(1, chosen // BLOCK) * BLOCK + chosen % BLOCK
-
-
-def _top_k(rows: Tensor, k: int, block_size: int = 8) -> Tensor:
-    """`topk`'s indices, pruned by block maxima too. Here a block's entries are spread evenly over the row."""
-    if 2 * k * block_size > rows.shape[1] or rows.shape[1] % block_size:
-        return rows.topk(k, sorted=False).indices
-    columns = rows.view(len(rows), block_size, -1)
-    best = columns.amax(1).topk(k, sorted=False).indices
-    candidates = columns.gather(2, best[:, None].expand(-1, block_size, -1)).flatten(1)
-    chosen = candidates.topk(k, sorted=False).indices
-    # `chosen` indexes a grid of block_size x k candidates. Map it back to the whole row.
-    return chosen // k * columns.shape[2] + best.gather(1, chosen % k)
+    if 2 * k * LINES > rows.shape[1] or rows.shape[1] % LINES:
+        return rows.abs().topk(k, sorted=False).indices
+    folded = rows.view(len(rows), LINES, -1)
+    columns = select_exact(folded.amax(1).maximum(folded.amin(1).neg_()), k)
+    candidates = folded.gather(2, columns[:, None].expand(-1, LINES, -1)).flatten(1)
+    chosen = candidates.abs_().topk(k, sorted=False).indices  # in a grid of 8 lines and k columns
+    return chosen // k * folded.shape[2] + columns.gather(1, chosen % k)
 
 
 def select_sampled(values: Tensor, k: int, sample_ratio: float, seed: int) -> Tensor:
@@ -772,9 +787,9 @@ def _version_of(grad: Tensor) -> tuple[int, int]:
     return id(grad), grad._version
 
 
-def _fingerprint(params: list[Tensor]) -> Tensor:
+def _fingerprint(columns: list[Tensor]) -> Tensor:
     """A checksum of the weights, apart from their scale. To be cheap, it reads one column of each tensor."""
-    sample = torch.cat(list(map(_middle_column, params)))
+    sample = torch.cat(columns)
     projection = torch.ones_like(sample).cumsum(0).cos()  # changes often cancel in a plain sum
     return sample.dot(projection) / (sample.norm() + 1e-30)
 

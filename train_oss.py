@@ -188,6 +188,7 @@ class ShardedOptimizer(Optimizer):
         self.rank = dist.get_rank(group)
         self.world_size = dist.get_world_size(group)
         self.max_grad_norm = max_grad_norm
+        self.master_weights = master_weights
         self.loss_scale = 1.0
         self.step_skipped = False
         self.grad_norm: float | None = None
@@ -207,7 +208,7 @@ class ShardedOptimizer(Optimizer):
         _require_untied(filter(Tensor.numel, everything))
         for tensor in *everything, *model.buffers():  # all start from rank 0's
             tensor.detach().copy_(self._broadcast(tensor.detach()))
-        self._buckets = self._make_buckets(master_weights)
+        self._buckets = self._make_buckets()
         self._columns = [_middle_column(param.data) for param in self._params]  # for the fingerprint
         self._pieces = {param: piece for bucket in self._buckets for param, piece in bucket.pieces.items()}
         self.masters = [bucket.stepped for bucket in self._buckets if bucket.stepped is not bucket.own]
@@ -225,7 +226,7 @@ class ShardedOptimizer(Optimizer):
                 setattr(self, name, functools.partial(self._switch_mode, getattr(self.inner, name)))
 
         self._sync = True  # false inside `no_sync`
-        self._ready: set[Tensor] = set()  # parameters whose gradient the running backward has completed
+        self._ready: set[int] = set()  # the ids of parameters whose gradient the running backward completed
         self._unsent: list[Bucket] = []  # in the running backward; they leave from the end of this list
         self._all_sent = False  # whether the last backward sent its gradients
         self._taken: dict[Tensor, StandIn] = {}  # parameters whose gradient has been sent
@@ -261,11 +262,11 @@ class ShardedOptimizer(Optimizer):
             self._unsent = list(self._buckets)
             self._all_sent = True
             _after_backward(self._send_the_rest)
-        elif param in self._ready:  # two reentrant checkpoints share it, and it may have left already
+        elif id(param) in self._ready:  # two reentrant checkpoints share it, and it may have left already
             self._all_sent = False
-        self._ready.add(param)
+        self._ready.add(id(param))
         # All ranks must send in the same order, so a full bucket may wait its turn.
-        while self._unsent and self._unsent[-1].views.keys() <= self._ready:
+        while self._unsent and self._unsent[-1].ids <= self._ready:
             self._send_bucket()
 
     def _send_the_rest(self) -> None:
@@ -326,8 +327,8 @@ class ShardedOptimizer(Optimizer):
         if not self._all_sent:  # after `no_sync`, or on a rank that ran no backward
             self._unsent = list(self._buckets)
             self._send_the_rest()
-        self._check_parameters()
         self._add_up()
+        self._check_parameters()
         scale = 1 / (self.world_size * self.loss_scale)  # from the sum of the gradients to their mean
         norm, used = self._all_reduce_step_info(scale)
         self.step_skipped = not math.isfinite(norm)
@@ -483,9 +484,8 @@ class ShardedOptimizer(Optimizer):
         numbers = [f"{value:.6g}" for value in tree_leaves(settings) if isinstance(value, int | float)]
         sample = torch.cat(self._columns).real.double()
         projection = torch.arange(len(sample), device=sample.device).cos()  # a plain sum would often cancel
-        return (sample * projection).sum() / (sample.norm() + 1e-30) + zlib.crc32(
-            str(numbers).encode()
-        ) / 2**32
+        of_settings = zlib.crc32(str(numbers).encode()) / 2**32
+        return (sample * projection).sum() / (sample.norm() + 1e-30) + of_settings
 
     # Setting up.
 
@@ -493,7 +493,7 @@ class ShardedOptimizer(Optimizer):
         return [param for settings in self.param_groups for param in settings["params"]]
 
     @torch.no_grad()
-    def _make_buckets(self, master_weights: bool) -> list[Bucket]:
+    def _make_buckets(self) -> list[Bucket]:
         owners = {}
         loads = [0] * self.world_size
         for param in sorted(self._params, key=Tensor.numel, reverse=True) if self._whole_tensors else []:
@@ -513,7 +513,7 @@ class ShardedOptimizer(Optimizer):
                 members.append([])
             members[-1].append(param)
             bytes_left -= param.nbytes
-        return [Bucket(params, owners, self.rank, self.world_size, master_weights) for params in members]
+        return [Bucket(params, owners, self.rank, self.world_size, self.master_weights) for params in members]
 
     def _adopt_inner(self) -> None:
         """They are the same objects, so a scheduler's changes reach the inner optimizer."""
@@ -641,9 +641,8 @@ class Bucket:
         self, params: list[Tensor], owners: dict[Tensor, int], rank: int, world_size: int, master: bool
     ) -> None:
         first = params[0]
-        unit = (
-            ALIGNMENT // first.itemsize * (1 if owners else world_size)
-        )  # so that even cuts are aligned too
+        # Each tensor takes whole units, so that it is aligned, and evenly spaced cuts are too.
+        unit = ALIGNMENT // first.itemsize * (1 if owners else world_size)
         rooms = {param: math.ceil(param.numel() / unit) * unit for param in params}
         self.lengths = [sum(rooms.values()) // world_size] * world_size  # of the shards
         if owners:
@@ -654,6 +653,7 @@ class Bucket:
         self.own = self.shards[rank]
         self.stepped = self.own.float() if master and first.itemsize == 2 else self.own  # a master, or `own`
 
+        self.ids = set(map(id, params))  # which are quicker to look up than the tensors
         self.views = {}  # each parameter's place in `weights`
         self.padding = []  # the zeros that follow each
         self.pieces = {}
@@ -740,7 +740,9 @@ class StandIn(Tensor):
     added: Tensor | None = None
 
     def __new__(cls, param: Tensor) -> StandIn:
-        return Tensor._make_wrapper_subclass(cls, param.shape, dtype=param.dtype, device=param.device)
+        return Tensor._make_wrapper_subclass(
+            cls, param.shape, param.stride(), dtype=param.dtype, device=param.device
+        )
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

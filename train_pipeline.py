@@ -56,6 +56,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -107,8 +108,7 @@ def plain_loop(
             if y.requires_grad:
                 y.backward(gradient)  # ∂L/∂w_s += ∂L/∂y_s · ∂y_s/∂w_s, and ∂L/∂x_s likewise
             if not first:
-                assert x.grad is not None
-                dist.send(x.grad.contiguous(), rank - 1)
+                dist.send(x.grad.contiguous(), rank - 1)  # type: ignore[union-attr]
         optimizer.step()  # the sum over micro-batches is the batch's gradient, so this is plain SGD
 
 
@@ -155,8 +155,9 @@ def main(argv: list[str] | None = None) -> None:
                 stages=stages,
                 deferred_batch_norm=args.deferred_batch_norm,
                 timeout=timedelta(seconds=args.timeout),
+                _cast=job.cast,
             )
-        optimizer = job.optimizer_class(job.param_groups(job.cast(pipe.module)), **job.optimizer_options)
+        optimizer = job.optimizer_class(job.param_groups(pipe.module), **job.optimizer_options)
         job.start(
             pipe.module,
             optimizer,
@@ -218,6 +219,7 @@ class Pipeline:
         stages: int | None = None,
         deferred_batch_norm: bool = False,
         timeout: timedelta | None = None,  # for the process groups that the pipeline makes
+        _cast: Callable[[nn.Module], nn.Module] = lambda layer: layer,  # the script's; see `_materialize`
     ) -> None:
         self.micro_batches = micro_batches
         self.schedule = schedule
@@ -238,7 +240,8 @@ class Pipeline:
         _check_arguments(self, layers, world_size)
         self.replicas = world_size // self.stages
         self.replica, self.stage = divmod(self.rank, self.stages)
-        self.first, self.last = self.stage == 0, self.stage == self.stages - 1
+        self.first = self.stage == 0
+        self.last = self.stage == self.stages - 1
         self._ranks = range(world_size)
 
         self._timeout = timeout
@@ -260,7 +263,7 @@ class Pipeline:
         stage_modules = _cut_stages(layers, self.balance, sample)
         self._shapes = _shapes(layers.state_dict())  # of the whole model, to check a state that is loaded
         self.module: nn.Module = stage_modules[self.stage]
-        _materialize(self.module, self.device, start=sum(self.balance[: self.stage]))
+        _materialize(self.module, self.device, sum(self.balance[: self.stage]), _cast)
 
         self._params: Any = set(self.module.parameters())
         self._loss_params: list[nn.Parameter] = []  # the loss's own, such as a learnt temperature
@@ -283,7 +286,7 @@ class Pipeline:
         run = _Run(self, inputs, targets, loss_fn, optimizer)
         with ExitStack() as deferred:
             for module in self.module.modules() if self.deferred_batch_norm else []:
-                if isinstance(module, _BATCH_NORMS) and module.training and module.track_running_stats:
+                if isinstance(module, _BatchNorm) and module.training and module.track_running_stats:
                     deferred.enter_context(_defer_statistics(module))
             run.execute()
         torch.clear_autocast_cache()  # its copies of the weights are about to be stale
@@ -299,8 +302,11 @@ class Pipeline:
         optimizer.zero_grad()
         return loss
 
+    def _known_params(self) -> list[nn.Parameter]:
+        return [*self._params, *self._loss_params, *self._foreign.values()]
+
     def _clear_gradients(self) -> None:
-        for param in *self._params, *self._loss_params, *self._foreign.values():
+        for param in self._known_params():
             param.grad = None
 
     @torch.no_grad()
@@ -328,7 +334,7 @@ class Pipeline:
             self.grad_norm = norm
             clip = min(1.0, self.max_grad_norm / (norm + 1e-6))
         for params, factor in (self._params, scale * clip), (self._loss_params, scale):
-            if factor != 1 and (grads := _gradients(params)):
+            for grads in _by_dtype(_gradients(params)) if factor != 1 else []:
                 torch._foreach_mul_(grads, factor)
         return torch.full((), totals["loss"] / weight, device=self.device)
 
@@ -352,11 +358,7 @@ class Pipeline:
         return list(self.module.parameters()) or [nn.Parameter(torch.zeros(1, device=self.device))]
 
     def describe(self) -> list[str]:
-        """A line for each stage."""
-        return [
-            f"stage {stage}: layers {start} to {stop - 1}"
-            for stage, (start, stop) in enumerate(_spans(self.balance))
-        ]
+        return [f"layers in each stage: {self.balance}"]
 
     # Collectives.
 
@@ -373,6 +375,8 @@ class Pipeline:
     def _new_group(self, members: Sequence[int], backend: str | None) -> Any:
         ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
         local = self.group is not None  # other ranks of the world may not be here to join in
+        if local and backend is None and dist.group.WORLD.bound_device_id:  # type: ignore[union-attr]
+            raise ValueError(SPLIT_FROM_WORLD)
         # torch names a group by how many this rank has made, so a rank that is left out makes one too.
         members = [self.rank] if local and self.rank not in members else members
         return dist.new_group(
@@ -604,7 +608,7 @@ class _Run:
 
 # -------------------------------------------- Messages --------------------------------------------
 
-HEADER_BYTES = 1 << 12  # a header is padded to this length, and the rest of a longer one follows apart
+HEADER_BYTES = 1 << 10  # a header is padded to this length, and the rest of a longer one follows apart
 SENDS_IN_FLIGHT = 2  # each keeps its tensors alive
 
 
@@ -664,9 +668,11 @@ class _Link:
 
         header = read(HEADER_BYTES)
         header += read(max(0, int.from_bytes(header[:8], "big") - HEADER_BYTES))
-        device = self.pipe._comm_device
-        layouts = pickle.loads(header[8:])
-        values = _map(lambda layout: torch.empty(**layout._asdict(), device=device), layouts, Layout)
+        values = _map(
+            lambda layout: torch.empty(**layout._asdict(), device=self.pipe._comm_device),
+            pickle.loads(header[8:]),
+            Layout,
+        )
         return values, self.post(dist.irecv, _tensors(values), self.pipe._tensor_group, self.source, i)
 
     def wait_receive(self, i: int) -> Values:
@@ -808,7 +814,6 @@ def _sum_copies(pipe: Pipeline, params: list[nn.Parameter], holders: int, group:
 # The backward nodes of matmuls and convolutions, which we can split. Each has the number of the edge
 # that leads to its weight, and the name under which it saves its input.
 PRODUCTS = {"MmBackward0": (1, "self"), "AddmmBackward0": (2, "mat1"), "ConvolutionBackward0": (1, "input")}
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
@@ -922,8 +927,8 @@ def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list
         return tensor.detach()
 
     for original in layers:
-        layer = nn.Sequential(_copy_module(original)).train()
-        _materialize(layer, device)
+        layer = nn.Sequential(_copy_module(original))
+        _materialize(layer, device, 0, nn.Module.train)
         for _ in range(2):  # the first allocates the gradients and picks the kernels
             saved.clear()
             inputs = _map(lambda tensor: _detach(tensor.to(device)).clone(), values)
@@ -962,18 +967,18 @@ def partition(costs: list[list[float]]) -> list[int]:
 # --------------------------------- Saving memory, and BatchNorm ---------------------------------
 
 
-def _materialize(layers: Any, device: torch.device, start: int = 0) -> None:
-    """Move `layers`, after building what is on the meta device. Their numbers run from `start`."""
+def _materialize(layers: Any, device: torch.device, start: int, cast: Callable[[Any], Any]) -> None:
+    """Build what is on the meta device, `cast` each layer and move it. Their numbers run from `start`."""
     seed = None
     for number, layer in enumerate(layers, start):
-        tensors = dict(itertools.chain(layer.named_parameters(), layer.named_buffers()))
+        tensors = dict([*layer.named_parameters(), *layer.named_buffers()])
         if any(tensor.is_meta for tensor in tensors.values()):
             seed = seed or int(torch.randint(1, 1 << 30, ()))
             with _fork_rng(device), torch.no_grad():
                 torch.default_generator.manual_seed(seed + number)  # the same under any balance
                 _build(layer, tensors)
-        layer.to(device)
-    layers.to(device)  # the container may have buffers of its own
+        cast(layer).to(device)
+    cast(layers).to(device)  # the container may have buffers of its own
 
 
 def _build(layer: nn.Module, tensors: dict[str, Tensor]) -> None:
@@ -1048,6 +1053,10 @@ DRIFTED = (
     "copies of a weight, on replicas or on stages that share it, have drifted apart: give every "
     "rank's optimizer the same settings, and set rates from the loss that train_step returns"
 )
+SPLIT_FROM_WORLD = (
+    "replicas and shared weights need process groups of their own. After init_process_group(device_id=), "
+    "all ranks of the world would have to make them: leave out device_id, or leave out Pipeline's group"
+)
 OTHER_RATES = (
     "the stages' learning rates have changed in different ways: give every rank the same scheduler, "
     "and feed it the loss that train_step returns"
@@ -1071,7 +1080,7 @@ def _default_device(layers: nn.Module, backends: dict[str, str]) -> torch.device
     """This rank's accelerator, if the process group has a backend for it, or else where the layers are."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator and backends.get(accelerator.type, "gloo") != "gloo":
-        return f"{accelerator.type}:{torch.accelerator.current_device_index()}"
+        return torch.device(accelerator.type, torch.accelerator.current_device_index())
     return next((param.device for param in layers.parameters() if not param.is_meta), "cpu")
 
 
@@ -1098,10 +1107,9 @@ def _check_balance(balance: Any, stages: int, layers: int) -> list[int]:
 def _cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> list[nn.Sequential]:
     """The stages. A container that does more than call its layers would do that once in each."""
     stage_modules = []
-    named = list(layers._modules.items())
-    for start, stop in _spans(balance):
+    for start, stop in itertools.pairwise([0, *itertools.accumulate(balance)]):
         stage_modules.append(module := copy.copy(layers))  # slicing would call a subclass's constructor
-        module._modules = dict(named[start:stop])
+        module._modules = dict(list(layers._modules.items())[start:stop])
     norms = [
         part for stage in stage_modules for part in stage.modules() if vars(part).get("track_running_stats")
     ]
@@ -1227,11 +1235,7 @@ class _WatchLoss(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pipe, kwargs = self.pipe, kwargs or {}
         for value in *args, *kwargs.values():
-            if isinstance(value, nn.Parameter) and value not in {
-                *pipe._params,
-                *pipe._foreign.values(),
-                *pipe._loss_params,
-            }:
+            if isinstance(value, nn.Parameter) and value not in set(pipe._known_params()):
                 pipe._loss_params.append(value)
         if func is nn.functional.l1_loss:  # torch forgets to pass its `weight` on to a mode
             kwargs.setdefault("weight", sys._getframe(2).f_locals.get("weight"))
@@ -1304,7 +1308,7 @@ def _fill(like: Values, tensors: Iterable[Tensor]) -> Values:
 def _join(pieces: Sequence[Values]) -> Values:
     """Join micro-batches. A single number, such as a loss, becomes one for each."""
     columns = zip(*map(_tensors, pieces), strict=True)
-    return _fill(pieces[0], (torch.cat(torch.atleast_1d(column)) for column in columns))
+    return _fill(pieces[0], map(torch.cat, map(torch.atleast_1d, columns)))
 
 
 def _move(value: Values, device: torch.device) -> Values:
@@ -1343,10 +1347,6 @@ def _split_sizes(total: int, count: int) -> list[int]:
     return [math.ceil((total - i) / count) for i in range(min(total, count))]
 
 
-def _spans(sizes: list[int]) -> Iterator[tuple[int, int]]:
-    return itertools.pairwise([0, *itertools.accumulate(sizes)])
-
-
 def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
     """None stands for what `get_extra_state` returns."""
     return {key: None if key.endswith("_extra_state") else value.shape for key, value in state.items()}
@@ -1354,14 +1354,20 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
 
 def _copy_buffers(model: nn.Module) -> list[tuple[tuple[nn.Module, str], Tensor]]:
     """Each buffer's module and name, with a copy of it."""
-    buffers: Any = {
-        (module, name): buffer
+    copies: dict[Tensor | None, Tensor] = {}
+    for same in _by_dtype(list(model.buffers())):
+        copies.update(zip(same, torch._foreach_mul(same, True), strict=True))  # which copies them in one call
+    return [
+        ((module, name), copies[buffer])
         for module in model.modules()
         for name, buffer in module._buffers.items()
-        if buffer is not None
-    }
-    # Multiplying by True copies them all in one call, and keeps each dtype. That call rejects an empty list.
-    return list(zip(buffers, buffers and torch._foreach_mul([*buffers.values()], True), strict=True))
+        if buffer in copies
+    ]
+
+
+def _by_dtype(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """On a GPU, a `_foreach` call is one launch only if its tensors have one dtype."""
+    return [[tensor for tensor in tensors if tensor.dtype == dtype] for dtype in {t.dtype for t in tensors}]
 
 
 def _fork_rng(device: torch.device) -> AbstractContextManager[None]:

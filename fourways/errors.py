@@ -53,8 +53,10 @@ def explain_lack_of_memory() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not re.search("MemoryError|can't allocate memory|out of memory", repr(error)):
             raise
-        remedy = "`run_all.sh --plan --memory SIZE`, with the same flags, finds a setting that fits"
-        raise UserError(f"out of memory ({first_line(error)[:200]}): {remedy}") from None
+        raise UserError(
+            f"out of memory ({first_line(error)[:200]}): "
+            "`run_all.sh --plan --memory SIZE`, with the same flags, finds a setting that fits"
+        ) from None
 
 
 def first_line(error: Exception) -> str:

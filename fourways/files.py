@@ -31,6 +31,11 @@ def require_free(out: Path, patterns: Iterable[str], remedy: str = "") -> None:
                 )
 
 
+def mark_as_output(out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    (out / MARK).touch()
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Put the file's name into any failure to write it, as a full disk's error lacks that."""

@@ -162,7 +162,8 @@ ROLES = {
     # A resumed run must keep these, or its step and its optimizer's state would change their meaning.
     "fixed": "model dataset dataset_size image_size batch_size seed optimizer momentum seq_length",
     # Their defaults depend on the job, or on the release. Unless they are given, a resumed run keeps its own.
-    "inherited": "lr image_size seq_length dataset_size",
+    "inherited": "lr image_size seq_length dataset_size "
+    "compress_ratio compress_warmup_epochs dense_below momentum_masking",
     # A resumed run does not announce that these have changed.
     "unannounced": "resume out max_steps evaluate",
     # Runs of different strategies are comparable if these are equal.

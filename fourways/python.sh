@@ -1,9 +1,12 @@
 # shellcheck shell=bash
 # Sourced with $root set. `find_python MODULES PACKAGES...` sets $python to the active Python if
-# it has the modules, and otherwise to the project's .venv, which it makes and fills if need be.
+# it has the modules and torch 2.11 or later, and
+# otherwise to the project's .venv, which it makes and fills if need be.
 find_python() {
     local modules=$1 venv=${root:?}/.venv
-    local check='import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1].split())))'
+    local check='import importlib.metadata as m, importlib.util as u, sys
+recent = [int(part) for part in m.version("torch").split(".")[:2]] >= [2, 11]
+sys.exit(not (recent and all(map(u.find_spec, sys.argv[1].split()))))'
     shift
     for python in python python3 "$venv/bin/python"; do
         if "$python" -c "$check" "torch torchvision filelock numpy $modules" 2>/dev/null; then

@@ -1,6 +1,8 @@
-"""Where the four scripts are: beside this package in a checkout, and inside it once it is installed."""
+"""Where the four scripts are, and how to start one. They lie beside this package, or in it if installed."""
 
 import importlib
+import os
+import shlex
 from pathlib import Path
 from types import ModuleType
 
@@ -11,3 +13,18 @@ FOLDER = Path(__file__).resolve().parents[0 if INSTALLED else 1]
 
 def load(strategy: str) -> ModuleType:
     return importlib.import_module(f"fourways.train_{strategy}" if INSTALLED else f"train_{strategy}")
+
+
+def program(strategy: str) -> list[str]:
+    """The words that name a script, in the current folder."""
+    if INSTALLED:
+        return ["-m", "fourways", strategy]
+    return [os.path.join("" if FOLDER.samefile(".") else FOLDER, f"train_{strategy}.py")]
+
+
+def command(words: list[str], ranks: int, machines: int = 1) -> str:
+    """What to type on each machine, to run a script and its flags."""
+    start = ["torchrun", f"--nproc_per_node={ranks // machines}"] if ranks > 1 else ["python"]
+    if machines > 1:
+        start += [f"--nnodes={machines}", "--rdzv-backend=c10d", "--rdzv-endpoint=FIRST_HOST:29400"]
+    return shlex.join(start + words)

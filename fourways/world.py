@@ -4,8 +4,6 @@ import argparse
 import os
 import platform
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -19,7 +17,6 @@ from fourways.errors import UserError, is_explained
 from fourways.nested import each_tensor, tensors
 
 CPU = torch.device("cpu")
-QUIET_SECONDS = 3  # between two reports of progress
 
 
 class Place(NamedTuple):
@@ -50,7 +47,6 @@ class World:
         # Bookkeeping has its own groups, on the CPU, so that it never queues behind gradients.
         self.control: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=args.timeout))
         self.long_timeout_group: Any = dist.new_group(backend="gloo", timeout=timedelta(hours=6))
-        self.done = threading.Event()  # with what was last announced
         cleanup.callback(self.close)
 
         hosts = self.everyone(host := platform.node())  # launchers other than torchrun may not say
@@ -70,7 +66,6 @@ class World:
         }
 
     def close(self) -> None:
-        self.done.set()
         dist.destroy_process_group(self.long_timeout_group)
         dist.destroy_process_group(self.control)
         del self.control, self.long_timeout_group  # a group's sockets stay open while anything refers to it
@@ -80,21 +75,10 @@ class World:
             with suppress(OSError):  # a closed terminal must not stop the run from saving
                 print("\r\033[K" * sys.stdout.isatty() + text, end=end, flush=True)
 
-    def show_progress(self, text: str) -> None:
-        """On a terminal, the next line replaces this one."""
-        self.say(text, "" if sys.stdout.isatty() else "\n")
-
-    def announce(self, doing: str = "") -> None:
-        """Say what we are doing every few seconds, until the next call."""
-        self.done.set()
-        self.done = done = threading.Event()
-        start = time.monotonic()
-
-        def report() -> None:
-            while doing and not done.wait(QUIET_SECONDS):
-                self.show_progress(f"{doing}: {time.monotonic() - start:.0f} s")
-
-        threading.Thread(target=report, daemon=True).start()
+    def announce(self, doing: str) -> None:
+        """Only a terminal shows what we are doing between the steps."""
+        if sys.stdout.isatty():
+            self.say(doing, "")
 
     def everyone(self, value: Any) -> list[Any]:
         """All-gather a Python value."""

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from fourways.job import log
 from fourways.world import World
 
 LARGE = ("model", "optimizer", "per_rank", "lines")  # a checkpoint's entries that stay on rank 0
+PLACE = re.compile("^hf:.*|.*/")  # of a file or a pretrained model, which may have moved
 SIZES = ("image_size", "seq_length", "dataset_size")
 
 
@@ -47,8 +49,13 @@ class Origin:
         self.facts = {"old_split": bool(facts)} | facts | ({} if self.goes_on else {"pictures": None})
 
         earlier = facts.get("args", facts)  # model.json has the sizes too
+        if "no_momentum_masking" in earlier:  # DGC's defaults in releases up to 10e2e0e
+            earlier["momentum_masking"] = not earlier["no_momentum_masking"]
+            earlier["dense_below"] = facts.get("layout", {}).get("dense_below", 0)
+            if earlier["compress_warmup_epochs"] is None:
+                earlier["compress_warmup_epochs"] = min(4, earlier["epochs"] / 4)
         for key in flags.having("inherited") if self.head or args.evaluate else []:
-            if getattr(args, key) is None or (self.goes_on and key in SIZES):
+            if getattr(args, key, "absent") is None or (self.goes_on and key in SIZES):
                 setattr(args, key, earlier.get(key))
 
     def search(self, place: Path | None) -> bool:
@@ -63,11 +70,12 @@ class Origin:
                     break
                 damaged.append(str(path))
         steps = world.everyone(newest["step"] if newest else -1)
-        damaged = sorted({name for names in world.everyone(damaged) for name in names})
+        damaged = sorted(set().union(*world.everyone(damaged)))
         if max(steps) < 0:
             if damaged:
-                remedy = "restore a copy, or start in another --out"
-                raise UserError(f"every checkpoint is damaged ({', '.join(damaged)}): {remedy}")
+                raise UserError(
+                    f"every checkpoint is damaged, {damaged}: restore a copy, or start in another --out"
+                )
             return False
         for name in damaged:
             world.say(f"warning: {name} is damaged; using the checkpoint of step {max(steps)}")
@@ -88,20 +96,19 @@ class Origin:
             self.world.say(f"--init-from: {change}")
         if not head:
             return
-        changes = []
+        changes = ""
         for key, new in self.asked.items():
             old = head["args"].get(key, new)
             if old == new or (key in flags.having("inherited") and new in (None, facts.get(key))):
                 continue  # a default may be spelt out
-            if key == "model" or (key in flags.having("fixed") and self.goes_on):
-                moved = str(old).startswith("hf:") and str(new).startswith("hf:")  # the weights will tell
-                if Path(str(old)).name != Path(str(new)).name and not moved:
-                    raise UserError(
-                        f"--resume: {head['path']} was trained with {flags.spelling(key)} {old}, not {new}: "
-                        "pass the flags that it began with, or start anew with --init-from"
-                    )
+            is_fixed = key == "model" or (key in flags.having("fixed") and self.goes_on)
+            if is_fixed and PLACE.sub("", str(old)) != PLACE.sub("", str(new)):
+                raise UserError(
+                    f"--resume: the run was trained with {flags.spelling(key)} {old}, not {new}: "
+                    "pass the flags that it began with, or start anew with --init-from"
+                )
             if key not in flags.having("unannounced"):
-                changes.append(f"{flags.spelling(key)} {new} (was {old})")
+                changes += f", {flags.spelling(key)} {new} (was {old})"
         if self.goes_on and (
             head["samples"] != loader.samples
             or head.get("corpus") not in (None, facts.get("corpus"))
@@ -110,8 +117,7 @@ class Origin:
             raise UserError(OTHER_DATA)
         if not head.get("sampled"):
             loader.chosen = None  # the run began when --dataset-size took the first samples
-        changed = f" with {', '.join(changes)}" if changes else ""
-        self.world.say(f"resuming {head['path']} at step {head['step']}{changed}")
+        self.world.say("resuming {path} at step {step}".format_map(head) + changes)
 
     def check_frozen(self, fingerprints: dict[str, float]) -> None:
         """An adapter is of use only on the base that it was trained on."""

@@ -87,8 +87,10 @@ class RunFolder:
         try:
             self.cleanup.enter_context(filelock.FileLock(lock := self.path / ".lock").acquire(timeout=2))
         except filelock.Timeout:
-            remedy = f"end that, or give another folder. If none is running, delete {lock}"
-            raise UserError(f"--out {self.path} is in use by a running job: {remedy}") from None
+            raise UserError(
+                f"--out {self.path} is in use by a running job: "
+                f"end that, or give another folder. If none is running, delete {lock}"
+            ) from None
 
     def take(self) -> None:
         """Make the folder if it is new."""
@@ -123,7 +125,7 @@ class RunFolder:
     def write_result(self, result: dict[str, Any]) -> None:
         """On rank 0. A run that trains nothing new does not replace the training's measurements."""
         path = self.result
-        if not result["step_seconds"] and path.exists():
+        if result["bytes_sent_per_step"] is None and path.exists():
             earlier = json.loads(path.read_text())
             if earlier["steps"] == result["steps"]:
                 result = earlier | {"validation": result["validation"]}

@@ -58,8 +58,9 @@ def read(name: str) -> dict[str, Any]:
             raise ValueError(f"it has several: {', '.join(nested)}" if nested else "it is not a state_dict")
     except Exception as error:
         cause = first_line(error) if str(error) else "it is empty"
-        remedy = "give a file from torch.save(model.state_dict())"
-        raise UserError(f"--init-from {name}: {cause}; {remedy}") from None
+        raise UserError(
+            f"--init-from {name}: {cause}; give a file from torch.save(model.state_dict())"
+        ) from None
     if "per_rank" in content:  # one of our checkpoints
         return content | {"model": frozen.weights_of(content, path)}
     beside = path.with_name("model.json")

@@ -38,8 +38,12 @@ class Trainee:
         return [*self.model.parameters(), *self.model.buffers(), *self.state()]
 
     def copy_buffers(self) -> dict[str, Tensor]:
-        buffers: Any = dict(self.model.named_buffers())
-        return dict(zip(buffers, buffers and torch._foreach_mul([*buffers.values()], True), strict=True))
+        """A dtype at a time, as only then a GPU copies them in one launch."""
+        buffers = dict(self.model.named_buffers())
+        for dtype in {buffer.dtype for buffer in buffers.values()}:
+            same = {name: buffer for name, buffer in buffers.items() if buffer.dtype == dtype}
+            buffers.update(zip(same, torch._foreach_mul([*same.values()], True), strict=True))
+        return buffers
 
     def restore_buffers(self, copies: dict[str, Tensor]) -> None:
         """After a skipped step, whose forward may have left NaN in BatchNorm's statistics."""
@@ -113,8 +117,10 @@ class Trainee:
 
     def require_finite(self, step: int) -> None:
         for name in filter(None, self.world.everyone(first_non_finite(self.model))):
-            remedy = "lower --lr, or check the data and the starting weights"
-            raise UserError(f"{name} is not finite at step {step}, and is not saved: {remedy}")
+            raise UserError(
+                f"{name} is not finite at step {step}, and is not saved: "
+                "lower --lr, or check the data and the starting weights"
+            )
 
 
 def first_non_finite(model: nn.Module) -> str | None:
@@ -135,5 +141,7 @@ def require_plain_extra_state(model: nn.Module) -> None:
             try:
                 torch.load(io.BytesIO(file.getvalue()), weights_only=True)
             except pickle.UnpicklingError:
-                remedy = "let get_extra_state() return tensors, numbers, strings, lists and dicts"
-                raise UserError(f"{key} could not be loaded again without unpickling: {remedy}") from None
+                raise UserError(
+                    f"{key} could not be loaded again without unpickling: "
+                    "let get_extra_state() return tensors, numbers, strings, lists and dicts"
+                ) from None

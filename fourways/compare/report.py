@@ -1,6 +1,7 @@
 """Turn run folders into report.md: the table, a verdict and the regression gate."""
 
 import importlib.util
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,36 +14,46 @@ from fourways.plan.markdown import plain, size, table
 MEMORY_MARGIN = 1.05
 LOSS_MARGIN = 0.01
 ACCURACY_MARGIN = 0.2  # points; GPU kernels do not repeat exactly
+HEADINGS = "strategy,link,ranks,samples/s (spread),speed-up,waiting,{},optimizer,sent a step,{}"
+JOB = (
+    "{args[model]} on {args[dataset]}, batch {args[batch_size]}, {args[optimizer]}, {args[precision]}, "
+    "{steps} steps. {environment[device]}, {environment[backend]}, threads a rank {environment[threads]}, "
+    "torch {environment[torch]}."
+)
+METHOD = (
+    "The spread is over the repeats, or for one run the quartiles of its steps. Memory is the worst rank's."
+)
 
 
 def main_table(rows: list[Row]) -> str:
     done = [row for row in rows if row.results]
-    alone = next((row["samples_per_second"] for row in done if row.name == ALONE), None)
-    by_top1 = any(row.top1 is not None for row in done)
+    alone = next((row.speed for row in done if row.name == ALONE), math.nan)
+    by_top1 = any(row["top1"] >= 0 for row in done)
     memory = memory_key(done)
-    head = ["strategy", "link", "ranks", "samples/s (spread)", "speed-up", "waiting"]
-    head += ["peak tensors" if memory == "peak_tensor_bytes" else "peak memory", "optimizer", "sent a step"]
-    cells = [[*head, "top-1" if by_top1 else "validation loss"]]
+    peak = "peak tensors" if memory == "peak_tensor_bytes" else "peak memory"
+    cells = [HEADINGS.format(peak, "top-1" if by_top1 else "validation loss").split(",")]
     for row in rows:
         if not row.results:
-            why = ("failed: " if row.failed else "does not apply: ") + plain(row.why)
-            cells.append([row.name, row.link, why])
+            cells.append(
+                [row.name, row.link, ("failed: " if row.failed else "does not apply: ") + plain(row.why)]
+            )
             continue
-        speed = row["samples_per_second"]
-        low, high = row.spread
-        score, form = (row.top1, "{:.2f}%") if by_top1 else (row.loss, "{:.4f}")
-        cells.append([
-            row.name + (" (in warm-up)" if row.results[0].get("ended_in_warmup") else ""),
-            "-" if row.name == ALONE else row.link,
-            f"{row['world_size']:.0f}",
-            f"{speed:,.1f} ({low:,.1f}-{high:,.1f})",
-            f"{speed / alone:.2f}" if alone else "-",
+        figures = [
+            "{:,.1f} ({:,.1f}-{:,.1f})".format(row.speed, *row.spread),
+            f"{row.speed / alone:.2f}",
             f"{row['wait_seconds'] / row['step_seconds']:.0%}",
-            size(row[memory]),
-            size(row["optimizer_state_bytes"]),
-            size(row["bytes_sent_per_step"]),
-            "-" if score is None else form.format(score),
-        ])  # fmt: skip
+            *(size(row[key]) for key in (memory, "optimizer_state_bytes", "bytes_sent_per_step")),
+            f"{row['top1']:.2f}%" if by_top1 else f"{row['loss']:.4f}",
+        ]
+        name = row.name + (" (in warm-up)" if row.results[0].get("ended_in_warmup") else "")
+        cells.append(
+            [
+                name,
+                row.link,
+                f"{row['world_size']:.0f}",
+                *("-" if "nan" in text else text for text in figures),
+            ]
+        )
     return table(cells)
 
 
@@ -53,61 +64,46 @@ def regressions(rows: list[Row], earlier: list[Row]) -> list[str]:
 
     before = {key(row): row for row in earlier if row.results}
     pairs = [(before[key(row)], row) for row in rows if row.results and key(row) in before]
-    if not any(new.name != ALONE for _, new in pairs):
-        same = "strategy, link, --nproc, device and --threads"
-        raise UserError(f"--baseline is of another job: none of its runs has this {same}")
+    if all(new.name == ALONE for _, new in pairs):
+        raise UserError(
+            "--baseline is of another job: none of its runs has this strategy, link, --nproc, device and --threads"
+        )
     found = []
     for old, new in pairs:
         require_same_job(old.results[0]["args"], new.results[0]["args"], "--baseline", own=True)
-        who = f"{new.name}, link {new.link}:"
-        speed = "samples_per_second"
         memory = memory_key([old, new])
-        if new.spread[1] < old.spread[0]:
-            found.append(f"{who} speed fell from {old[speed]:,.1f} to {new[speed]:,.1f} samples/s.")
-        if new[memory] > MEMORY_MARGIN * old[memory]:
-            found.append(f"{who} memory grew from {size(old[memory])} to {size(new[memory])}.")
-        if old.top1 is not None and new.top1 is not None and new.top1 < old.top1 - ACCURACY_MARGIN:
-            found.append(f"{who} top-1 dropped from {old.top1:.2f}% to {new.top1:.2f}%.")
-        if new.top1 is None and old.loss and new.loss and new.loss > old.loss + LOSS_MARGIN * abs(old.loss):
-            found.append(f"{who} the loss rose from {old.loss:.4f} to {new.loss:.4f}.")
+        checks = {
+            "speed fell from {0.speed:,.1f} to {1.speed:,.1f} samples/s": new.spread[1] < old.spread[0],
+            f"memory grew from {size(old[memory])} to {size(new[memory])}": new[memory]
+            > MEMORY_MARGIN * old[memory],
+            "top-1 dropped from {0[top1]:.2f}% to {1[top1]:.2f}%": old["top1"] - new["top1"]
+            > ACCURACY_MARGIN,
+            "the loss rose from {0[loss]:.4f} to {1[loss]:.4f}": math.isnan(new["top1"])
+            and new["loss"] - old["loss"] > LOSS_MARGIN * abs(old["loss"]),
+        }
+        found += [f"{new.name}, link {new.link}: {text.format(old, new)}." for text in checks if checks[text]]
     return found
 
 
 def write(rows: list[Row], earlier: list[Row], out: Path, memory: float | None) -> bool:
     """Print the report and save it. Returns whether nothing failed or regressed."""
-    out.mkdir(parents=True, exist_ok=True)
-    (out / ".job").touch()  # which keeps the folder out of any later --dataset text
-    parts, pictures, worse = ["# Comparison", main_table(rows)], [], []
-    if any(row.results for row in rows):
-        result = first_result(rows)
-        job = "{model} on {dataset}, batch {batch_size}, {optimizer}, {precision}".format_map(result["args"])
-        machine = "{device}, {backend}, threads a rank {threads}, torch {torch}".format_map(
-            result["environment"]
-        )
-        parts.insert(1, plain(f"{job}, {result['steps']} steps. {machine}."))
-        parts += [
-            "The spread is over the repeats, or for one run the quartiles of its steps. "
-            "Memory is the worst rank's.",
-            "## Verdict",
-            *verdict(rows, memory),
-        ]
+    parts, worse = ["# Comparison", main_table(rows)], []
+    if done := [row for row in rows if row.results]:
+        parts.insert(1, plain(JOB.format_map(first_result(done))))
+        parts += [METHOD, "## Verdict", *verdict(done, memory)]
         if earlier:
             try:
                 worse = regressions(rows, earlier)
             except UserError as error:  # the runs are still worth their report
                 worse = [plain(f"Refused: {error}.")]
-            parts += [
-                "## Against the baseline",
-                "\n".join(f"- {line}" for line in worse or ["Nothing is worse."]),
-            ]
+            parts += ["## Against the baseline", "- " + "\n- ".join(worse or ["Nothing is worse."])]
         if importlib.util.find_spec("matplotlib"):
-            from fourways.compare import plots
+            from fourways.compare import picture
 
-            pictures = [
-                f"![{name}]({name}.png)" for name in plots.draw([row for row in rows if row.results], out)
-            ]
+            picture.draw(done, out / "step.png")
+            parts.append("![One step of each strategy](step.png)")
         else:
-            parts.append("For pictures, `pip install matplotlib`.")
-    write_text(out / "report.md", "\n\n".join(parts + pictures) + "\n")
+            parts.append("For a picture of a step, `pip install matplotlib`.")
+    write_text(out / "report.md", "\n\n".join(parts) + "\n")
     print("", *parts, f"report: {out / 'report.md'}", sep="\n\n")
     return not worse and not any(row.failed for row in rows)

@@ -15,6 +15,9 @@ from fourways.flags import having, spelling
 
 ALONE = "one-process"
 ORDER = [ALONE, "ddp", "oss", "pipeline", "dgc"]
+# The default job runs on a slow link too, in this folder. As a link changes no result, a few steps are enough.
+TIMED = "slow-link"
+SLOW_LINK = "200mbit"
 
 
 @dataclass
@@ -28,29 +31,18 @@ class Row:
     failed: bool = False
 
     def __getitem__(self, key: str) -> float:
+        """The median over the repeats. "top1" and "loss" are validation's, or NaN where they mean nothing."""
         return statistics.median(result[key] for result in self.results)
 
     @property
+    def speed(self) -> float:
+        return self["samples_per_second"]
+
+    @property
     def spread(self) -> list[float]:
-        """Of samples a second: over the repeats, or else the quartiles of one run's steps."""
-        speeds = [result["samples_per_second"] for result in self.results]
-        return (
-            [min(speeds), max(speeds)] if len(speeds) > 1 else self.results[0]["samples_per_second_quartiles"]
-        )
-
-    def score(self, key: str) -> float | None:
-        """The median over the repeats, or None where it means nothing."""
-        scores = [(result["validation"] or {}).get(key) for result in self.results]
-        fake = self.results[0]["args"]["dataset"] == "fake"
-        return None if fake or None in scores else statistics.median(scores)  # type: ignore[type-var]
-
-    @property
-    def top1(self) -> float | None:
-        return self.score("top1")
-
-    @property
-    def loss(self) -> float | None:
-        return self.score("loss")
+        """Of the speed: over the repeats, or else the quartiles of one run's steps."""
+        speeds = sorted(result["samples_per_second"] for result in self.results)
+        return [speeds[0], speeds[-1]] if speeds[1:] else self.results[0]["samples_per_second_quartiles"]
 
 
 def memory_key(rows: list[Row]) -> str:
@@ -70,6 +62,8 @@ def read(folders: list[Path]) -> list[Row]:
         if not paths:
             raise UserError(f"{folder} holds no result.json: give the --out of a run or a comparison")
         for path in paths:
+            if path.parent.parent.name == TIMED:
+                continue
             try:
                 found = json.loads(path.read_text())
                 if path.name == "absent.json":
@@ -83,6 +77,10 @@ def read(folders: list[Path]) -> list[Row]:
                 if not found["samples_per_second"]:
                     rows[str(path), link, 0] = Row(name, link, why=f"{path.parent} timed no step")
                     continue
+                scores = found["args"]["dataset"] != "fake" and found["validation"] or {}
+                found |= {
+                    key: math.nan if scores.get(key) is None else scores[key] for key in ("top1", "loss")
+                }
                 rows.setdefault((name, link, found["world_size"]), Row(name, link)).results.append(found)
             except (ValueError, KeyError, TypeError) as error:
                 raise UserError(f"cannot read {path} ({error!r}): remove it, or update fourways") from None
@@ -90,9 +88,34 @@ def read(folders: list[Path]) -> list[Row]:
         for result in row.results:
             require_same_job(first_result(rows.values())["args"], result["args"], "one of the runs")
             require_same_job(row.results[0]["args"], result["args"], f"one {row.name} run", own=True)
-    return sorted(
+    ordered = sorted(
         rows.values(),
-        key=lambda row: (row.name != ALONE, bits_per_second(row.link), [*ORDER, row.name].index(row.name)),
+        key=lambda row: (row.name != ALONE, -bits_per_second(row.link), [*ORDER, row.name].index(row.name)),
+    )
+    timed = folders[0] / TIMED
+    return ordered + [
+        on_slow_link(row, timed) for row in ordered if timed.exists() and row.results and row.name != ALONE
+    ]
+
+
+def on_slow_link(row: Row, folder: Path) -> Row:
+    """The row's scores with the times of its run in `folder`. Without that, we add the time of its bytes."""
+    result = row.results[0]
+    path = folder / row.name / "result.json"
+    if path.exists():
+        timed = json.loads(path.read_text())
+        return Row(row.name, SLOW_LINK, [result | timed])
+    sending = 8 * row["bytes_sent_per_step"] / bits_per_second(SLOW_LINK)
+    speed = result["args"]["batch_size"] / (seconds := row["step_seconds"] + sending)
+    timed = {
+        "samples_per_second": speed,
+        "samples_per_second_quartiles": [speed, speed],
+        "step_seconds": seconds,
+    }
+    return Row(
+        row.name,
+        f"{SLOW_LINK}, estimated",
+        [result | timed | {"wait_seconds": row["wait_seconds"] + sending}],
     )
 
 
@@ -107,7 +130,7 @@ def require_same_job(one: dict[str, Any], other: dict[str, Any], what: str, own:
     """With `own`, the strategy's flags must match too."""
     keys = sorted(one.keys() & other.keys() - having("repeat")) if own else having("job")
     places = {os.path.abspath(os.path.expanduser(args["data_dir"])) for args in (one, other)}
-    if len(places) > 1 and one["dataset"] not in ("synthetic", "fake", *SETS):
+    if len(places) > 1 and one["dataset"] not in ("synthetic", "fake", "manual", *SETS):
         keys.append("data_dir")
     for key in keys:
         if one.get(key) != other.get(key):

@@ -16,10 +16,19 @@ import torch
 
 from fourways import scripts
 from fourways.compare import report
-from fourways.compare.rows import ALONE, Row, bits_per_second, first_result, read, require_same_job
+from fourways.compare.rows import (
+    ALONE,
+    SLOW_LINK,
+    TIMED,
+    Row,
+    bits_per_second,
+    first_result,
+    read,
+    require_same_job,
+)
 from fourways.compare.shaping import link, link_problem, torchrun
 from fourways.errors import UserError, exit_on_mistake
-from fourways.files import MARK, require_free, write_text, writing
+from fourways.files import mark_as_output, require_free, write_text, writing
 from fourways.flags import Help, Parser, listing, number, parse
 from fourways.flags import make_parser as make_script_parser
 from fourways.job.launch import accelerator
@@ -29,7 +38,12 @@ from fourways.world import count_cores
 
 MOST_RANKS = 16  # or one for each core or card; each is a process of over 500 MB
 MOST_PLANNED_RANKS = 4096
-FAIR_MODEL = "plainnet"  # for the default job; the scripts' convnet has no even cut
+# The job that runs if no flag chooses another. Its weights outweigh its activations, as a large model's do.
+DEFAULT_JOB = (
+    "--dataset manual --model gpt:4,192 --optimizer adamw --seq-length 64 --batch-size 16 --epochs 1"
+)
+CHOOSES_A_JOB = r"--(model|dataset|data-dir|image-size|num-classes|init-from|balance|loss|collate)\b(?!-)"
+FAIR_MODEL = "plainnet"  # for --dataset synthetic; the scripts' convnet has no even cut
 
 
 def strategy(text: str) -> str:
@@ -126,49 +140,61 @@ def launch(command: list[str], log: Path, threads: int) -> str | None:
 
 
 def run_all(options: argparse.Namespace, flags: list[str], earlier: list[Row]) -> None:
-    shared, own = sort_flags(flags)
+    before = first_result(earlier)["args"] if earlier else {}
+    is_default = not re.search(CHOOSES_A_JOB, str(flags)) and before.get("dataset", "manual") == "manual"
+    shared, own = sort_flags(DEFAULT_JOB.split() * is_default + flags)
     parser = make_script_parser("", "")[0]
-    parser.set_defaults(model="")
+    if (
+        before.get("model") == FAIR_MODEL
+        if before
+        else parse(parser, shared).dataset == "synthetic"
+        and not re.search("--init-from|--balance", str(flags))
+    ):
+        shared = ["--model", FAIR_MODEL, *shared]  # a later flag wins
     args = parse(parser, shared)
-    if not args.model:
-        ours = args.dataset == "synthetic" and not args.init_from and "--balance" not in str(own)
-        if earlier:
-            ours = first_result(earlier)["args"]["model"] == FAIR_MODEL
-        args.model = FAIR_MODEL if ours else "convnet"
-        shared += ["--model", args.model]
     cards = torch.accelerator.device_count() if accelerator() else 0
-    most = max(MOST_RANKS, count_cores(), cards)
-    if options.nproc > most:
+    if options.nproc > (most := max(MOST_RANKS, count_cores(), cards)):
         raise UserError(
             f"--nproc {options.nproc}: this machine takes {most} ranks at most; use --plan for more"
         )
-    if earlier:
-        before = first_result(earlier)["args"]
+    if before:
         require_same_job(before, vars(args) | {"lr": args.lr or before["lr"]}, "--baseline")
-    if options.link != ["none"] and (problem := link_problem()):
+    is_shaped = options.link != ["none"]
+    problem = (is_shaped or is_default) and link_problem()
+    if is_shaped and problem:
         raise UserError(problem)
     threads = args.threads or max(1, count_cores() // options.nproc)
     shared += ["--threads", str(threads)]
     if args.device == "auto" and args.backend != "nccl":  # the same for one process as for all
         shared += ["--device", str(accelerator()) if cards >= options.nproc else "cpu"]
 
+    def run(name: str, rate: str, folder: Path, *more: str) -> None:
+        folder.mkdir(parents=True)
+        file = str(scripts.FOLDER / f"train_{name if name in own else 'ddp'}.py")
+        program = [file, *shared, *own.get(name, []), *more, f"--out={folder}"]
+        command = torchrun(options.nproc, rate, program) if name in own else [sys.executable, *program]
+        print(f"{name}, link {rate}: {folder}", flush=True)
+        applies = name != "dgc" or args.optimizer != "rmsprop"
+        if why := launch(command, folder / "log.txt", threads) if applies else "DGC has no rule for rmsprop":
+            write_text(
+                folder / "absent.json",
+                json.dumps({"name": name, "link": rate, "failed": applies, "why": why}),
+            )
+
+    mark_as_output(options.out)
     # One process goes first, on the real network, so that it fetches the data for the rest.
-    jobs = [("none", ALONE)] + list(dict.fromkeys(itertools.product(options.link, options.only)))
-    for repeat in range(1, options.repeat + 1):
-        for rate, name in jobs:
-            folder = options.out / (f"repeat-{repeat}" if options.repeat > 1 else "")
-            folder /= f"link-{rate}/{name}" if len(set(options.link)) > 1 and name in own else name
-            folder.mkdir(parents=True)
-            (options.out / MARK).touch()
-            file = str(scripts.FOLDER / f"train_{name if name in own else 'ddp'}.py")
-            program = [file, *shared, *own.get(name, []), f"--out={folder}"]
-            command = torchrun(options.nproc, rate, program) if name in own else [sys.executable, *program]
-            print(f"{name}, link {rate}, run {repeat} of {options.repeat}", flush=True)
-            applies = name != "dgc" or args.optimizer != "rmsprop"
-            why = launch(command, folder / "log.txt", threads) if applies else "DGC has no rule for rmsprop"
-            if why:
-                absence = json.dumps({"name": name, "link": rate, "failed": applies, "why": why})
-                write_text(folder / "absent.json", absence)
+    jobs = [("none", ALONE), *dict.fromkeys(itertools.product(options.link, options.only))]
+    for repeat, (rate, name) in itertools.product(range(options.repeat), jobs):
+        folder = options.out / (f"repeat-{repeat + 1}" if options.repeat > 1 else "")
+        run(
+            name,
+            rate,
+            folder / (f"link-{rate}/{name}" if len(set(options.link)) > 1 and name in own else name),
+        )
+    if is_default and not is_shaped:
+        (options.out / TIMED).mkdir()  # if it stays empty, the report estimates
+        for name in [] if problem else dict.fromkeys(options.only):
+            run(name, SLOW_LINK, options.out / TIMED / name, "--max-steps", "16")
 
 
 def plan(options: argparse.Namespace, flags: list[str]) -> None:
@@ -206,6 +232,7 @@ def compare(argv: list[str] | None) -> None:
     if not options.report:
         run_all(options, flags, earlier)
     rows = read(options.report or [options.out])
+    mark_as_output(options.out)
     if not report.write(rows, earlier, options.out, options.memory):
         sys.exit(1)
 

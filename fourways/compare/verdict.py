@@ -1,10 +1,12 @@
 """Which strategy to run on each link, why, and with what command."""
 
+import math
+
 from fourways import scripts
 from fourways.compare.rows import ALONE, Row, memory_key
 from fourways.flags import having, spelling
 from fourways.plan.advice import MARGIN
-from fourways.plan.markdown import code, command, plain, size
+from fourways.plan.markdown import code, plain, size
 
 SPEED_TIE = 1.05
 NOISY_TIE = 1.25  # if the spreads overlap
@@ -16,37 +18,32 @@ LEANER = 0.8  # of the memory, to be worth a mention
 def to_run(row: Row) -> str:
     """The command, with each flag of the run that is not at its default."""
     result = row.results[0]
-    parser = scripts.load(result["strategy"]).make_parser()
-    defaults = vars(parser.parse_args([]))
-    flags = []
+    defaults = vars(scripts.load(result["strategy"]).make_parser().parse_args([]))
+    words = scripts.program(result["strategy"])
     for key, value in result["args"].items():
-        if key not in having("comparison") and value != defaults.get(key, value):
+        default = defaults.get(key, value)
+        if key not in having("comparison") and value != default and value is not False:
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            flags += [spelling(key)] + ([] if value is True else [text])
-    return code(command(result["strategy"], result["world_size"], flags))
+            words += [spelling(key)] + ([] if value is True else [text])
+    return code(scripts.command(words, result["world_size"]))
 
 
 def shortfall(row: Row, reference: Row) -> str:
     """By how much a row scored worse than the reference, if that is more than a tie."""
-    if row.top1 is not None and reference.top1 is not None:
-        gap = reference.top1 - row.top1
+    if not math.isnan(gap := reference["top1"] - row["top1"]):
         return f"scored {gap:.1f} points less than {reference.name}" if gap > TOP1_TIE else ""
-    if reference.loss is None:
-        return ""
-    if row.loss is None:
-        return "has no finite loss"
-    if row.loss - reference.loss > LOSS_TIE * abs(reference.loss):
-        return f"ended at a loss of {row.loss:.4g}, against {reference.loss:.4g} for {reference.name}"
-    return ""
+    loss, aim = row["loss"], reference["loss"]
+    is_level = math.isnan(aim) or loss - aim <= LOSS_TIE * abs(aim)
+    return "" if is_level else f"ended at a loss of {loss:.4g}, against {aim:.4g} for {reference.name}"
 
 
 def as_fast(row: Row, other: Row) -> bool:
     tie = NOISY_TIE if row.spread[1] >= other.spread[0] else SPEED_TIE
-    return tie * row["samples_per_second"] >= other["samples_per_second"]
+    return tie * row.speed >= other.speed
 
 
 def times(row: Row, other: Row) -> str:
-    return f"{row['samples_per_second'] / other['samples_per_second']:.2f} times as fast as {other.name}"
+    return f"{row.speed / other.speed:.2f} times as fast as {other.name}"
 
 
 def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
@@ -56,9 +53,8 @@ def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
     if not fitting:
         return [f"**{where}, nothing fits** in {size(memory or 0)}: `--plan` finds leaner settings."]
     sound = [row for row in fitting if not shortfall(row, rows[0])] or fitting
-    by_speed = sorted(sound, key=lambda row: -row["samples_per_second"])
-    level = next(row for row in sound if as_fast(row, by_speed[0]))
-    best = next(row for row in sound if SPEED_TIE * row["samples_per_second"] >= level["samples_per_second"])
+    by_speed = sorted(sound, key=lambda row: -row.speed)
+    best = next(row for row in sound if as_fast(row, by_speed[0]))
     tied = [row for row in by_speed if row is not best and as_fast(row, best)]
     slower = [row for row in by_speed if not as_fast(row, best)]
 
@@ -68,13 +64,11 @@ def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
             f"It is level with {', '.join(row.name for row in tied)} within the spread, and simpler."
         )
     if slower:
-        reasons.append(f"It is {times(best, slower[0])}, the next.")
+        reasons.append(f"It is {times(best, slower[0])}.")
     for row in rows:
-        if row not in fitting:
-            reasons.append(f"{row.name} does not fit, at {size(row[key])}.")
-        elif why := shortfall(row, rows[0]):
-            speed = "" if as_fast(best, row) else f"is {times(row, best)}, but "
-            reasons.append(f"{row.name} {speed}{why}.")
+        if row not in sound:
+            why = shortfall(row, rows[0]) if row in fitting else f"does not fit, at {size(row[key])}"
+            reasons.append(f"{row.name} is {times(row, best)}, and was dropped because it {why}.")
     lean = min(sound, key=lambda row: row[key])
     if lean[key] <= LEANER * best[key]:
         reasons.append(
@@ -83,9 +77,8 @@ def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
     return [" ".join(reasons), to_run(best)]
 
 
-def verdict(rows: list[Row], memory: float | None) -> list[str]:
-    """Paragraphs of Markdown."""
-    done = [row for row in rows if row.results]
+def verdict(done: list[Row], memory: float | None) -> list[str]:
+    """Paragraphs of Markdown, on the rows that have results."""
     parts = []
     for link in dict.fromkeys(row.link for row in done if row.name != ALONE):
         where = "With no limit on the link" if link == "none" else f"At {link}"

@@ -19,8 +19,10 @@ def library(model: str) -> Iterator[tuple[Any, str]]:
     try:
         yield transformers, os.path.expanduser(model.removeprefix("hf:"))
     except (OSError, ValueError) as error:
-        remedy = "give a model's name on the hub, or a folder from save_pretrained()"
-        raise UserError(f"--model {model}: {first_line(error)}; {remedy}") from None
+        raise UserError(
+            f"--model {model}: {first_line(error)}; "
+            "give a model's name on the hub, or a folder from save_pretrained()"
+        ) from None
 
 
 def tokenizer(model: str) -> Any:

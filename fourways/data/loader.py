@@ -122,9 +122,9 @@ class Loader:
             return
         data = (self.train, self.samples, self.chosen) if training else (self.validation, self.held_out, None)
         slices = Slices(*data, args, place, training, self.collate)
-        batches = (to_batch(loaded, self.device) for loaded in self.iterate(slices, numbers))
         shapes = set()
-        for number, batch in enumerate(batches if self.device == CPU else one_ahead(batches, self.device)):
+        for number, loaded in enumerate(self.iterate(slices, numbers)):
+            batch = to_batch(loaded, self.device)
             shapes.add(tuple(tensor.shape[1:] for tensor in tensors(batch)))
             torch.backends.cudnn.benchmark &= len(shapes) == 1  # it would search again at each new shape
             size = (
@@ -160,18 +160,3 @@ def to_batch(loaded: Any, device: torch.device) -> Batch:
     if isinstance(loaded, UserError):
         raise loaded
     return Batch(*each_tensor(lambda tensor: tensor.to(device, non_blocking=True), loaded))
-
-
-def one_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
-    """Copy the next batch on a stream of its own, while the device works on this one."""
-    copying = torch.Stream(device)
-    computing = torch.accelerator.current_stream(device)
-    with copying:
-        coming = next(batches, None)
-    while (batch := coming) is not None:
-        computing.wait_stream(copying)
-        for tensor in tensors(batch):
-            tensor.record_stream(computing)  # or the next copy could get its memory while it is in use
-        with copying:
-            coming = next(batches, None)
-        yield batch

@@ -7,10 +7,7 @@ import time
 import traceback
 import uuid
 from contextlib import suppress
-from datetime import timedelta
-from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from fourways.errors import UserError, is_explained
@@ -42,15 +39,16 @@ def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: float) -
     return dist.PrefixStore(name, store)
 
 
-def blame(store: dist.Store, error: Exception, rank: int, world_size: int) -> None:
+def blame(store: dist.Store, error: Exception) -> None:
     """Put the job's first error into the store. A broken link is a symptom: find who is absent."""
+    rank = dist.get_rank()
     message = f"error: {error}"
     if not is_explained(error):
         message = f"rank {rank} failed:\n" + "".join(traceback.format_exception(error)).rstrip()
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/" in str(error)):
         store.set(f"present/{rank}", "")
         time.sleep(2)
-        if absent := [peer for peer in range(world_size) if not store.check([f"present/{peer}"])]:
+        if absent := [peer for peer in range(dist.get_world_size()) if not store.check([f"present/{peer}"])]:
             message = f"error: rank {absent[0]} died (out of memory?) or stalled for longer than --timeout"
     store.compare_set("error", "", message)
 
@@ -61,44 +59,23 @@ class Watch:
     def __init__(self, store: dist.Store, timeout: float, clock: Clock) -> None:
         self.store = store
         self.timeout = timeout
-        self.rank = dist.get_rank()
-        self.world_size = dist.get_world_size()
         self.clock = clock
+        self.is_silent = dist.get_backend() != "gloo"  # only gloo raises when a peer dies or stalls
         self.done = threading.Event()
         self.watcher = threading.Thread(target=self.exit_on_error, daemon=True)
-        self.listener = threading.Thread(target=self.listen, daemon=True)
-        # gloo raises when a peer dies or stalls. Other backends do not, so we look for ourselves.
-        self.lifeline: Any = None
-        if dist.get_backend() != "gloo":
-            self.lifeline = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
 
     def __enter__(self) -> None:
         self.watcher.start()
-        if self.lifeline:
-            self.listener.start()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, Exception):
             with suppress(dist.DistError):
-                blame(self.store, error, self.rank, self.world_size)
+                blame(self.store, error)
                 self.watcher.join()
             print(f"error: lost the other machines: {error}", file=sys.stderr, flush=True)
             os._exit(1)
         self.done.set()
         self.watcher.join()
-        if self.lifeline:
-            with suppress(RuntimeError):
-                dist.send(torch.zeros(1), (self.rank - 1) % self.world_size, self.lifeline)
-            self.listener.join(5)
-
-    def listen(self) -> None:
-        """The next rank sends one message, as it ends well. If it dies, the connection closes."""
-        peer = (self.rank + 1) % self.world_size
-        try:
-            dist.recv(torch.zeros(1), peer, self.lifeline)
-        except RuntimeError:
-            with suppress(dist.DistError):
-                self.store.compare_set("error", "", f"error: rank {peer} died (out of memory?)")
 
     def exit_on_error(self) -> None:
         """One rank a machine says why."""
@@ -106,10 +83,8 @@ class Watch:
             while not self.store.check(["error"]):
                 if self.done.wait(0.5):
                     return
-                if self.lifeline and time.monotonic() - self.clock.waiting_since > STALLED * self.timeout:
-                    blame(
-                        self.store, dist.DistError("no answer within --timeout"), self.rank, self.world_size
-                    )
+                if self.is_silent and time.monotonic() - self.clock.waiting_since > STALLED * self.timeout:
+                    blame(self.store, dist.DistError("no answer within --timeout"))
             if self.store.add(f"told/{os.environ.get('GROUP_RANK')}", 1) == 1:
                 print("\n" + self.store.get("error").decode(), file=sys.stderr, flush=True)
             time.sleep(0.6)  # until the others have seen it: once we exit, torchrun ends them

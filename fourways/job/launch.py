@@ -8,7 +8,7 @@ import platform
 from collections import Counter
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -24,38 +24,23 @@ def accelerator() -> str | None:
     return None if dist.Backend.default_device_backend_map.get(found.type, "gloo") == "gloo" else found.type
 
 
-def why_no_gpu() -> str:
-    if accelerator():
-        return (
-            "on the CPU, as there are more ranks than GPUs; to share those, pass --device cuda --backend gloo"
-        )
-    return f"on the CPU, as torch cannot start CUDA {torch.version.cuda}: the driver may be too old for it"
+def everyones_cards(store: dist.Store, rank: int, world_size: int, wanted: str) -> list[tuple[str, ...]]:
+    """Each rank's machine, and then the cards that it sees: all of that machine's, or one of its own.
 
-
-class Cards(NamedTuple):
-    """What one rank sees. Ranks may see all of their machine's cards, or one each."""
-
-    host: str
-    names: list[str]
-    current: int
-
-
-def visible_cards(wanted: str) -> Cards:
-    if wanted == "cpu" or not (kind := accelerator()):
-        return Cards(platform.node(), [], 0)
-    cards = map(torch.get_device_module(kind).get_device_properties, range(torch.accelerator.device_count()))
-    names = [str(getattr(card, "uuid", "")) for card in cards]
-    return Cards(platform.node(), names, torch.accelerator.current_device_index())
-
-
-def everyones_cards(store: dist.Store, rank: int, world_size: int, own: Cards) -> list[Cards]:
-    """Through the store, as the choice of a backend depends on it."""
+    They go through the store, as the choice of a backend depends on them.
+    """
+    own = [platform.node()]
+    if wanted != "cpu" and (kind := accelerator()):
+        for index in range(torch.accelerator.device_count()):
+            own.append(str(getattr(torch.get_device_module(kind).get_device_properties(index), "uuid", "")))
     job = (store.add("cards", 1) - 1) // world_size  # a borrowed group may serve many
     store.set(f"cards/{job}/{rank}", json.dumps(own))
-    return [Cards(*json.loads(store.get(f"cards/{job}/{peer}"))) for peer in range(world_size)]
+    return [tuple(json.loads(store.get(f"cards/{job}/{peer}"))) for peer in range(world_size)]
 
 
-def choose_device(args: argparse.Namespace, seen: list[Cards], rank: int) -> tuple[torch.device, str]:
+def choose_device(
+    args: argparse.Namespace, seen: list[tuple[str, ...]], rank: int
+) -> tuple[torch.device, str]:
     """A card each if all ranks can have one, and else the CPU for all. `seen` is what each rank sees."""
     if args.device == "cpu" and args.backend == "nccl":
         raise UserError("--backend nccl needs --device cuda")
@@ -63,18 +48,14 @@ def choose_device(args: argparse.Namespace, seen: list[Cards], rank: int) -> tup
     if wanted == "cpu":
         return CPU, "gloo"
     kind = accelerator()
-    sharers = Counter((cards.host, *cards.names) for cards in seen)
-    for (host, *names), ranks in sharers.items():
+    for (host, *names), ranks in Counter(seen).items():
         count = len(names) if wanted in ("auto", kind) else 0
         if count < ranks and wanted == "auto":
             return CPU, "gloo"
         if not count or (count < ranks and args.backend != "gloo"):
             remedy = "start fewer, or share the cards with --backend gloo" if count else "use --device cpu"
             raise UserError(f"--device {wanted}: {host} has {ranks} ranks and {count} GPUs; {remedy}")
-    own = seen[rank]
-    peers = [peer for peer, cards in enumerate(seen) if (cards.host, cards.names) == (own.host, own.names)]
-    placed = len({seen[peer].current for peer in peers}) == len(peers)  # by a launcher, such as Ray
-    device = torch.device(str(kind), own.current if placed else peers.index(rank) % len(own.names))
+    device = torch.device(str(kind), seen[:rank].count(seen[rank]) % (len(seen[rank]) - 1))
     torch.accelerator.set_device_index(device.index)
     torch.backends.cudnn.benchmark = True
     return device, "gloo" if args.backend == "gloo" else dist.get_default_backend_for_device(device)
@@ -94,9 +75,7 @@ def join_group(args: argparse.Namespace, cleanup: ExitStack) -> tuple[torch.devi
     watched = world_size > 1 and not borrowed
     if watched:
         store = fresh_store(store, rank, world_size, args.timeout)
-    device, backend = choose_device(
-        args, everyones_cards(store, rank, world_size, visible_cards(args.device)), rank
-    )
+    device, backend = choose_device(args, everyones_cards(store, rank, world_size, args.device), rank)
     if not borrowed:
         dist.init_process_group(backend, None, timeout, world_size, rank, store)
         cleanup.callback(dist.destroy_process_group)

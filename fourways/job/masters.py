@@ -2,6 +2,7 @@
 
 While the optimizer steps or loads, the masters stand in for the parameters. In its `state_dict()`
 a master is one more entry of its parameter's state, as in `ShardedOptimizer`'s.
+It is loaded apart from the rest, by `set_master`.
 """
 
 from typing import Any
@@ -21,10 +22,8 @@ class Masters:
             for param in self.params()
             if param.requires_grad and param.itemsize == 2
         }
-        self.stepped: set[Tensor] = set()  # parameters whose masters may differ from their weights
-        vars(optimizer).update(
-            masters=list(self.masters.values()), _set_master=self.set_master
-        )  # as ZeRO-1 has
+        # ZeRO-1 has these two as well.
+        vars(optimizer).update(masters=list(self.masters.values()), _set_master=self.set_master)
         if not self.masters:  # as on a stage that has only norms
             return
         inner.register_step_pre_hook(self.before_step)
@@ -36,7 +35,6 @@ class Masters:
     def set_master(self, param: Tensor, value: Tensor) -> None:
         if param in self.masters:
             self.masters[param].copy_(value)
-            self.stepped.add(param)
 
     def params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
@@ -60,15 +58,16 @@ class Masters:
         torch._foreach_sub_(edited, weights)
         torch._foreach_abs_(edited)
         torch._foreach_sign_(edited)
-        torch._foreach_addcmul_(masters, masters, edited, value=-1)
-        torch._foreach_addcmul_(masters, weights, edited)
-        del edited
-        if used := [param for param in weights if param.grad is not None]:
-            wide = torch._foreach_mul([self.masters[param] for param in used], 0)
-            torch._foreach_copy_(wide, [param.grad for param in used])  # type: ignore[misc]
-            for param, grad in zip(used, wide, strict=True):
-                self.masters[param].grad = grad
-        self.stepped.update(used)
+        # On a GPU, only `_foreach_copy_` takes two dtypes in one launch. So each operand is widened first.
+        wide = torch._foreach_mul(masters, 0)
+        torch._foreach_copy_(wide, edited)
+        torch._foreach_addcmul_(masters, masters, wide, value=-1)
+        torch._foreach_mul_(edited, weights)
+        torch._foreach_copy_(wide, edited)
+        torch._foreach_add_(masters, wide)
+        torch._foreach_copy_(wide, [param if param.grad is None else param.grad for param in weights])
+        for param, master, grad in zip(weights, masters, wide, strict=True):
+            master.grad = None if param.grad is None else grad
         self.replace(self.masters)
 
     @torch.no_grad()
@@ -80,13 +79,8 @@ class Masters:
 
     def after_saving(self, _: Optimizer, saved: dict[str, Any]) -> None:
         for number, param in enumerate(self.params()):
-            if param in self.stepped:
+            if param in self.masters:
                 saved["state"][number] = saved["state"].get(number, {}) | {"master": self.masters[param]}
 
-    def before_loading(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        states = {number: dict(state) for number, state in saved["state"].items()}
-        for number, param in enumerate(self.params()):
-            if "master" in states.get(number, {}):
-                self.set_master(param, states[number].pop("master"))
+    def before_loading(self, *_: Any) -> None:
         self.replace(self.masters)  # or torch would cast the state to half precision
-        return saved | {"state": states}

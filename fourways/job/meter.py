@@ -20,6 +20,8 @@ from torch import Tensor
 from fourways.data.loader import Loader
 from fourways.job.clock import Clock, Lap, Span
 from fourways.job.log import Log
+from fourways.job.peaks import COUNTED_STEPS
+from fourways.job.traffic import Traffic
 from fourways.models.loss import Tally
 from fourways.world import CPU, World
 
@@ -52,6 +54,7 @@ class Meter:
         self.timings = array.array("d")
         self.tokens = 0.0  # in those steps
         self.timeline: list[Span] = []  # of the last step
+        self.traffic = Traffic()  # in the last step
         self.scores: dict[str, Any] | None = None  # of the last validation
         self.scored_at = -1
         self.shown_at = time.monotonic()
@@ -96,20 +99,22 @@ class Meter:
             self.log.add(
                 line | {"loss": scores["loss"], "top1": scores["top1"], "seconds": timings[:, 0].max()}
             )
-            self.show_progress(line["step"], scores)
+            self.show_progress(line["step"], scores["loss"])
 
     def flush(self) -> None:
         self.record()
         self.post()
         self.record()
 
-    def show_progress(self, step: int, scores: dict[str, Any]) -> None:
+    def show_progress(self, step: int, loss: float) -> None:
+        """On a terminal, each line replaces the one before."""
         if time.monotonic() - self.shown_at > (0.2 if sys.stdout.isatty() else 10):
             self.shown_at = time.monotonic()
-            pace = statistics.median(past["seconds"] for past in self.log.lines[-20:] if "seconds" in past)
-            left = timedelta(seconds=round(pace * (self.loader.last_step - step)))
-            text = f"step {step}/{self.loader.last_step}  loss {scores['loss']:.4f}"
-            self.world.show_progress(f"{text}  {scores['samples'] / pace:,.0f} samples/s  {left} left")
+            last = self.loader.last_step
+            left = timedelta(seconds=round(statistics.median(self.timings[-80::4]) * (last - step)))
+            self.world.say(
+                f"step {step}/{last}  loss {loss:.4f}  {left} left", "" if sys.stdout.isatty() else "\n"
+            )
 
     def validated(self, step: int, scores: dict[str, Any] | None) -> None:
         self.scores = scores
@@ -123,27 +128,32 @@ class Meter:
 
     def summary(self) -> dict[str, Any]:
         """Its part of result.json. Each step is timed at its slowest rank."""
+        sending = [("send", *span) for span in list(self.traffic.spans.items())]
+        steps = np.reshape(self.timings, (-1, self.world.world_size, 4))
         summary = {
             "train_loss": self.log.epoch_mean("loss"),
             "train_top1": self.log.epoch_mean("top1"),
             "validation": self.scores,
-            "timeline": self.world.everyone(self.timeline),
+            "timeline": self.world.everyone(self.timeline + sending),
+            "bytes_sent_per_step": statistics.median_high(steps[-3:, :, 3].mean(1).tolist() or [None]),
+            "samples_per_second": None,
+            "step_seconds": None,
         }
-        if not self.timings:
-            return dict.fromkeys(["samples_per_second", "step_seconds", "bytes_sent_per_step"]) | summary
-        steps = np.reshape(self.timings, (-1, self.world.world_size, 4))
-        total, data, wait, sent = steps[min(self.args.skip_steps, len(steps) // 2) :].transpose(2, 0, 1)
+        # The first steps, in which memory is counted or kernels are tried out, are never timed.
+        timed = steps[max(COUNTED_STEPS, min(self.args.skip_steps, len(steps) // 2)) :]
+        if not len(timed):
+            return summary
+        total, data, wait, _ = timed.transpose(2, 0, 1)
         fast, median, slow = np.quantile(total.max(1), [0.25, 0.5, 0.75]).tolist()
         split = {"data_seconds": data, "compute_seconds": total - data - wait, "wait_seconds": wait}
         by_rank = {key: np.median(values, 0).tolist() for key, values in split.items()}
         samples = self.args.batch_size
-        return {
+        return summary | {
             "samples_per_second": samples / median,
             "samples_per_second_quartiles": [samples / slow, samples / fast],
             **({"tokens_per_second": self.tokens / len(steps) / median} if self.tokens else {}),
             "step_seconds": median,
             "step_seconds_quartiles": [fast, slow],
             **{key: statistics.fmean(values) for key, values in by_rank.items()},
-            "by_rank": by_rank | {"idle_share": np.median(wait / total, 0).tolist()},
-            "bytes_sent_per_step": statistics.median_high(sent.mean(1)[-3:]),
-        } | summary
+            "by_rank": by_rank,
+        }

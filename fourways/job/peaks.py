@@ -41,7 +41,6 @@ class Peaks:
         """Counting is slow and can change a kernel's rounding, so a resumed run does not count again."""
         if self.paused or step == COUNTED_STEPS - 1:  # trying out kernels takes memory too
             self.paused = False
-            self.world.announce()
             reset_peak_memory(self.world.device)
         if self.world.device == CPU and step < COUNTED_STEPS:
             self.counter.note(held(), new=False)

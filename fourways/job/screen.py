@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from fourways.job.launch import why_no_gpu
 from fourways.models.builder import Builder
 from fourways.models.inventory import Inventory
 from fourways.world import CPU
@@ -16,12 +15,21 @@ HEADER = (
     "micro-batches {args.micro_batches}, {args.optimizer} at {args.lr:g}, {args.precision}\n"
     "world size {world.world_size}, {device}, {backend}, threads a rank {threads}, torch {torch}"
 )
-SUMMARY = (
-    "{samples_per_second:,.1f} samples/s (quartiles {samples_per_second_quartiles[0]:,.1f} to "
-    "{samples_per_second_quartiles[1]:,.1f}); a step: data {data_seconds:.4f} s, compute "
-    "{compute_seconds:.4f} s, waiting {wait_seconds:.4f} s\npeak memory {peak_memory_bytes:,.0f} MB, "
-    "optimizer state {optimizer_state_bytes:,.2f} MB, sent {bytes_sent_per_step:,.3f} MB a step"
+NO_GPU = (
+    "on the CPU, as there are more ranks than GPUs or the driver is too old for this torch. "
+    "To share the GPUs, pass --device cuda --backend gloo"
 )
+# Each line is shown if the result has the figure that it is listed under. Bytes are shown as MB.
+SUMMARY = {
+    "step_seconds": "{samples_per_second:,.1f} samples/s (quartiles {samples_per_second_quartiles[0]:,.1f} to "
+    "{samples_per_second_quartiles[1]:,.1f}); a step: data {data_seconds:.4f} s, compute "
+    "{compute_seconds:.4f} s, waiting {wait_seconds:.4f} s",
+    "tokens_per_second": "{tokens_per_second:,.0f} tokens/s",
+    "peak_memory_bytes": "peak memory {peak_memory_bytes:,.0f} MB, optimizer state {optimizer_state_bytes:,.2f} MB",
+    "peak_tensor_bytes": "tensors take {peak_tensor_bytes:,.1f} MB of that peak",
+    "bytes_sent_per_step": "sent {bytes_sent_per_step:,.3f} MB a step",
+    "skipped_steps": "{skipped_steps} of {steps} steps were skipped, as not finite",
+}
 
 
 def header(strategy: str, builder: Builder, inventory: Inventory, half_weights: bool) -> list[str]:
@@ -35,19 +43,10 @@ def header(strategy: str, builder: Builder, inventory: Inventory, half_weights: 
     if args.precision == "bf16-weights" and not half_weights:
         lines.append(f"{strategy} keeps fp32 weights, and computes in bf16 under autocast")
     if args.device == "auto" and world.device == CPU and torch.cuda.device_count():
-        lines.append(why_no_gpu())
+        lines.append(NO_GPU)
     return lines
 
 
 def summary(result: dict[str, Any]) -> list[str]:
-    lines = []
-    if result["step_seconds"]:
-        megabytes = {key: value / 1e6 for key, value in result.items() if "bytes" in key and value}
-        lines.append(SUMMARY.format_map(result | megabytes))
-        if result["peak_tensor_bytes"] not in (None, result["peak_memory_bytes"]):
-            lines.append(f"tensors take {megabytes['peak_tensor_bytes']:,.1f} MB of that peak")
-    if "tokens_per_second" in result:
-        lines.append(f"{result['tokens_per_second']:,.0f} tokens/s")
-    if result["skipped_steps"]:
-        lines.append("{skipped_steps} of {steps} steps were skipped, as not finite".format_map(result))
-    return lines + result["notes"]
+    figures = result | {key: value / 1e6 for key, value in result.items() if "bytes" in key and value}
+    return [line.format_map(figures) for key, line in SUMMARY.items() if result.get(key)] + result["notes"]

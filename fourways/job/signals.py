@@ -4,7 +4,6 @@
 """
 
 import os
-import shlex
 import signal
 import sys
 from contextlib import ExitStack, suppress
@@ -31,11 +30,10 @@ def note_signals(meter: Meter, cleanup: ExitStack) -> None:
 
 def leave(number: int, step: int, strategy: str, flags: list[str], world: World) -> NoReturn:
     """Print the command that continues with these flags, and exit as the signal would have."""
-    machines = int(os.environ.get("GROUP_WORLD_SIZE", 1))
-    torchrun = ["torchrun", f"--nproc_per_node={world.world_size // machines}"]
-    words = torchrun if "RANK" in os.environ else [sys.executable]
-    words += ["-m", "fourways", strategy] if scripts.INSTALLED else [sys.argv[0]]
-    remark = "  # on each machine, with torchrun's rendezvous flags" if machines > 1 else ""
-    world.say(f"Saved at step {step}. To continue:\n{shlex.join(words + flags)}{remark}")
+    words = (
+        scripts.program(strategy) if scripts.INSTALLED else sys.argv[:1]
+    )  # it may be the user's own script
+    command = scripts.command(words + flags, world.world_size, int(os.environ.get("GROUP_WORLD_SIZE", 1)))
+    world.say(f"Saved at step {step}. To continue:\n{command}")
     dist.barrier(world.control)
     raise SystemExit(128 + number)

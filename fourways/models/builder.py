@@ -94,7 +94,6 @@ class Builder:
             return model
         world = self.world
         world.say("cutting the model into layers, which rank 0 checks on a short sample")
-        world.announce("cutting the model")
         sample = self.loader.short(model).inputs
         keywords = self.loader.keywords
         with world.first_rank_first():

@@ -59,8 +59,10 @@ def torchvision_model(name: str, num_classes: int, side: int) -> nn.Module:
     from torchvision import models
 
     if name not in models.list_models(models):
-        remedy = f"try convnet, a name in torchvision.models such as resnet18, hf:{name} or FILE.py:function"
-        raise UserError(f"--model {name} is unknown: {remedy}")
+        raise UserError(
+            f"--model {name} is unknown: "
+            f"try convnet, a name in torchvision.models such as resnet18, hf:{name} or FILE.py:function"
+        )
     special: dict[str, dict[str, Any]] = {"vit": {"image_size": side}, "maxvit": {"input_size": (side, side)}}
     special["googlenet"] = special["inception"] = {"init_weights": True}
     options = special.get(name.split("_")[0], {})

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from fourways.data import description
-from fourways.data.batch import PADDING, Keywords, call
+from fourways.data.batch import PADDING, Keywords
 from fourways.data.hub import library
 from fourways.data.loader import Loader
 from fourways.data.text import find_tokenizer
-from fourways.errors import UserError, first_line
+from fourways.errors import UserError
 from fourways.files import load_mapped, writing
 
 FOLDER = "pretrained"
@@ -66,17 +66,10 @@ def build(loader: Loader) -> nn.Module:
                 f"{flag} knows {rows} tokens, and the data or its tokenizer has more. Check that they belong "
                 f"together. To resize the embedding, {OWN_FILE}"
             )
-    if model.device.type == "meta":  # for a plan
-        return model
-    if task == "CausalLM" and sees_ahead(model):
-        raise UserError(f"{flag} sees the tokens that it is to predict: give a causal model, such as GPT-2")
-    try:
-        if task != "CausalLM":
-            call(model, loader.short(model).inputs)
-    except (ValueError, RuntimeError) as error:
-        side = getattr(model.config, "image_size", 224)
-        remedy = f"try --image-size {side}, or {OWN_FILE}" if task == "ImageClassification" else OWN_FILE
-        raise UserError(f"{flag} cannot take this data ({first_line(error)}): {remedy}") from None
+        if model.device.type != "meta" and sees_ahead(model):  # a plan's model is on the meta device
+            raise UserError(
+                f"{flag} sees the tokens that it is to predict: give a causal model, such as GPT-2"
+            )
     return model
 
 

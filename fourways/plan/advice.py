@@ -1,6 +1,7 @@
 """`run_all.sh --plan`: what each strategy needs on the worst rank, and the command to run."""
 
 import argparse
+import itertools
 import math
 import shlex
 from collections.abc import Iterator
@@ -13,27 +14,35 @@ from fourways import scripts
 from fourways.checkpoints.trainee import STATISTICS
 from fourways.data.loader import Loader
 from fourways.errors import UserError, first_line
-from fourways.files import to_json, write_text
+from fourways.files import mark_as_output, to_json, write_text
 from fourways.flags import parse
 from fourways.job.launch import join_group
 from fourways.nested import tensors
 from fourways.plan.footprints import Footprint, Sizes
-from fourways.plan.markdown import code, command, plain, size, table
+from fourways.plan.markdown import code, plain, size, table
 from fourways.plan.sizing import size_of
 from fourways.world import CPU, World
 
 MARGIN = 0.15  # of a device's memory, for what the plan leaves out
 ACCUMULATION = 0.02  # of a step, is lost each time that the micro-batches double
-LEFT_OUT = (
-    "The memory is that of tensors, as the CPU's kernels make them. It leaves out a device's context, "
-    "fragmentation, workspace and the backend's buffers, so a setting fits if it leaves {:.0%} free. The "
-    "seconds are an estimate from matrix products at {:g} TFLOP/s a card (--tflops), idle time, and the "
-    "traffic between machines. They ignore the precision, although most cards are several times as fast "
-    "with --precision bf16. DGC and another precision change the result, so their rows come last."
-)
+LATENCY = 0.002  # seconds; the least that it costs a step to have several ranks
+FEWEST_SAMPLES = 16  # in a micro-batch, for BatchNorm's statistics to be sound
+MUCH_FASTER = 1.5
+CHANGES = ("DGC compresses the updates", "its micro-batches starve BatchNorm", "it has another precision")
 HEADINGS = (
-    "strategy,flags,weights,optimizer,gradients and activations,peak,between machines,estimated seconds"
+    "strategy,ranks,flags,weights,optimizer,gradients and activations,peak,between machines,compute,network"
 )
+ABOUT = """{args.model} ({parameters:,} parameters), batch {args.batch_size}, {args.optimizer}, {args.precision}. \
+Each batch is sized like one that holds the longest and the shortest of the {sizes.samples_read:,} samples that \
+were read, of {loader.samples:,}. The longest has the shape {shape}. Each row is the worst rank, at its peak."""
+LEFT_OUT = """A machine needs up to {host} of host memory for the model, and about 1 GB more a rank. At the \
+job's own --precision, the weights and the optimizer's state take {state}, and the run's folder needs up to \
+{disk} of disk.
+
+The memory is that of tensors. It leaves out a device's context, fragmentation, workspace and the backend's \
+buffers, so a setting fits if it leaves 15% free. The seconds are estimates. Compute is the matrix products at \
+{cluster.tflops:g} TFLOP/s a card (--tflops) and the idle time, whatever the precision. Network is the traffic \
+between machines, as if none of it overlapped. Settings that change the result come last."""
 RECORDED = (  # plan.json's names for the first fields of a Footprint
     "weight_bytes gradient_bytes optimizer_state_bytes activation_bytes bytes_sent_per_step "
     "bytes_between_machines"
@@ -41,22 +50,25 @@ RECORDED = (  # plan.json's names for the first fields of a Footprint
 
 
 class Setting(NamedTuple):
-    """Settings sort from the best. DGC and another precision change the result, so they come last."""
+    """Settings sort from the best: what fits, then what leaves the result as it is, then the quickest."""
 
-    is_dgc: bool
-    other_precision: bool
+    excess: int  # 0 if it fits, and else its peak, in steps of 2%
+    changes: tuple[bool, ...]  # which of CHANGES apply
     seconds: float
     strategy: str  # by its name, which puts the simplest first
     flags: list[str]  # to add to the job's
+    ranks: int
+    machines: int
+    network: float  # of the seconds
     needs: Footprint
-    fits: bool
 
 
 def settings(
-    sizes: Sizes, name: str, args: argparse.Namespace, cluster: argparse.Namespace
+    sizes: Sizes, name: str, args: argparse.Namespace, cluster: argparse.Namespace, ranks: int
 ) -> Iterator[Setting]:
-    """At the given precision and in bf16: the plain job, and the quickest that fits or else the leanest."""
-    fewest_rows = 2 if any(name.endswith(STATISTICS) for name, _ in sizes.whole.named_buffers()) else 1
+    """At the given precision and in bf16: the plain job, and the best that more flags can make of it."""
+    has_norms = any(key.endswith(STATISTICS) for key, _ in sizes.whole.named_buffers())
+    sizes.machines = math.ceil(ranks * cluster.nnodes / cluster.nproc)
     for precision in dict.fromkeys([args.precision, "bf16-weights"]):
         rows = []
         other = precision != args.precision
@@ -65,36 +77,59 @@ def settings(
             sizes.args = argparse.Namespace(**vars(args) | {"precision": precision, "micro_batches": count})
             flags = ["--micro-batches", str(count)] if doublings else []
             flags += ["--precision", precision] if other else []
-            for needs in getattr(sizes, name)(cluster.nproc):
-                if args.batch_size < needs.replicas * (count * fewest_rows if doublings else 1):
+            for needs in getattr(sizes, name)(ranks):
+                if args.batch_size < needs.replicas * (count * (1 + has_norms) if doublings else 1):
                     continue
+                starved = (
+                    has_norms and count > 1 and args.batch_size < needs.replicas * count * FEWEST_SAMPLES
+                )
+                network = 8 * needs.crossing / cluster.bits_per_second + LATENCY * (ranks > 1)
                 compute = needs.flops / cluster.tflops / 1e12 * (1 + ACCUMULATION * math.log2(count))
-                seconds = compute + 8 * needs.crossing / cluster.bits_per_second
                 fits = needs.peak <= (1 - MARGIN) * (cluster.memory or math.inf)
-                rows.append(Setting(name == "dgc", other, seconds, name, [*needs.flags, *flags], needs, fits))
+                order = 0 if fits else round(math.log(needs.peak, 1.02)), (name == "dgc", starved, other)
+                rows.append(
+                    Setting(
+                        *order,
+                        compute + network,
+                        name,
+                        [*needs.flags, *flags],
+                        ranks,
+                        sizes.machines,
+                        network,
+                        needs,
+                    )
+                )
         if not rows:
-            raise ValueError(f"--batch-size {args.batch_size} cannot feed {cluster.nproc} ranks")
-        leanest = min(rows, key=lambda row: round(math.log(row.needs.peak, 1.02)))
-        best = min((row for row in rows if row.fits), default=leanest)
-        yield from [rows[0]] if best is rows[0] else [rows[0], best]
+            raise ValueError(f"--batch-size {args.batch_size} cannot feed {ranks} ranks")
+        yield from rows[:1] if min(rows) is rows[0] else [rows[0], min(rows)]
 
 
-def answer(best: Setting, cluster: argparse.Namespace, flags: list[str]) -> list[str]:
-    if not cluster.memory:
-        return ["Add `--memory 24GB`, say, to see what fits."]
-    if not best.fits:
-        leanest = shlex.join([best.strategy, *best.flags])
+def describe(row: Setting) -> str:
+    return f"{shlex.join([row.strategy, *row.flags])} on {row.ranks} card{'s' * (row.ranks > 1)}"
+
+
+def changes_of(row: Setting) -> str:
+    return " and ".join(itertools.compress(CHANGES, row.changes))
+
+
+def answer(rows: list[Setting], memory: float | None, flags: dict[str, list[str]]) -> list[str]:
+    best = min(rows)
+    if best.excess:
         return [
-            f"**Nothing fits in {size(cluster.memory)}.** The leanest is `{leanest}`, which needs devices of "
+            f"**Nothing fits in {size(memory or 0)}.** The leanest is {describe(best)}, which needs devices of "
             f"{size(best.needs.peak / (1 - MARGIN))}. More ranks shrink the weights and the optimizer's "
             "state. Shorter samples and activation checkpointing shrink the activations."
         ]
-    text = f"**Run {best.strategy}.** It fits, with {size(best.needs.peak)} of tensors a rank."
-    if best.other_precision:
-        text += " Nothing fits at the job's own --precision."
-    if cluster.nnodes > 1:
-        text += " On each machine, with the first one's name for FIRST_HOST:"
-    return [text, code(command(best.strategy, cluster.nproc, [*flags, *best.flags], cluster.nnodes))]
+    text = f"**Run {describe(best)}.** It needs {size(best.needs.peak)} of tensors a rank."
+    if not memory:
+        text += " Add `--memory 24GB`, say, to see if that fits."
+    if any(best.changes):
+        text += f" That changes the result, as {changes_of(best)}, but nothing else fits."
+    fastest = min(rows, key=lambda row: (row.excess, row.seconds))
+    if (gain := best.seconds / fastest.seconds) > MUCH_FASTER:
+        text += f" {describe(fastest)} could be {gain:.1f} times as fast, but {changes_of(fastest)}."
+    words = [*scripts.program(best.strategy), *flags[best.strategy], *best.flags]
+    return [text, code(scripts.command(words, best.ranks, best.machines))]
 
 
 def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
@@ -111,50 +146,53 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
             world.announce("planning")
             model = sizes.model(cluster.nproc)
         except RuntimeError as error:
-            remedy = "measure it with --max-steps 2, and no --plan"
             raise UserError(
-                f"--model {args.model} cannot run on shapes alone ({first_line(error)}): {remedy}"
+                f"--model {args.model} cannot run on shapes alone ({first_line(error)}): "
+                "measure it with --max-steps 2, and no --plan"
             ) from None
-        sizes.machines = cluster.nnodes
-        for name in flags:
+        # Fewer cards may be quicker: those of one machine, or one alone.
+        local = cluster.nproc // cluster.nnodes
+        for ranks, name in itertools.product(dict.fromkeys([cluster.nproc, local, 1]), flags):
             try:
-                rows += settings(sizes, name, parsed[name], cluster)
+                if ranks == cluster.nproc or (rows and (ranks > 1 or name == "ddp")):
+                    rows += settings(sizes, name, parsed[name], cluster, ranks)
             except ValueError as error:
-                remarks.append(f"{name} does not apply: {plain(error)}.")
+                remarks.append(f"{name} does not apply at {ranks} ranks: {plain(error)}.")
     if not rows:
         raise UserError(" ".join(remarks))
 
-    # The table has what fits, the best first, and then each strategy's nearest miss.
-    misses = {row.strategy: row for row in sorted(rows, key=lambda row: -row.needs.peak) if not row.fits}
-    shown = sorted(row for row in rows if row.fits) + sorted(misses.values(), key=lambda row: row.needs.peak)
     cells = [HEADINGS.split(",")]
-    for row in shown:
+    for row in sorted({(row.strategy, row.ranks): row for row in sorted(rows, reverse=True)}.values()):
         needs = row.needs
         amounts = needs.weights, needs.state, needs.gradients + needs.activations, needs.peak, needs.crossing
-        seconds = f"{row.seconds:.3g}" if row.fits else "does not fit"
-        cells.append([row.strategy, " ".join(row.flags), *map(size, amounts), seconds])
-    host = size_of(sizes.built) * (1 if sizes.builder.is_pretrained else cluster.nproc // cluster.nnodes)
-    parts = [
-        "# Plan",
-        *answer(shown[0], cluster, flags[shown[0].strategy]),
-        plain(
-            f"{args.model} ({sum(map(Tensor.numel, sizes.built)):,} parameters), batch {args.batch_size}, "
-            f"{args.optimizer}, {args.precision}. All samples are sized like the longest of the "
-            f"{sizes.samples_read:,} that were read, of {loader.samples:,}, which has the shape "
-            f"{(1, *tensors(sizes.sample)[0].shape[1:])}. Each row is the worst rank, at its peak."
-        ),
-        table(cells),
-        f"A machine needs up to {size(host)} of host memory for the model, and about 1 GB more a rank. At "
-        f"the job's own --precision, the weights and the optimizer's state take "
-        f"{size(model.weights + model.state)}, and the run's folder needs up to "
-        f"{size(5 * (model.trainable + model.state) + 4 * model.weights)} of disk.",
-        LEFT_OUT.format(MARGIN, cluster.tflops),
-        *remarks,
-    ]
+        seconds = (
+            ["does not fit", ""]
+            if row.excess
+            else map("{:.3f} s".format, [row.seconds - row.network, row.network])
+        )
+        cells.append([row.strategy, str(row.ranks), " ".join(row.flags), *map(size, amounts), *seconds])
+    facts = locals() | {
+        "parameters": sum(map(Tensor.numel, sizes.built)),
+        "shape": (1, *tensors(sizes.sample)[0].shape[1:]),
+        "host": size(size_of(sizes.built) * (1 if sizes.builder.is_pretrained else local)),
+        "state": size(model.weights + model.state),
+        "disk": size(5 * (model.trainable + model.state) + 4 * model.weights),
+    }
+    parts = ["# Plan", *answer(rows, cluster.memory, flags), plain(ABOUT.format_map(facts)), table(cells)]
+    text = "\n\n".join([*parts, LEFT_OUT.format_map(facts), *remarks])
     records = [
-        {"strategy": row.strategy, "flags": row.flags, "peak_bytes": round(row.needs.peak)}
+        {
+            "strategy": row.strategy,
+            "flags": row.flags,
+            "ranks": row.ranks,
+            "peak_bytes": round(row.needs.peak),
+        }
         | dict(zip(RECORDED.split(), map(round, row.needs), strict=False))  # type: ignore[arg-type]
-        | {"step_seconds": row.seconds, "fits": cluster.memory and bool(row.fits)}
+        | {
+            "step_seconds": row.seconds,
+            "network_seconds": row.network,
+            "fits": cluster.memory and not row.excess,
+        }
         for row in rows
     ]
     plan = {
@@ -164,8 +202,7 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
         "margin": MARGIN,
         "rows": records,
     }
-    out = cluster.out
-    out.mkdir(parents=True, exist_ok=True)
-    write_text(out / "plan.json", to_json(plan, indent=1))
-    write_text(out / "plan.md", "\n\n".join(parts) + "\n")
-    print(*parts, f"plan: {out / 'plan.json'}", sep="\n\n")
+    mark_as_output(cluster.out)
+    write_text(cluster.out / "plan.json", to_json(plan, indent=1))
+    write_text(cluster.out / "plan.md", text + "\n")
+    print(f"{text}\n\nplan: {cluster.out / 'plan.json'}")

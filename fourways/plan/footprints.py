@@ -81,22 +81,17 @@ class Sizes(ModelSizes):
         model = self.model(ranks, half=False)
         if args.optimizer == "rmsprop":
             raise ValueError("it has no rule for rmsprop")
-        least = dgc.DENSE_BELOW if args.dense_below is None else args.dense_below
-        lengths = [
-            p.numel() for p in model.params if p.dim() > 1 and p.numel() >= least and args.compress_ratio < 1
-        ]
+        dgc.fill_defaults(args, args.epochs * self.loader.steps_per_epoch)
+        least = args.dense_below if args.compress_ratio < 1 else math.inf
+        lengths = [param.numel() for param in model.params if param.dim() > 1 and param.numel() >= least]
         entries = sum(lengths)
         whole = model.trainable - 4 * entries
         state = entries * (12 if args.optimizer == "sgd" else 8) + whole * max(1, self.states)
         state += 4 * max(lengths, default=0)  # the zero gradient
 
-        # The most is chosen in the warm-up's first phase. An entry is several indices and values for a while.
-        ratio = args.compress_ratio ** (
-            1 if args.compress_warmup_epochs == 0 else 1 / (dgc.WARMUP_PHASES + 1)
-        )
-        in_flight = entries * (4 if ranks * ratio > 1 else ratio * (20 + 8 * ranks))
-        choosing = min(entries, max(dgc.MESSAGE_ENTRIES, entries / 3)) * max(4, 30 * ratio)  # one message
-        at_step = model.trainable + whole + in_flight + choosing
+        # The most is chosen in a warm-up's first phase. An entry is several indices and values for a while.
+        ratio = args.compress_ratio ** (1 / (dgc.WARMUP_PHASES + 1) if args.compress_warmup_epochs else 1)
+        at_step = model.trainable + whole + entries * (1 + min(ratio * (30 + 8 * ranks), 12))
         # An entry is an index and a value, and goes to each peer, unless a dense message is smaller.
         sparse = entries * args.compress_ratio * (6 if args.half_values else 8) * (ranks - 1)
         sent = min(sparse, all_reduce(4 * entries, ranks)) + all_reduce(whole, ranks)
@@ -109,13 +104,9 @@ class Sizes(ModelSizes):
         pipeline = scripts.load("pipeline")
         args = self.args
         layers = len(self.layers)
-        depths = [
-            stages for stages in range(min(ranks, layers), min(ranks, 2) - 1, -1) if ranks % stages == 0
-        ]
         fixed = args.balance if isinstance(args.balance, list) else []
-        if asked := args.stages or len(fixed):
-            depths = [asked]
-        if not depths or ranks % depths[0] or depths[0] > layers:
+        depths = [asked] if (asked := args.stages or len(fixed)) else range(layers, min(ranks, 2) - 1, -1)
+        if not (depths := [stages for stages in depths if ranks % stages == 0 and stages <= layers]):
             raise ValueError(f"the stages must divide {ranks} ranks, and be {layers} at most")
         recomputes = dict.fromkeys([args.recompute, "always"])
         each_layer = functools.cache(functools.partial(self.stages, [1] * layers))

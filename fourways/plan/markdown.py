@@ -1,11 +1,7 @@
-"""Text for reports: tables, sizes, commands, and users' words made inert."""
+"""Text for reports: tables, sizes, and users' words made inert."""
 
-import os
 import re
-import shlex
 from typing import Any
-
-from fourways.scripts import FOLDER, INSTALLED
 
 
 def plain(text: Any) -> str:
@@ -30,15 +26,3 @@ def size(count: float) -> str:
     if count >= 1e9:
         return f"{count / 1e9:,.2f} GB"
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
-
-
-def command(strategy: str, ranks: int, flags: list[str], machines: int = 1) -> str:
-    """What to type, in the current folder."""
-    script = FOLDER / f"train_{strategy}.py"
-    program = [script.name if os.path.samefile(FOLDER, ".") else str(script)]
-    if INSTALLED:
-        program = ["-m", "fourways", strategy]
-    start = ["torchrun", f"--nproc_per_node={ranks // machines}"] if ranks > 1 else ["python"]
-    if machines > 1:
-        start += [f"--nnodes={machines}", "--rdzv-backend=c10d", "--rdzv-endpoint=FIRST_HOST:29400"]
-    return shlex.join([*start, *program, *flags])

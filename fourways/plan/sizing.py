@@ -118,6 +118,13 @@ class Trace(Tensors):
         param.grad = None
 
 
+def attend_as_cuda(
+    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: Any = 0, *rest: Any, **options: Any
+) -> Tensor:
+    """With dropout, the CPU's attention keeps its whole matrix of scores. CUDA's fused kernels do not."""
+    return torch._C._nn.scaled_dot_product_attention(query, key, value, attn_mask, 0, *rest, **options)
+
+
 def shapes(values: Any) -> list[tuple[torch.Size, torch.dtype, bool]]:
     return [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors(values)]
 
@@ -156,7 +163,7 @@ def drop_memory(module: nn.Module, name: str, param: nn.Parameter) -> None:
 
 
 def keep_longest(loader: Loader) -> int:
-    """Make the longest sample the loader's only one. Returns how many there was time to read."""
+    """Keep the longest and the shortest sample, so that batches are padded. Returns how many were read."""
     if not loader.own_data or hasattr(loader.train, "load_batch"):
         return loader.samples
     sizes = {}
@@ -165,7 +172,7 @@ def keep_longest(loader: Loader) -> int:
         sizes[index] = size_of(loader.collate([loader.train[index]] * 2))
         if time.monotonic() > deadline:
             break
-    loader.train = [loader.train[max(sizes, key=sizes.__getitem__)]]
+    loader.train = [loader.train[pick(sizes, key=sizes.__getitem__)] for pick in (max, min)]
     return len(sizes)
 
 
@@ -233,9 +240,16 @@ class ModelSizes:
     def trace(self, rows: int) -> Trace:
         inputs, targets, *_ = self.loader.first(rows)
         layers = [functools.partial(call, self.whole)] if self.cannot_cut else self.layers
-        trace = Trace(
-            [*layers, lambda outputs: self.loss(outputs, targets, None)[0]], inputs, autocast(self.args, CPU)
-        )
+        with (
+            nullcontext()
+            if self.kind == "cpu"
+            else mock.patch("torch.nn.functional.scaled_dot_product_attention", attend_as_cuda)
+        ):
+            trace = Trace(
+                [*layers, lambda outputs: self.loss(outputs, targets, None)[0]],
+                inputs,
+                autocast(self.args, CPU),
+            )
         hooks = [p.register_post_accumulate_grad_hook(trace.complete) for p in self.built if p.requires_grad]
         with trace:
             trace.loss.backward()
