@@ -79,28 +79,21 @@ def open_job(strategy: str, parser: Parser, argv: list[str] | None) -> Iterator[
         cleanup.enter_context(user_code.name_set_free(__name__))
         launch.keep_freed_pages()
         device, store = launch.join_group(args, cleanup)
-        clock = Clock(device)
-        with Watch(store, args.timeout, clock) if store else nullcontext(), explain_lack_of_memory():
-            yield Job(strategy, args, argv, World(args, device, cleanup), clock, cleanup)
+        with Watch(store) if store else nullcontext(), explain_lack_of_memory():
+            yield Job(strategy, args, argv, World(args, device, cleanup), cleanup)
 
 
 class Job:
     """The calls that a training loop makes. Every rank makes each of them."""
 
     def __init__(
-        self,
-        strategy: str,
-        args: argparse.Namespace,
-        argv: list[str],
-        world: World,
-        clock: Clock,
-        cleanup: ExitStack,
+        self, strategy: str, args: argparse.Namespace, argv: list[str], world: World, cleanup: ExitStack
     ) -> None:
         self.strategy = strategy
         self.args = args
         self.argv = argv
         self.world = world
-        self.clock = clock
+        self.clock = Clock(world.device)
         self.cleanup = cleanup
         world.require_same({"the script": strategy} | flags.same_everywhere(args))
 
@@ -111,7 +104,7 @@ class Job:
         self.loss = Loss(args, loader)
         self.checkpoints = checkpoints = Checkpoints(strategy, origin, loader)
         self.progress = checkpoints.progress
-        self.meter = Meter(args, world, loader, clock, checkpoints.log)
+        self.meter = Meter(args, world, loader, self.clock, checkpoints.log)
         self.peaks = Peaks(world)
         self.usual_count = args.batch_size * loader.labels_a_sample  # that of a batch without padding
         self.count: Any = 0  # what this rank's losses have divided by in this step, added up
@@ -148,7 +141,7 @@ class Job:
             self.builder.require_tokenizer(model)
         if self.args.lr is None:
             self.args.lr = recipe.default_rate(self.args, self.builder.is_pretrained)
-        self.optimizer_options |= recipe.optimizer_options(self.args)
+        self.optimizer_options = recipe.optimizer_options(self.args)
         if any(param.is_complex() for param in model.parameters()):
             self.optimizer_options.pop("fused", None)  # torch's fused steps take only real weights
         self.loss.examine(model)
@@ -190,7 +183,7 @@ class Job:
         world = self.world
         self.place = place = Place(*divmod(world.rank, stages), world.world_size // stages, stages)
         if args.batch_size < place.replicas:
-            raise UserError(f"--batch-size {args.batch_size} cannot feed {place.replicas} ranks: raise it")
+            raise UserError(f"--batch-size cannot feed {place.replicas} ranks: raise it")
         self.trainee = trainee = Trainee(model, optimizer, layout or {}, self.inventory, world, place)
         self.engine: Engine = engine or optimizer  # type: ignore[assignment]
         self.engine.timer = self.clock
@@ -217,7 +210,7 @@ class Job:
             if world.rank == 0:
                 self.checkpoints.recall_best()
                 self.meter.log.open(self.progress.step, args.tensorboard, self.cleanup)
-        lines = screen.header(self.strategy, self.builder, self.inventory, self.half_weights)
+        lines = screen.header(self.strategy, self.loader, world, self.inventory, self.half_weights)
         world.say("\n".join(lines + (header or [])))
 
     # One step, in running order.
@@ -296,10 +289,11 @@ class Job:
         self.loss.checking = (progress.step + 1).bit_count() == 1  # in steps 1, 2, 4, 8 and so on
 
         ends_epoch = progress.step % self.steps_per_epoch == 0
-        if ends_epoch or meter.stopping or self.checkpoints.is_due():
+        is_due = self.checkpoints.is_due()
+        if ends_epoch or meter.stopping or is_due:
             meter.flush()  # which may bring word of a signal
             self.peaks.pause()
-            if meter.stopping or self.checkpoints.is_due():
+            if meter.stopping or is_due:
                 self._save()
             if ends_epoch:
                 self.validate()
@@ -322,7 +316,6 @@ class Job:
         """Score every validation sample once, and keep the best weights."""
         trainee = self.trainee
         held_out = self.loader.held_out
-        self.world.announce("validating")
         trainee.require_finite(self.progress.step)
         sums = torch.zeros_like(self.meter.sums)
         numbers = range(math.ceil(held_out / self.args.batch_size))
@@ -370,14 +363,6 @@ class Job:
         with world.first_rank_first():  # which may outlast --timeout
             if world.rank == 0:
                 self.folder.write_result(result)
-                world.say(
-                    "\n".join(
-                        [
-                            *screen.summary(result),
-                            f"results: {self.folder.result if self.args.evaluate else self.folder.path}",
-                        ]
-                    )
-                )
+                world.say("\n".join([*screen.summary(result), f"results: {self.folder.path}"]))
                 if self.inventory.skeleton and not self.args.evaluate:
-                    world.announce("exporting the model")
                     pretrained.export(self.inventory.skeleton, self.loader, self.folder.path)

@@ -726,7 +726,7 @@ def plan(schedule: Schedule, stages: int, count: int, receive_early: bool) -> li
     whole = ["F"] if schedule is forward_only else ["FB", "FBG"]
     for queue, i in itertools.product(queues, range(count)):
         if "".join(kind for kind, number in queue if number == i) not in whole:
-            raise ValueError(f"each stage's schedule needs F{i}, then B{i}, then G{i} or none, once each")
+            raise ValueError(f"a schedule needs F, then B, then G or none, once each for micro-batch {i}")
     timed: list[list[tuple[int, int, Action]]] = [[] for _ in queues]  # tick, sender or -1, action
     arrived: set[tuple[int, Action]] = set()
 

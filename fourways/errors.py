@@ -54,7 +54,7 @@ def explain_lack_of_memory() -> Iterator[None]:
         if not re.search("MemoryError|can't allocate memory|out of memory", repr(error)):
             raise
         raise UserError(
-            f"out of memory ({first_line(error)[:200]}): "
+            f"out of memory ({first_line(error)}): "
             "`run_all.sh --plan --memory SIZE`, with the same flags, finds a setting that fits"
         ) from None
 

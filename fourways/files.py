@@ -20,14 +20,14 @@ SMALLEST_SCRATCH = 1 << 18  # bytes; a process can map only 65,000 files
 MARK = ".job"  # a folder that holds this file is the output of a run, a plan or a comparison, and never data
 
 
-def require_free(out: Path, patterns: Iterable[str], remedy: str = "") -> None:
+def require_free(out: Path, patterns: Iterable[str]) -> None:
     """Every command calls this before any work, with the files that it will write and has not written yet."""
     for pattern in patterns:
         for path in out.glob(pattern):
             if path.is_dir() or path.stat().st_size:
                 raise UserError(
                     f"--out holds an earlier run or a file of yours, {path}, which must not be replaced: "
-                    f"give another folder{remedy}"
+                    "give another folder, or continue a run from its checkpoints with a bare --resume"
                 )
 
 
@@ -46,23 +46,14 @@ def writing(path: Path) -> Iterator[None]:
         raise OSError(f"cannot write {path} ({cause}): make room or fix that, then continue") from error
 
 
-def _open_nameless(path: str, flags: int) -> int:
-    """A file that a kill cannot leave behind. Only Linux has those, and not on NFS: there it is `path`."""
-    with suppress(AttributeError, OSError):
-        return os.open(Path(path).parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    return os.open(path, flags, 0o666)
-
-
 def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
     """After a crash `path` is the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        with writing(path), open(partial, "wb", opener=_open_nameless) as file:
+        with writing(path), partial.open("wb") as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
-            if not partial.exists():  # any `src_dir_fd` makes Python follow the link
-                os.link(f"/proc/self/fd/{file.fileno()}", partial, src_dir_fd=file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

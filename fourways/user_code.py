@@ -32,7 +32,7 @@ def load_function(flag: str, text: str, required: bool = True) -> Any:
     if not required:
         return function if inspect.isfunction(function) else None
     if not callable(function):
-        raise UserError(f"{flag} {text}: {path.name} has no function called {name!r}")
+        raise UserError(f"{flag} {text}: the file has no function called {name!r}")
     return function
 
 

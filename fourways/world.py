@@ -75,11 +75,6 @@ class World:
             with suppress(OSError):  # a closed terminal must not stop the run from saving
                 print("\r\033[K" * sys.stdout.isatty() + text, end=end, flush=True)
 
-    def announce(self, doing: str) -> None:
-        """Only a terminal shows what we are doing between the steps."""
-        if sys.stdout.isatty():
-            self.say(doing, "")
-
     def everyone(self, value: Any) -> list[Any]:
         """All-gather a Python value."""
         values = [None] * self.world_size

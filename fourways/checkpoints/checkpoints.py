@@ -55,7 +55,6 @@ class Checkpoints:
 
     def load(self, trainee: Trainee) -> None:
         """Load the checkpoint or --init-from."""
-        self.world.announce("loading the weights")
         with self.world.first_rank_first():
             require_plain_extra_state(trainee.model)
         saved, self.origin.saved = self.origin.saved, {}
@@ -72,7 +71,7 @@ class Checkpoints:
         whole_state = saved.get("optimizer", {})
         masters = {name: state.pop("master") for name, state in whole_state.items() if "master" in state}
         whole = trainee.inventory.untied(saved.get("model", {})) | masters  # whichever precision is next
-        trainee.load(whole, f"--resume {head['path']}")
+        trainee.load(whole, "--resume")
         if self.args.evaluate:
             return
         if (head["world_size"], head["layout"]) == (self.world.world_size, trainee.layout):
@@ -84,9 +83,8 @@ class Checkpoints:
         extras = head["optimizer_extras"]
         if head["strategy"] != self.strategy and not all(hasattr(optimizer, key) for key in extras):
             raise UserError(
-                f"--resume: {head['path']} holds updates that {head['strategy']} has not sent yet, and "
-                f"{self.strategy} would lose them; continue with train_{head['strategy']}.py, "
-                "or take the weights with --init-from"
+                "--resume: the run has updates that were not sent yet, and this strategy would lose them: "
+                f"continue with train_{head['strategy']}.py, or take the weights with --init-from"
             )
         params = named_params(trainee)
         if not hasattr(optimizer, "_empty_like"):  # ZeRO-1 and DGC deal rank 0's state out themselves
@@ -119,7 +117,6 @@ class Checkpoints:
         world = self.world
         progress = self.progress
         scratch = self.folder.scratch
-        world.announce("saving a checkpoint")
         keep_freed_pages(65536)  # or the temporaries of a save fragment the heap, and add up
         if world.rank == 0:  # ZeRO-1 and DGC gather their state into what this allocates
             trainee.optimizer._empty_like = scratch  # type: ignore[attr-defined]
@@ -160,7 +157,6 @@ class Checkpoints:
     def save_weights(self, trainee: Trainee, name: str) -> None:
         if self.args.evaluate:
             return
-        self.world.announce(f"saving {name}")
         weights = trainee.gather(self.folder.scratch)
         with self.world.first_rank_first():  # which may outlast --timeout
             if self.world.rank == 0:

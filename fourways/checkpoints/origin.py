@@ -46,7 +46,9 @@ class Origin:
         self.goes_on = bool(self.head) and not args.evaluate
         # What the data must know of the earlier run. Files of releases up to 10e2e0e lack `old_split`.
         facts = self.head or world.share({key: self.saved[key] for key in self.saved.keys() & starting.FACTS})
-        self.facts = {"old_split": bool(facts)} | facts | ({} if self.goes_on else {"pictures": None})
+        self.facts: dict[str, Any] = (
+            {"old_split": bool(facts)} | facts | ({} if self.goes_on else {"pictures": None})
+        )
 
         earlier = facts.get("args", facts)  # model.json has the sizes too
         if "no_momentum_masking" in earlier:  # DGC's defaults in releases up to 10e2e0e

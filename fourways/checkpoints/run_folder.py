@@ -60,10 +60,10 @@ class RunFolder:
         return self.keeper and not self.names.isdisjoint(owners(path))
 
     def resumes_in_place(self) -> bool:
-        if not self.source:
-            return bool(self.args.resume)
-        local, given = ([file.resolve() for file in files_in(path)[:1]] for path in (self.path, self.source))
-        return self.source.resolve() == self.path.resolve() or local == given != []
+        here = self.path.resolve()
+        if self.source:
+            return self.source.resolve() in [here, here / "checkpoints", *files_in(here)[:1]]
+        return bool(self.args.resume)
 
     def require_ours(self, resumed: bool = False) -> None:
         """Refuse to replace what this run did not write. It has `resumed` a checkpoint of this folder."""
@@ -78,9 +78,7 @@ class RunFolder:
             marked = owners(self.path)
             names += [] if marked else [MARK, "model.json"]
             names += [] if marked and self.continues else ["metrics.jsonl"]
-        require_free(
-            self.path, names, ". To continue a run from its checkpoints, pass --resume without a path"
-        )
+        require_free(self.path, names)
 
     def lock(self) -> None:
         """Keep other jobs out. The system frees the lock when this process ends, however it does."""
@@ -88,7 +86,7 @@ class RunFolder:
             self.cleanup.enter_context(filelock.FileLock(lock := self.path / ".lock").acquire(timeout=2))
         except filelock.Timeout:
             raise UserError(
-                f"--out {self.path} is in use by a running job: "
+                "--out is in use by a running job: "
                 f"end that, or give another folder. If none is running, delete {lock}"
             ) from None
 

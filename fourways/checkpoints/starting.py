@@ -57,9 +57,8 @@ def read(name: str) -> dict[str, Any]:
         if len(found) != 1:
             raise ValueError(f"it has several: {', '.join(nested)}" if nested else "it is not a state_dict")
     except Exception as error:
-        cause = first_line(error) if str(error) else "it is empty"
         raise UserError(
-            f"--init-from {name}: {cause}; give a file from torch.save(model.state_dict())"
+            f"--init-from {name}: {first_line(error)}; give a file from torch.save(model.state_dict())"
         ) from None
     if "per_rank" in content:  # one of our checkpoints
         return content | {"model": frozen.weights_of(content, path)}

@@ -3,12 +3,16 @@
 #   link.sh hub RATE COMMAND...   run COMMAND in a private network that has a bridge, 10.77.0.1
 #   link.sh host COMMAND...       from there, run COMMAND on a host of its own, 10.77.0.(RANK + 2),
 #                                 which sends at RATE: 100mbit, say, or 2.5gbit
+#   link.sh probe                 fail if this machine cannot make them
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 role=$1
 shift
 
 case $role in
+probe)
+    RANK=0 exec bash "$0" hub 1gbit sh -c '"$@" || exit' - bash "$0" host true # a host is a child of the hub
+    ;;
 hub)
     export FOURWAYS_LINK=$1
     shift

@@ -66,7 +66,8 @@ def regressions(rows: list[Row], earlier: list[Row]) -> list[str]:
     pairs = [(before[key(row)], row) for row in rows if row.results and key(row) in before]
     if all(new.name == ALONE for _, new in pairs):
         raise UserError(
-            "--baseline is of another job: none of its runs has this strategy, link, --nproc, device and --threads"
+            "--baseline is of another job: none of its runs has this strategy, link, --nproc, device "
+            "and --threads"
         )
     found = []
     for old, new in pairs:

@@ -2,20 +2,18 @@
 
 import json
 import math
-import os
 import statistics
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fourways.data.standard import SETS
 from fourways.errors import UserError
 from fourways.flags import having, spelling
 
 ALONE = "one-process"
 ORDER = [ALONE, "ddp", "oss", "pipeline", "dgc"]
-# The default job runs on a slow link too, in this folder. As a link changes no result, a few steps are enough.
+# The default job runs on a slow link too, in this folder. A link changes no result, so a few steps do.
 TIMED = "slow-link"
 SLOW_LINK = "200mbit"
 
@@ -87,7 +85,7 @@ def read(folders: list[Path]) -> list[Row]:
     for row in rows.values():
         for result in row.results:
             require_same_job(first_result(rows.values())["args"], result["args"], "one of the runs")
-            require_same_job(row.results[0]["args"], result["args"], f"one {row.name} run", own=True)
+            require_same_job(row.results[0]["args"], result["args"], "one of the repeats", own=True)
     ordered = sorted(
         rows.values(),
         key=lambda row: (row.name != ALONE, -bits_per_second(row.link), [*ORDER, row.name].index(row.name)),
@@ -101,22 +99,16 @@ def read(folders: list[Path]) -> list[Row]:
 def on_slow_link(row: Row, folder: Path) -> Row:
     """The row's scores with the times of its run in `folder`. Without that, we add the time of its bytes."""
     result = row.results[0]
-    path = folder / row.name / "result.json"
-    if path.exists():
-        timed = json.loads(path.read_text())
-        return Row(row.name, SLOW_LINK, [result | timed])
-    sending = 8 * row["bytes_sent_per_step"] / bits_per_second(SLOW_LINK)
-    speed = result["args"]["batch_size"] / (seconds := row["step_seconds"] + sending)
-    timed = {
+    if (path := folder / row.name / "result.json").exists():
+        return Row(row.name, SLOW_LINK, [result | json.loads(path.read_text())])
+    seconds = row["step_seconds"] + 8 * row["bytes_sent_per_step"] / bits_per_second(SLOW_LINK)
+    speed = result["args"]["batch_size"] / seconds
+    times = {
         "samples_per_second": speed,
         "samples_per_second_quartiles": [speed, speed],
-        "step_seconds": seconds,
+        "wait_seconds": math.nan,
     }
-    return Row(
-        row.name,
-        f"{SLOW_LINK}, estimated",
-        [result | timed | {"wait_seconds": row["wait_seconds"] + sending}],
-    )
+    return Row(row.name, f"{SLOW_LINK}, estimated", [result | times])
 
 
 def first_result(rows: Collection[Row]) -> dict[str, Any]:
@@ -129,10 +121,12 @@ def first_result(rows: Collection[Row]) -> dict[str, Any]:
 def require_same_job(one: dict[str, Any], other: dict[str, Any], what: str, own: bool = False) -> None:
     """With `own`, the strategy's flags must match too."""
     keys = sorted(one.keys() & other.keys() - having("repeat")) if own else having("job")
-    places = {os.path.abspath(os.path.expanduser(args["data_dir"])) for args in (one, other)}
-    if len(places) > 1 and one["dataset"] not in ("synthetic", "fake", "manual", *SETS):
+    places = {Path(args["data_dir"]).expanduser().resolve() for args in (one, other)}
+    if len(places) > 1 and one["dataset"] in ("folder", "text"):
         keys.append("data_dir")
     for key in keys:
         if one.get(key) != other.get(key):
-            difference = f"{spelling(key)} {one.get(key)} against {other.get(key)}"
-            raise UserError(f"{what} is of another job ({difference}): compare like with like")
+            raise UserError(
+                f"{what} is of another job ({spelling(key)} {one.get(key)} against {other.get(key)}): "
+                "compare like with like"
+            )

@@ -40,7 +40,8 @@ MOST_RANKS = 16  # or one for each core or card; each is a process of over 500 M
 MOST_PLANNED_RANKS = 4096
 # The job that runs if no flag chooses another. Its weights outweigh its activations, as a large model's do.
 DEFAULT_JOB = (
-    "--dataset manual --model gpt:4,192 --optimizer adamw --seq-length 64 --batch-size 16 --epochs 1"
+    "--dataset manual --model gpt:4,192 --optimizer adamw --seq-length 64 --batch-size 8 "
+    "--dataset-size 1000 --epochs 1"
 )
 CHOOSES_A_JOB = r"--(model|dataset|data-dir|image-size|num-classes|init-from|balance|loss|collate)\b(?!-)"
 FAIR_MODEL = "plainnet"  # for --dataset synthetic; the scripts' convnet has no even cut
@@ -56,22 +57,24 @@ def memory(text: str) -> float:
     """Bytes, from 24GB, 24 GiB, 80g, 11,264 MiB and the like."""
     amount = re.fullmatch(r"(\d+(?:,\d{3})*(?:\.\d+)?) ?([mgt])(i?)b?", text.strip().lower())
     if not (amount and (count := float(amount[1].replace(",", "")))):
-        raise UserError(f"--memory {text}: give one number and its unit, as 24GB or 1.5GiB")
+        raise UserError("--memory: give one number and its unit, as 24GB or 1.5GiB")
     return count * (1024 if amount[3] else 1000) ** (2 + "mgt".index(amount[2]))
 
 
 def make_parser() -> Parser:
-    about = "Run the four strategies on one job, and compare them."
-    rest = "Every other flag goes to the scripts that know it: see `python train_ddp.py --help`."
-    parser = Parser("run_all.sh", description=about, epilog=rest, formatter_class=Help, allow_abbrev=False)
+    parser = Parser(
+        "run_all.sh",
+        description="Run the four strategies on one job, and compare them. The default job is a small GPT. "
+        "Every other flag goes to the scripts that know it: see `python train_ddp.py --help`.",
+        formatter_class=Help,
+        allow_abbrev=False,
+    )
     count = number(int, least=1, most=MOST_PLANNED_RANKS)
     parser.add_argument("--nproc", type=count, default=2, help="ranks")
     parser.add_argument(
         "--link", nargs="+", action=listing(link), default=["none"], help="rates, as 100mbit,1gbit,none"
     )
-    parser.add_argument(
-        "--only", nargs="+", action=listing(strategy), default=list(STRATEGIES), help="strategies"
-    )
+    parser.add_argument("--only", nargs="+", action=listing(strategy), default=STRATEGIES, help="strategies")
     parser.add_argument(
         "--repeat", type=number(int, least=1, most=1000), default=1, help="runs of each, for the spread"
     )
@@ -112,15 +115,14 @@ def without(words: list[str], unwanted: list[str]) -> list[str]:
     return words
 
 
-def launch(command: list[str], log: Path, threads: int) -> str | None:
+def launch(command: list[str], log: Path) -> str | None:
     """Run one job with its output on screen and in `log`. Returns why it failed, if it did."""
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
     job: Any  # in a session of its own, so that a Ctrl-C reaches it once, from us
     with (
         writing(log),
         log.open("wb") as file,
         subprocess.Popen(
-            command, env=environment, start_new_session=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command, start_new_session=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         ) as job,
     ):
         try:
@@ -136,35 +138,29 @@ def launch(command: list[str], log: Path, threads: int) -> str | None:
     cause = re.search(
         r"^(?:error: |(?=[\w.]*(?:Error|Exception)\b))(.+)", log.read_text(errors="replace"), re.M
     )
-    return cause[1] if cause else f"exit status {job.returncode}; see {log}"
+    return cause[1] if cause else f"see {log}"
 
 
 def run_all(options: argparse.Namespace, flags: list[str], earlier: list[Row]) -> None:
     before = first_result(earlier)["args"] if earlier else {}
     is_default = not re.search(CHOOSES_A_JOB, str(flags)) and before.get("dataset", "manual") == "manual"
     shared, own = sort_flags(DEFAULT_JOB.split() * is_default + flags)
-    parser = make_script_parser("", "")[0]
-    if (
-        before.get("model") == FAIR_MODEL
-        if before
-        else parse(parser, shared).dataset == "synthetic"
-        and not re.search("--init-from|--balance", str(flags))
-    ):
-        shared = ["--model", FAIR_MODEL, *shared]  # a later flag wins
-    args = parse(parser, shared)
+    args = parse(make_script_parser("", "")[0], shared)
+    is_plain = args.dataset == "synthetic" and not re.search("--init-from|--balance", str(flags))
+    if "--model" not in str(shared) and (before["model"] == FAIR_MODEL if before else is_plain):
+        args.model = FAIR_MODEL
+        shared += ["--model", FAIR_MODEL]
     cards = torch.accelerator.device_count() if accelerator() else 0
     if options.nproc > (most := max(MOST_RANKS, count_cores(), cards)):
-        raise UserError(
-            f"--nproc {options.nproc}: this machine takes {most} ranks at most; use --plan for more"
-        )
+        raise UserError(f"--nproc: this machine takes {most} ranks at most; use --plan for more")
     if before:
         require_same_job(before, vars(args) | {"lr": args.lr or before["lr"]}, "--baseline")
     is_shaped = options.link != ["none"]
     problem = (is_shaped or is_default) and link_problem()
     if is_shaped and problem:
         raise UserError(problem)
-    threads = args.threads or max(1, count_cores() // options.nproc)
-    shared += ["--threads", str(threads)]
+    threads = os.environ["OMP_NUM_THREADS"] = str(args.threads or max(1, count_cores() // options.nproc))
+    shared += ["--threads", threads]
     if args.device == "auto" and args.backend != "nccl":  # the same for one process as for all
         shared += ["--device", str(accelerator()) if cards >= options.nproc else "cpu"]
 
@@ -173,9 +169,9 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[Row]) -
         file = str(scripts.FOLDER / f"train_{name if name in own else 'ddp'}.py")
         program = [file, *shared, *own.get(name, []), *more, f"--out={folder}"]
         command = torchrun(options.nproc, rate, program) if name in own else [sys.executable, *program]
-        print(f"{name}, link {rate}: {folder}", flush=True)
+        print(folder, flush=True)
         applies = name != "dgc" or args.optimizer != "rmsprop"
-        if why := launch(command, folder / "log.txt", threads) if applies else "DGC has no rule for rmsprop":
+        if why := launch(command, folder / "log.txt") if applies else "DGC has no rule for rmsprop":
             write_text(
                 folder / "absent.json",
                 json.dumps({"name": name, "link": rate, "failed": applies, "why": why}),
@@ -194,14 +190,12 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[Row]) -
     if is_default and not is_shaped:
         (options.out / TIMED).mkdir()  # if it stays empty, the report estimates
         for name in [] if problem else dict.fromkeys(options.only):
-            run(name, SLOW_LINK, options.out / TIMED / name, "--max-steps", "16")
+            run(name, SLOW_LINK, options.out / TIMED / name, "--max-steps", "12")
 
 
 def plan(options: argparse.Namespace, flags: list[str]) -> None:
     if options.nproc % options.nnodes:
-        raise UserError(
-            f"--nproc counts the ranks of all machines, so --nnodes {options.nnodes} must divide it"
-        )
+        raise UserError("--nproc counts the ranks of all machines, so --nnodes must divide it")
     if len(options.link) > 1 or (options.link == ["none"]) != (options.nnodes == 1):
         raise UserError("--plan takes --nnodes together with one --link, the rate between the machines")
     shared, own = sort_flags(flags)
@@ -222,15 +216,15 @@ def compare(argv: list[str] | None) -> None:
             raise UserError(
                 f"--{key} has no use {'with' if options.plan else 'without'} --plan: leave it out"
             )
-    reports = ["plan.json", "plan.md"] if options.plan else ["report.md", "step.png"]
-    require_free(options.out, reports if options.plan or options.report else ["*"])
     if options.plan:
+        require_free(options.out, ["plan.json", "plan.md"])
         return plan(options, flags)
+    require_free(options.out, ["report.md", "step.png"] if options.report else ["*"])
     earlier = read([options.baseline]) if options.baseline else []
-    if options.report and flags:
-        raise UserError(f"--report trains nothing, so leave out {flags[0]}")
     if not options.report:
         run_all(options, flags, earlier)
+    elif flags:
+        raise UserError(f"--report trains nothing, so leave out {flags[0]}")
     rows = read(options.report or [options.out])
     mark_as_output(options.out)
     if not report.write(rows, earlier, options.out, options.memory):

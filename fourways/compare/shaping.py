@@ -1,7 +1,6 @@
 """Ranks behind slow links, each in a network namespace of its own. link.sh makes those."""
 
 import argparse
-import os
 import re
 import subprocess
 import sys
@@ -20,14 +19,12 @@ def torchrun(ranks: int, link: str, program: list[str]) -> list[str]:
 
 
 def link_problem() -> str | None:
-    child = ["sh", "-c", '"$@" || exit', "-"]  # a host is a child of the hub
-    probe = [*LINK, "hub", "1gbit", *child, *LINK, "host", "true"]
-    done = subprocess.run(probe, env=os.environ | {"RANK": "0"}, capture_output=True, text=True)
+    done = subprocess.run([*LINK, "probe"], capture_output=True, text=True)
     if not done.returncode:
         return None
     return (
         "--link needs Linux with ip and tc (install iproute2), unshare and nsenter (util-linux), and "
-        f"unprivileged user namespaces allowed: {done.stderr.strip().rpartition(chr(10))[2]}"
+        f"unprivileged user namespaces allowed: {' '.join(done.stderr.split())}"
     )
 
 

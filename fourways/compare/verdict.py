@@ -51,14 +51,14 @@ def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
     key = memory_key(rows)
     fitting = [row for row in rows if not memory or row[key] <= (1 - MARGIN) * memory]
     if not fitting:
-        return [f"**{where}, nothing fits** in {size(memory or 0)}: `--plan` finds leaner settings."]
+        return [f"**{where}, nothing fits.** `--plan` finds leaner settings."]
     sound = [row for row in fitting if not shortfall(row, rows[0])] or fitting
     by_speed = sorted(sound, key=lambda row: -row.speed)
     best = next(row for row in sound if as_fast(row, by_speed[0]))
     tied = [row for row in by_speed if row is not best and as_fast(row, best)]
     slower = [row for row in by_speed if not as_fast(row, best)]
 
-    reasons = [f"**{where}, run {'one process' if best.name == ALONE else best.name}.**"]
+    reasons = [f"**{where}, run {best.name}.**"]
     if tied:
         reasons.append(
             f"It is level with {', '.join(row.name for row in tied)} within the spread, and simpler."
@@ -67,13 +67,11 @@ def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
         reasons.append(f"It is {times(best, slower[0])}.")
     for row in rows:
         if row not in sound:
-            why = shortfall(row, rows[0]) if row in fitting else f"does not fit, at {size(row[key])}"
+            why = shortfall(row, rows[0]) if row in fitting else "does not fit"
             reasons.append(f"{row.name} is {times(row, best)}, and was dropped because it {why}.")
     lean = min(sound, key=lambda row: row[key])
     if lean[key] <= LEANER * best[key]:
-        reasons.append(
-            f"If memory is short, {lean.name} needs {size(lean[key])} a rank, not {size(best[key])}."
-        )
+        reasons.append(f"If memory is short, {lean.name} needs {size(lean[key])} a rank.")
     return [" ".join(reasons), to_run(best)]
 
 

@@ -33,8 +33,7 @@ class Collate:
             return Keywords(batch), batch["labels"]
         if is_pair(batch):
             return batch
-        found = f"has {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else "is neither"
-        wanted = "(inputs, targets) or a dict with a tensor of labels"
         raise UserError(
-            f"a batch must be {wanted}, and this {found}: let --collate FILE.py:function make one"
+            "a batch must be (inputs, targets), or a dict with a tensor called labels: "
+            "let --collate FILE.py:function make one"
         )

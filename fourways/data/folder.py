@@ -58,9 +58,7 @@ def read_image(path: str) -> Image.Image:
             warnings.simplefilter("ignore")  # Pillow's remarks on EXIF, palettes and size
             with Image.open(path) as file:
                 if file.width * file.height > MOST_PIXELS or max(file.size) > 1000 * min(file.size):
-                    raise ValueError(
-                        f"{file.width} x {file.height} is over {MOST_PIXELS:,} pixels or 1000 to 1"
-                    )
+                    raise ValueError(f"its size, {file.size}, is over 80 million pixels or 1000 to 1")
                 image = ImageOps.exif_transpose(file)
                 if image.mode.startswith("I;16"):  # convert() would clip these to white
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

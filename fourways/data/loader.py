@@ -32,7 +32,6 @@ class Loader:
         self.device = world.device
         self.own_data = ":" in args.dataset
         self.text = args.dataset in TEXTS
-        world.announce("reading and tokenising the text" if self.text else "reading the data")
         with world.first_rank_first():
             # --seed must not change a random split. It did in releases up to 10e2e0e, whose runs keep theirs.
             seed_all(derive_seed(args.seed if origin.get("old_split") else 0, "data"))
@@ -62,17 +61,15 @@ class Loader:
     def check_flags(self) -> None:
         args = self.args
         if self.samples < args.batch_size and not args.evaluate:
-            raise UserError(
-                f"--batch-size {args.batch_size} exceeds the {self.samples} training samples: lower it"
-            )
+            raise UserError(f"--batch-size exceeds the {self.samples} training samples: lower it")
         if self.classes < len(getattr(self.train, "classes", [])):
-            raise UserError(f"--num-classes {self.classes}: the data has {len(self.train.classes)}")
+            raise UserError(f"--num-classes is too low: the data has {len(self.train.classes)}")
         if self.classes > MOST_CLASSES:
-            raise UserError(f"a label is {self.classes - 1:,}: number up to {MOST_CLASSES:,} classes from 0")
+            raise UserError(f"a label is {self.classes - 1:,}: number up to a million classes from 0")
         if args.evaluate and not self.held_out:
             raise UserError("--evaluate needs a dataset with a validation set")
         if args.collate and hasattr(self.train, "load_batch"):
-            raise UserError(f"--dataset {args.dataset} makes its own batches: leave out --collate")
+            raise UserError("this --dataset makes its own batches: leave out --collate")
 
     def count_classes(self) -> int:
         """From a `classes` attribute, the width of a target that is no label, or else the largest label.
@@ -122,16 +119,9 @@ class Loader:
             return
         data = (self.train, self.samples, self.chosen) if training else (self.validation, self.held_out, None)
         slices = Slices(*data, args, place, training, self.collate)
-        shapes = set()
         for number, loaded in enumerate(self.iterate(slices, numbers)):
             batch = to_batch(loaded, self.device)
-            shapes.add(tuple(tensor.shape[1:] for tensor in tensors(batch)))
-            torch.backends.cudnn.benchmark &= len(shapes) == 1  # it would search again at each new shape
-            size = (
-                args.batch_size
-                if training
-                else min(args.batch_size, self.held_out - number * args.batch_size)
-            )
+            size = min(args.batch_size, slices.count - (not training) * number * args.batch_size)
             self.slice_size = len(range(place.replica, size, place.replicas))
             if training and args.micro_batches > 1:
                 self.rows.check(batch)

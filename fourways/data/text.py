@@ -63,15 +63,13 @@ class Text:
 
 
 def find_files(root: Path, out: str | None) -> tuple[list[Path], list[str]]:
-    """The text files, and those that are left out: other kinds, and what is in __pycache__ and its like."""
+    """The text files, and those that are left out as they are of other kinds."""
     if root.is_file():
         return [root], []
     if out and Path(out).expanduser().resolve() == root.resolve():
         raise UserError("--out is --data-dir, so a run's files would become text: give another folder")
     tree = scan(root, is_text)
-    hidden = {name for name in tree.files if re.search("/__.*/", name.removeprefix(str(root)))}
-    files = [Path(name) for name in tree.files if name not in hidden and os.path.isfile(name)]
-    return sorted(files), [*tree.others, *sorted(hidden)]
+    return sorted(filter(Path.is_file, map(Path, tree.files))), tree.others
 
 
 def split_named(name: str) -> str:
@@ -85,7 +83,8 @@ def arrange(files: list[Path], root: Path) -> tuple[list[list[Path]], bool]:
 
     A file's own name and size decide if it is held out. So more files never move text into validation.
     """
-    trained, held_out = [], []
+    trained: list[Path] = []
+    held_out: list[Path] = []
     named = False
     for path in files:
         split = split_named(name := str(path.relative_to(root)))
@@ -193,6 +192,7 @@ def tokenize(groups: list[list[Path]], tokenizer: Any, dtype: np.dtype) -> tuple
         write_text(index, json.dumps(ends))
 
     if not (path.exists() and index.exists()):
+        print("tokenising the text, which happens once", flush=True)
         write_atomically(path, write)
     return path, json.loads(index.read_text())
 
@@ -203,7 +203,10 @@ def load(args: argparse.Namespace, origin: dict[str, Any]) -> tuple[Text, Text]:
     if args.dataset == "manual":
         write_text(root := cache_folder() / "manual.txt", "\n".join(topics.values()))
     files, others = find_files(root, args.out)
-    left_out = [f"files left out, as they are not text: {len(others):,}, such as {one}" for one in others[:1]]
+    left_out = [
+        f"files left out, as they are not text or are the output of runs: {len(others):,}, such as {one}"
+        for one in others[:1]
+    ]
     # Releases up to 10e2e0e held out the end of all the files together. Their weights keep that split.
     old_split = bool(origin.get("old_split"))
     groups, named = ([[], files, []], False) if old_split or len(files) < 2 else arrange(files, root)
@@ -218,8 +221,8 @@ def load(args: argparse.Namespace, origin: dict[str, Any]) -> tuple[Text, Text]:
     trained = min((end - runs.start - 1) // length - tail, len(runs) - 1)
     if trained < 1:
         raise UserError(
-            f"--data-dir {args.data_dir} has {end:,} tokens, too few to train on sequences of "
-            f"--seq-length {length}: give more text, or lower that. {''.join(left_out)}"
+            f"the text has {end:,} tokens, too few to train on: give more, or lower --seq-length. "
+            + "".join(left_out)
         )
     first = getattr(tokenizer, "bos_token_id", None)
     first = first if first is not None and tokenizer.encode("a")[0] == first else None

@@ -24,7 +24,7 @@ def code_of(name: str) -> int:
 
 
 def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir", "lost+found")
+    return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
 
 
 class Tree(NamedTuple):
@@ -47,7 +47,7 @@ def scan(path: Path, wanted: Callable[[str], bool], above: frozenset[Path] = fro
     tree = Tree(path, [], [], {})
     real = path.resolve()
     if any(folder.is_relative_to(real) for folder in above) or (above and (path / MARK).exists()):
-        return tree
+        return tree._replace(others=[str(path)])
     with os.scandir(path) as listing:
         entries = sorted((entry.is_dir(), entry.name) for entry in listing if is_visible(entry.name))
     for is_folder, name in entries:

@@ -1,6 +1,5 @@
 """Timing the parts of a step. A GPU's times are events, so taking them never waits for it."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +18,6 @@ class Clock:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.waiting_since = math.inf  # by the host's clock, while a "wait" lasts
         self.restart()
 
     def restart(self) -> None:
@@ -35,11 +33,9 @@ class Clock:
 
     @contextmanager
     def __call__(self, label: str) -> Iterator[None]:
-        self.waiting_since = time.monotonic() if label == "wait" else math.inf
         start = self.now()
         yield
         self.spans.append((label, start, self.now()))
-        self.waiting_since = math.inf
 
     def end_lap(self) -> Lap:
         start = self.start

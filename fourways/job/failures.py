@@ -11,9 +11,6 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from fourways.errors import UserError, is_explained
-from fourways.job.clock import Clock
-
-STALLED = 0.9  # of the timeout, at which NCCL would abort without a word
 
 
 def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: float) -> dist.Store:
@@ -54,13 +51,13 @@ def blame(store: dist.Store, error: Exception) -> None:
 
 
 class Watch:
-    """Within it, an error on any rank ends this process, whatever it is blocked in."""
+    """Within it, an error on any rank ends this process, whatever it is blocked in.
 
-    def __init__(self, store: dist.Store, timeout: float, clock: Clock) -> None:
+    A peer that dies or stalls makes gloo raise an error. NCCL's own watchdog ends the process instead.
+    """
+
+    def __init__(self, store: dist.Store) -> None:
         self.store = store
-        self.timeout = timeout
-        self.clock = clock
-        self.is_silent = dist.get_backend() != "gloo"  # only gloo raises when a peer dies or stalls
         self.done = threading.Event()
         self.watcher = threading.Thread(target=self.exit_on_error, daemon=True)
 
@@ -83,8 +80,6 @@ class Watch:
             while not self.store.check(["error"]):
                 if self.done.wait(0.5):
                     return
-                if self.is_silent and time.monotonic() - self.clock.waiting_since > STALLED * self.timeout:
-                    blame(self.store, dist.DistError("no answer within --timeout"))
             if self.store.add(f"told/{os.environ.get('GROUP_RANK')}", 1) == 1:
                 print("\n" + self.store.get("error").decode(), file=sys.stderr, flush=True)
             time.sleep(0.6)  # until the others have seen it: once we exit, torchrun ends them

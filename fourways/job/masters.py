@@ -52,19 +52,13 @@ class Masters:
     @torch.no_grad()
     def before_step(self, *_: Any) -> None:
         weights, masters = list(self.masters), list(self.masters.values())
-        # Where a master no longer rounds to its weight, someone has set the weight, and that wins.
-        edited = torch._foreach_mul(weights, 1)
-        torch._foreach_copy_(edited, masters)
-        torch._foreach_sub_(edited, weights)
-        torch._foreach_abs_(edited)
-        torch._foreach_sign_(edited)
-        # On a GPU, only `_foreach_copy_` takes two dtypes in one launch. So each operand is widened first.
-        wide = torch._foreach_mul(masters, 0)
-        torch._foreach_copy_(wide, edited)
-        torch._foreach_addcmul_(masters, masters, wide, value=-1)
-        torch._foreach_mul_(edited, weights)
-        torch._foreach_copy_(wide, edited)
-        torch._foreach_add_(masters, wide)
+        # If someone has changed a weight since the last step, its master changes by as much.
+        # On a GPU, only `_foreach_copy_` takes two dtypes in one launch, so the difference is widened first.
+        undone, wide = torch._foreach_mul(weights, 0), torch._foreach_mul(masters, 0)
+        torch._foreach_copy_(undone, masters)
+        torch._foreach_sub_(undone, weights)
+        torch._foreach_copy_(wide, undone)
+        torch._foreach_sub_(masters, wide)
         torch._foreach_copy_(wide, [param if param.grad is None else param.grad for param in weights])
         for param, master, grad in zip(weights, masters, wide, strict=True):
             master.grad = None if param.grad is None else grad

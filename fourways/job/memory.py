@@ -63,5 +63,5 @@ class Tensors(TorchDispatchMode):
         return Extent(start, size, borrowed)
 
     def drop(self, key: int) -> None:
-        size = self.alive.pop(key).size
+        size = self.alive.pop(key).size  # first, as a collection during it may drop another
         self.live -= size

@@ -43,9 +43,8 @@ class Meter:
         self.clock = clock
         self.log = log
         self.sums = torch.zeros(len(Tally._fields), dtype=torch.float64, device=world.device)  # of this step
-        self.unread: tuple[dict[str, Any], float, Tensor, Lap] | None = (
-            None  # a GPU may still be working on it
-        )
+        # The last step's figures, while a GPU may still be working on it, and those that are on their way.
+        self.unread: tuple[dict[str, Any], float, Tensor, Lap] | None = None
         self.travelling: tuple[dict[str, Any], Tensor, Any] | None = None
         self.signal = 0  # that this rank got
         self.stopping = 0  # that signal, once every rank knows of it

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from fourways.models.builder import Builder
+from fourways.data.loader import Loader
 from fourways.models.inventory import Inventory
-from fourways.world import CPU
+from fourways.world import CPU, World
 
 HEADER = (
     "{strategy}: {args.model} ({inventory.parameters:,} parameters) on {args.dataset} "
@@ -21,21 +21,22 @@ NO_GPU = (
 )
 # Each line is shown if the result has the figure that it is listed under. Bytes are shown as MB.
 SUMMARY = {
-    "step_seconds": "{samples_per_second:,.1f} samples/s (quartiles {samples_per_second_quartiles[0]:,.1f} to "
-    "{samples_per_second_quartiles[1]:,.1f}); a step: data {data_seconds:.4f} s, compute "
+    "step_seconds": "{samples_per_second:,.1f} samples/s (quartiles {samples_per_second_quartiles[0]:,.1f} "
+    "to {samples_per_second_quartiles[1]:,.1f}); a step: data {data_seconds:.4f} s, compute "
     "{compute_seconds:.4f} s, waiting {wait_seconds:.4f} s",
     "tokens_per_second": "{tokens_per_second:,.0f} tokens/s",
-    "peak_memory_bytes": "peak memory {peak_memory_bytes:,.0f} MB, optimizer state {optimizer_state_bytes:,.2f} MB",
+    "peak_memory_bytes": "peak memory {peak_memory_bytes:,.0f} MB, "
+    "optimizer state {optimizer_state_bytes:,.2f} MB",
     "peak_tensor_bytes": "tensors take {peak_tensor_bytes:,.1f} MB of that peak",
     "bytes_sent_per_step": "sent {bytes_sent_per_step:,.3f} MB a step",
     "skipped_steps": "{skipped_steps} of {steps} steps were skipped, as not finite",
 }
 
 
-def header(strategy: str, builder: Builder, inventory: Inventory, half_weights: bool) -> list[str]:
-    args = builder.args
-    loader = builder.loader
-    world = builder.world
+def header(
+    strategy: str, loader: Loader, world: World, inventory: Inventory, half_weights: bool
+) -> list[str]:
+    args = loader.args
     held_out = f"{loader.held_out:,} for validation" if loader.held_out else "no validation set"
     lines = [HEADER.format(**locals(), **world.environment), *getattr(loader.train, "notices", [])]
     if frozen := inventory.parameters - inventory.trainable:

@@ -22,6 +22,7 @@ from fourways.seeds import derive_seed, seed_all
 from fourways.user_code import load_function
 from fourways.world import World
 
+NO_CLASSES = "--model needs --num-classes, as the targets are not a tensor of labels"
 HALF = (torch.bfloat16, torch.float16)
 # On a CPU, their kernels reject a half-precision weight beside float32 inputs or statistics.
 FLOAT32_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
@@ -38,7 +39,6 @@ class Builder:
 
     def build(self, lazy: bool) -> nn.Module:
         """The whole model. With `lazy`, one that can do so leaves its layers to be built by a stage."""
-        self.world.announce("building the model")
         with self.world.first_rank_first() if self.kind == "hf" else nullcontext():
             seed_all(derive_seed(self.args.seed, "model"))
             model = self.make(lazy).train()
@@ -64,18 +64,17 @@ class Builder:
     def make(self, lazy: bool) -> nn.Module:
         name = self.args.model
         classes = self.loader.classes
-        unknown = UserError(f"--model {name} needs --num-classes, as the targets are not a tensor of labels")
         if self.kind == "file":
             make = load_function("--model", name)
             wanted = inspect.signature(make).parameters.values()
             required = any(one.default is one.empty and one.kind is not one.VAR_KEYWORD for one in wanted)
             if required and not classes:
-                raise unknown
+                raise UserError(NO_CLASSES)
             if classes and any(one.name == "num_classes" or one.kind is one.VAR_KEYWORD for one in wanted):
                 return make(num_classes=classes)
             return make(classes) if required else make()
         if not classes:
-            raise unknown
+            raise UserError(NO_CLASSES)
         if self.kind == "hf":
             return pretrained.build(self.loader)
         sample = self.loader.first(2).inputs
@@ -95,12 +94,11 @@ class Builder:
         world = self.world
         world.say("cutting the model into layers, which rank 0 checks on a short sample")
         sample = self.loader.short(model).inputs
-        keywords = self.loader.keywords
         with world.first_rank_first():
-            layers = cut(model, stages, sample, keywords=keywords, check=world.rank == 0)
+            layers = cut(model, stages, sample, keywords=self.loader.keywords, check=world.rank == 0)
         traced = isinstance(layers[0], Layer)
         if world.share(traced) != traced:  # the check refused the traced cut
-            return Layers(*blocks.layers_of(model, sample, keywords))
+            return Layers(*blocks.layers_of(model, sample, self.loader.keywords))
         return layers
 
     def cast(self, model: nn.Module, half: bool, device: torch.device | None = None) -> None:

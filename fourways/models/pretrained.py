@@ -33,7 +33,7 @@ def task_of(loader: Loader) -> str:
     )
     are_text = tokens.shape == labels.shape and not (tokens != labels)[labels != PADDING].float().mean() > 0.5
     if not are_text and loader.args.loss == "cross-entropy":
-        raise UserError(f"--model {loader.args.model}: the labels are not the text's own tokens; {OWN_FILE}")
+        raise UserError(f"--model hf: the labels are not the text's own tokens; {OWN_FILE}")
     return "CausalLM"
 
 

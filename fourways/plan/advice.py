@@ -32,17 +32,21 @@ CHANGES = ("DGC compresses the updates", "its micro-batches starve BatchNorm", "
 HEADINGS = (
     "strategy,ranks,flags,weights,optimizer,gradients and activations,peak,between machines,compute,network"
 )
-ABOUT = """{args.model} ({parameters:,} parameters), batch {args.batch_size}, {args.optimizer}, {args.precision}. \
-Each batch is sized like one that holds the longest and the shortest of the {sizes.samples_read:,} samples that \
-were read, of {loader.samples:,}. The longest has the shape {shape}. Each row is the worst rank, at its peak."""
-LEFT_OUT = """A machine needs up to {host} of host memory for the model, and about 1 GB more a rank. At the \
-job's own --precision, the weights and the optimizer's state take {state}, and the run's folder needs up to \
-{disk} of disk.
-
-The memory is that of tensors. It leaves out a device's context, fragmentation, workspace and the backend's \
-buffers, so a setting fits if it leaves 15% free. The seconds are estimates. Compute is the matrix products at \
-{cluster.tflops:g} TFLOP/s a card (--tflops) and the idle time, whatever the precision. Network is the traffic \
-between machines, as if none of it overlapped. Settings that change the result come last."""
+ABOUT = (
+    "{args.model} ({parameters:,} parameters), batch {args.batch_size}, {args.optimizer}, {args.precision}. "
+    "A batch is sized as if it held the longest and the shortest of the {sizes.samples_read:,} that were "
+    "read, of {loader.samples:,} samples. The longest has the shape {shape}. Each row is the worst rank, at "
+    "its peak."
+)
+LEFT_OUT = (
+    "A machine needs up to {host} of host memory for the model, and about 1 GB more a rank. At the job's own "
+    "--precision, the run's folder needs up to {disk} of disk.\n\n"
+    "The memory is that of tensors. It leaves out a device's context, fragmentation, workspace and the "
+    "backend's buffers, so a setting fits if it leaves 15% free. The seconds are estimates. Compute is the "
+    "matrix products at {cluster.tflops:g} TFLOP/s a card (--tflops) and the idle time, whatever the "
+    "precision. Network is the traffic between machines, as if none of it overlapped. Settings that change "
+    "the result come last."
+)
 RECORDED = (  # plan.json's names for the first fields of a Footprint
     "weight_bytes gradient_bytes optimizer_state_bytes activation_bytes bytes_sent_per_step "
     "bytes_between_machines"
@@ -100,12 +104,14 @@ def settings(
                     )
                 )
         if not rows:
-            raise ValueError(f"--batch-size {args.batch_size} cannot feed {ranks} ranks")
+            raise ValueError(f"--batch-size cannot feed {ranks} ranks")
         yield from rows[:1] if min(rows) is rows[0] else [rows[0], min(rows)]
 
 
 def describe(row: Setting) -> str:
-    return f"{shlex.join([row.strategy, *row.flags])} on {row.ranks} card{'s' * (row.ranks > 1)}"
+    return shlex.join([row.strategy, *row.flags]) + (
+        f" on {row.ranks} cards" if row.ranks > 1 else " on one card"
+    )
 
 
 def changes_of(row: Setting) -> str:
@@ -116,11 +122,11 @@ def answer(rows: list[Setting], memory: float | None, flags: dict[str, list[str]
     best = min(rows)
     if best.excess:
         return [
-            f"**Nothing fits in {size(memory or 0)}.** The leanest is {describe(best)}, which needs devices of "
+            f"**Nothing fits.** The leanest is {describe(best)}, which needs devices of "
             f"{size(best.needs.peak / (1 - MARGIN))}. More ranks shrink the weights and the optimizer's "
             "state. Shorter samples and activation checkpointing shrink the activations."
         ]
-    text = f"**Run {describe(best)}.** It needs {size(best.needs.peak)} of tensors a rank."
+    text = f"**Run {describe(best)}.**"
     if not memory:
         text += " Add `--memory 24GB`, say, to see if that fits."
     if any(best.changes):
@@ -143,11 +149,10 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
         loader = Loader(args, world := World(args, CPU, cleanup), {})
         try:
             sizes = Sizes(args, world, loader)
-            world.announce("planning")
             model = sizes.model(cluster.nproc)
         except RuntimeError as error:
             raise UserError(
-                f"--model {args.model} cannot run on shapes alone ({first_line(error)}): "
+                f"--model cannot run on shapes alone ({first_line(error)}): "
                 "measure it with --max-steps 2, and no --plan"
             ) from None
         # Fewer cards may be quicker: those of one machine, or one alone.
@@ -175,7 +180,6 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
         "parameters": sum(map(Tensor.numel, sizes.built)),
         "shape": (1, *tensors(sizes.sample)[0].shape[1:]),
         "host": size(size_of(sizes.built) * (1 if sizes.builder.is_pretrained else local)),
-        "state": size(model.weights + model.state),
         "disk": size(5 * (model.trainable + model.state) + 4 * model.weights),
     }
     parts = ["# Plan", *answer(rows, cluster.memory, flags), plain(ABOUT.format_map(facts)), table(cells)]
@@ -188,11 +192,7 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
             "peak_bytes": round(row.needs.peak),
         }
         | dict(zip(RECORDED.split(), map(round, row.needs), strict=False))  # type: ignore[arg-type]
-        | {
-            "step_seconds": row.seconds,
-            "network_seconds": row.network,
-            "fits": cluster.memory and not row.excess,
-        }
+        | {"step_seconds": row.seconds, "fits": cluster.memory and not row.excess}
         for row in rows
     ]
     plan = {
@@ -205,4 +205,4 @@ def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
     mark_as_output(cluster.out)
     write_text(cluster.out / "plan.json", to_json(plan, indent=1))
     write_text(cluster.out / "plan.md", text + "\n")
-    print(f"{text}\n\nplan: {cluster.out / 'plan.json'}")
+    print(f"{text}\n\nplan: {cluster.out}/plan.json")

@@ -62,12 +62,9 @@ class Sizes(ModelSizes):
         oss = scripts.load("oss")
         model = self.model(ranks)
         widening = 2 if model.widened else 1  # the mean is float32 beside masters
-        largest = max(param.nbytes for param in model.params)  # it stays whole until its last part has left
-        in_flight = np.minimum(model.complete, oss.BUCKETS_IN_FLIGHT * oss.BUCKET_BYTES[self.kind] / widening)
-        arriving = in_flight * ((ranks - 1) if self.kind == "cpu" else 1) / ranks
-        unsent = model.accumulated - model.complete
-        summed = model.complete - in_flight
-        gradients = unsent + in_flight + arriving + summed * widening / ranks + np.minimum(summed, largest)
+        in_flight = np.minimum(model.complete, oss.BUCKETS_IN_FLIGHT * oss.BUCKET_BYTES[self.kind])
+        # Of the complete gradients, a rank has its shards' sums, and whole those that are on their way.
+        gradients = model.accumulated + in_flight + model.complete * (widening / ranks - 1)
         at_step = model.trainable * widening / ranks
         sent = all_reduce(model.trainable, ranks)
         for needs in self.replicated(model, ranks, gradients, at_step, model.state / ranks, sent):
@@ -159,12 +156,13 @@ class Sizes(ModelSizes):
 
     def stage(self, parts: list[Portion], stage: int, held: int, recompute: str, replicas: int) -> Footprint:
         own = parts[stage]
-        count = self.args.micro_batches
         others = {param for part in parts if part is not own or replicas > 1 for param in part.params}
         averaged = sum(4 * param.numel() for param in others.intersection(own.params))  # in float32
         waiting = held * own.inputs + (held - 1) * (own.kept if recompute == "never" else 0)
         waiting += (
-            min(count, scripts.load("pipeline").SENDS_IN_FLIGHT) * (own.returned + own.outputs) + own.result
+            min(self.args.micro_batches, scripts.load("pipeline").SENDS_IN_FLIGHT)
+            * (own.returned + own.outputs)
+            + own.result
         )
         own = own._replace(activations=own.activations + waiting)
         gradients, activations = own.worst(own.accumulated, own.trainable + max(own.widened, averaged))

@@ -41,20 +41,15 @@ class Portion(NamedTuple):
     weights: int  # frozen ones and buffers too
     widened: int  # the float32 gradients that a stock optimizer's masters get
     state: int  # of the plain optimizer, with float32 masters behind half-precision weights
-    earlier: int  # the gradients of earlier micro-batches
     activations: np.ndarray  # after each operation: what forward and backward have made and still hold
     complete: np.ndarray  # and the gradients that are complete by then
+    accumulated: np.ndarray  # and those in `param.grad`, with earlier micro-batches'
     kept: float  # from forward to backward
     inputs: float
     returned: float  # the inputs' gradients
     outputs: float  # for the next stage
     result: float  # the last stage's outputs, which a pipeline holds through backward
     flops: float  # of the products and convolutions, forward and backward
-
-    @property
-    def accumulated(self) -> np.ndarray:
-        """The bytes in `param.grad` after each operation."""
-        return np.maximum(self.complete, self.earlier)
 
     def worst(self, gradients: np.ndarray, at_step: float) -> tuple[float, float]:
         """Gradients and activations at the peak, given the gradients after each operation and at the step."""
@@ -293,9 +288,9 @@ class ModelSizes:
             size_of([*layers.parameters(), *layers.buffers()]),
             widened,
             (trainable + widened // 2) * self.states + widened,
-            trainable if self.args.micro_batches > 1 else 0,
             activations,
             complete,
+            np.maximum(complete, trainable * (self.args.micro_batches > 1)),
             inputs + sizes[start:stop, 0].sum(),
             inputs,
             returned,
