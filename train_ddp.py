@@ -193,10 +193,7 @@ class AllReduceOptimizer(Optimizer):
             if hasattr(self.inner, name):
                 setattr(self, name, getattr(self.inner, name))
         if model is not None:
-            known = set(self._params)
-            _broadcast_from_rank_0(
-                [p for p in model.parameters() if p not in known], list(model.buffers()), group
-            )
+            _broadcast_from_rank_0(list(model.parameters()), list(model.buffers()), group)
 
     # One step, in running order.
 
@@ -423,12 +420,13 @@ def _make_buckets(params: list[Tensor]) -> list[_Bucket]:
     # Hence the first buckets are small. Biases and norms go into them too: they come from every layer,
     # so their bucket fills last, and anywhere else it would hold up the rest.
     buckets: list[list[Tensor]] = []
+    eighth = sum(param.nbytes for param in params) // 8  # so that a small model has several buckets too
     bytes_left = 0
     kind = None
     for param in sorted(params, key=lambda param: (param.dim() > 1, str(param.dtype))):
         if param.nbytes > bytes_left or kind != (param.dtype, param.device):
             cap = BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
-            bytes_left = min(cap, FIRST_BUCKET_BYTES * 4 ** len(buckets))
+            bytes_left = min(cap, FIRST_BUCKET_BYTES * 4 ** len(buckets), FIRST_BUCKET_BYTES + eighth)
             kind = param.dtype, param.device
             buckets.append([])
         buckets[-1].append(param)

@@ -104,7 +104,7 @@ def plain_loop(
 # of the momentum away, and a warm-up is not needed. So both are off.
 SENDS = 10  # the script's ratio lets each weight be sent about this many times in the run
 LEAST_RATIO = 0.001
-MOST_RATIO = {"sgd": 0.028, "adam": 0.015}  # the class takes these, as it cannot know the run's length
+MOST_RATIO = {"sgd": 0.028, "adam": 0.02}  # the class takes these, as it cannot know the run's length
 DENSE_BELOW = 2000
 
 
@@ -116,7 +116,7 @@ def make_parser() -> Parser:
     own.add_argument(
         "--compress-ratio",
         type=fraction,
-        help="fraction that is sent (default: 10 / steps, from 0.001 to 0.028, or to 0.015 for Adam)",
+        help="fraction that is sent (default: 10 / steps, from 0.001 to 0.028, or to 0.02 for Adam)",
     )
     own.add_argument("--compress-warmup-epochs", type=epochs, help="in which the ratio falls (default: 0)")
     own.add_argument(

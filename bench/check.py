@@ -59,12 +59,13 @@ def differences(device):
 
     dense = train(lambda model: torch.optim.SGD(model.parameters(), **SGD), batches)
     train_dgc.plain_loop(sparse := copy.deepcopy(start), slices, cross_entropy, compress_ratio=0.05, **SGD)
+    paper = {"compress_ratio": 0.05, "momentum_masking": True, "dense_below": 0}
     pairs = {
         "ddp": (train(lambda model: AllReduceOptimizer(model, torch.optim.SGD, **SGD), slices), dense),
         "oss": (train(lambda model: ShardedOptimizer(model, torch.optim.SGD, **SGD), slices), dense),
         **{f"pipeline, {schedule}": (staged(schedule), dense) for schedule in SCHEDULES},
         "dgc": (
-            train(lambda model: train_dgc.DGCOptimizer(model, compress_ratio=0.05, **SGD), slices),
+            train(lambda model: train_dgc.DGCOptimizer(model, **paper, **SGD), slices),
             sparse.state_dict(),
         ),
     }
@@ -76,8 +77,8 @@ def differences(device):
 
 def resumes(device):
     """Each script's `main` under autocast: a run that stops and resumes, against one that does not."""
-    job = ["--model", "gpt:4,32", "--dataset", "text", "--data-dir", train_dgc.__file__, "--seq-length", "16"]
-    job += ["--optimizer", "adamw", "--precision", "bf16", "--dataset-size", "512", "--batch-size", "64"]
+    job = ["--model", "gpt:4,32", "--dataset", "text", "--data-dir", __file__, "--seq-length", "16"]
+    job += ["--optimizer", "adamw", "--precision", "bf16", "--batch-size", "32"]
     for strategy in "ddp", "oss", "pipeline", "dgc":
         main = scripts.load(strategy).main
         flags = [*job, "--device", device.type, *["--balance", "size"] * (strategy == "pipeline")]

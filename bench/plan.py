@@ -63,9 +63,11 @@ def main():
             runs = []
             for model in args.models:
                 job = [*JOBS[model], "--device", "cpu", *flags]
+                folder = f"{out}/{model}"
                 with contextlib.redirect_stdout(io.StringIO()):
-                    compare.main(["--plan", "--nproc", str(ranks), "--memory", "1MB", "--out", out, *job])
-                rows = json.loads(Path(out, "plan.json").read_text())["rows"]
+                    compare.main(["--plan", "--nproc", str(ranks), "--memory", "1MB", "--out", folder, *job])
+                rows = json.loads(Path(folder, "plan.json").read_text())["rows"]
+                rows = [row for row in rows if row["ranks"] == ranks]
                 firsts = {row["strategy"]: row for row in reversed(rows)}.values()
                 runs += [row | {"model": model, "job": job} for row in rows if args.all_rows or row in firsts]
             Path(out, "runs.json").write_text(json.dumps(runs))

@@ -50,8 +50,10 @@ def exit_on_mistake() -> Iterator[None]:
 def explain_lack_of_memory() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        if not re.search("MemoryError|can't allocate memory|out of memory", repr(error)):
+    except Exception as error:
+        if not re.search(
+            "^\\w*MemoryError|CPUAllocator: can't allocate|CUDA error: out of memory", repr(error)
+        ):
             raise
         raise UserError(
             f"out of memory ({first_line(error)}): "

@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import signal
 
 import jobs
 import pytest
@@ -8,6 +9,8 @@ import standin
 import torch
 from ranks import Ranks
 
+# Under nohup the ranks would inherit this signal ignored.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # The cores are shared with the ranks, so a second thread would only spin.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

@@ -17,7 +17,7 @@ OWN_FLAGS = {
     "oss": "",
     "pipeline": "--schedule --balance --recompute --stages --deferred-batch-norm",
     "dgc": "--compress-ratio --compress-warmup-epochs --dense-below --selection --sample-ratio "
-    "--half-values --no-momentum-masking",
+    "--half-values --momentum-masking",
 }
 
 
@@ -72,6 +72,9 @@ def test_without_tensorboard_the_error_is_one_line(tmp_path):
     ("ddp", ["--model", f"{USER}:gone"], "no function called 'gone'"),
     ("ddp", ["--dataset", "imagenet"], "--dataset imagenet is unknown"),
     ("ddp", ["--optimizer", "adam", "--nesterov"], "--nesterov"),
+    ("ddp", ["--data-dir", "photos"], "synthetic reads no --data-dir"),
+    ("ddp", ["--dataset", "manual"], "--image-size resizes"),
+    ("dgc", ["--sample-ratio", 0.1], "needs --selection sampled"),
     ("ddp", ["--evaluate"], "--init-from"),
     ("ddp", ["--schedule", "gpipe"], "unrecognized"),
     ("dgc", ["--optimizer", "rmsprop"], "SGD, Adam and AdamW only"),
@@ -115,5 +118,10 @@ def test_flags_keep_their_released_defaults():
     for strategy, defaults in json.loads((STORED / "91d1286" / "flags.json").read_text()).items():
         args = scripts.load(strategy).make_parser().parse_args([])
         now = {"--" + key.replace("_", "-"): value for key, value in vars(args).items()}
-        defaults.pop("--no-overlap-forward", None)  # CHANGELOG.md has its removal
+        for changed in (
+            "--no-overlap-forward",
+            "--compress-ratio",
+            "--no-momentum-masking",
+        ):  # see CHANGELOG.md
+            defaults.pop(changed, None)
         assert {flag: now[flag] for flag in defaults} == defaults

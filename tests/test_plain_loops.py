@@ -6,6 +6,7 @@ import importlib
 import pytest
 import torch
 import torch.distributed as dist
+from data_parallel import PAPER
 from jobs import EVERY, ROOT, assert_same
 from references import dense_weights, dgc_weights, slices, small_net, whole_batches
 from torch.nn.functional import cross_entropy
@@ -33,7 +34,8 @@ def plain_and_tuned(strategy, **options):
     plain, tuned = small_net(rank), small_net(rank)
     plain_loop = importlib.import_module(f"train_{strategy}").plain_loop
     assert plain_loop(plain, iter(batches), cross_entropy, lr=LR, **options) is None
-    optimizer = CLASSES[strategy](tuned.parameters(), torch.optim.SGD, lr=LR, **{"momentum": 0.9} | options)
+    options = {"momentum": 0.9} | PAPER.get(CLASSES[strategy], {}) | options
+    optimizer = CLASSES[strategy](tuned.parameters(), torch.optim.SGD, lr=LR, **options)
     return plain.state_dict(), dense_weights(tuned, batches, optimizer)
 
 

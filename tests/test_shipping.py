@@ -22,8 +22,6 @@ from jobs import (
     wait_until,
 )
 
-from fourways.compare import rows
-
 
 @EVERY
 def test_a_script_with_common_and_the_package_trains_survives_ctrl_c_and_resumes(train, tmp_path, strategy):
@@ -67,12 +65,10 @@ def test_the_wheel_works_beside_a_users_own_common(tmp_path):
     jobs = [
         Forked(home, *torchrun, "-m", "fourways", "oss", *TINY, "--model", "job.py:model", **options),
         Forked(home, *torchrun, *FORK_WORKERS, "each.py", "-", *TINY, **options),
-        Forked(
-            home, site / "bin" / "fourways", "compare", *TINY, "--only", "dgc", "--out", "compared", **options
-        ),
+        Forked(home, site / "bin" / "fourways", "compare", "--plan", "--out", "planned", **options),
     ]
     for job in jobs:
         code, output = job.wait(timeout=150)
         assert code == 0, output
     assert len(list(home.glob("runs/*/checkpoints"))) == 5
-    assert [row.name for row in rows.read([home / "compared"])] == ["one-process", "dgc"]
+    assert "-m fourways ddp" in (home / "planned" / "plan.md").read_text()

@@ -42,13 +42,24 @@ def test_a_run_of_afeaa50_continues(train, tmp_path, strategy):
                      "--seq-length", 16, "--batch-size", 12]),
 ])  # fmt: skip
 def test_a_run_of_10e2e0e_continues(train, tmp_path, name, strategy, flags):
-    assert_continues(train, stored_run(f"10e2e0e/{name}", tmp_path), strategy, *flags)
+    stored = stored_run(f"10e2e0e/{name}", tmp_path)
+    train(
+        strategy, 2, "stored", *TABLE, *flags, "--resume", "--max-steps", 7
+    )  # its defaults outlast a resume
+    assert_continues(train, stored, strategy, *flags)
 
 
 def test_a_run_on_a_folder_keeps_the_pictures_that_it_held_out(train, tmp_path):
     flags = ["--dataset", "folder", "--data-dir", tree(tmp_path / "photos", ["."], count=12)]
     flags += ["--model", f"{USER}:small_convnet", "--image-size", 8, "--batch-size", 6, "--num-workers", 0]
-    assert_continues(train, stored_run("10e2e0e/folder", tmp_path), "ddp", *flags)
+    stored = stored_run("10e2e0e/folder", tmp_path)
+    before = json.loads((stored / "result.json").read_text())["validation"]
+    scored = train("ddp", 1, "scored", *TABLE, *flags, "--evaluate", "--init-from", stored / "model.pt")
+    assert scored.result["validation"] == pytest.approx(before, rel=1e-5)
+    train(
+        "ddp", 2, "stored", *TABLE, *flags, "--resume", "--max-steps", 7
+    )  # so that a new checkpoint follows
+    assert_continues(train, stored, "ddp", *flags)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "oss", "pipeline"])

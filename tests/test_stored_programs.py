@@ -5,6 +5,7 @@ import io
 import re
 import runpy
 
+import pytest
 import torch
 from jobs import FORK_WORKERS, NOISY, STORED, Forked, assert_same, read_run
 from references import dense_weights
@@ -33,10 +34,12 @@ def test_a_copy_of_train_ddp_trains_and_resumes_as_the_script_does(ranks, train,
     flags = [*NOISY, "--clip-grad", 1, "--no-decay-norm", "--threads", 1]
     ranks(2)(run_the_copy, *flags, "--out", tmp_path / "copy", "--max-steps", 4)
     printed, _ = ranks(2)(run_the_copy, *flags, "--out", tmp_path / "copy", "--resume")
+    ranks(2)(run_the_copy, *flags, "--out", tmp_path / "whole")
     old, new = read_run(tmp_path / "copy"), train("ddp", 2, "current", *flags)
     assert "at step 4" in printed
-    assert_same(old.weights, new.weights)
-    assert old.result["validation"] == new.result["validation"]
+    assert_same(old.weights, read_run(tmp_path / "whole").weights)
+    assert_same(old.weights, new.weights, 1e-6)  # the two classes round the clipped gradient differently
+    assert old.result["validation"] == pytest.approx(new.result["validation"])
 
 
 def test_the_example_job_learns_the_same_on_any_number_of_ranks(train):

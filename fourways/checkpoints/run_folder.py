@@ -50,8 +50,8 @@ class RunFolder:
                 self.lock()
             self.restarted = self.is_ours(self.path)
             self.continues = self.restarted or self.resumes_in_place()
-        has_trained = self.holds("result.json") or self.holds("metrics.jsonl")
-        self.result = self.path / ("evaluation.json" if args.evaluate and has_trained else "result.json")
+        beside = args.evaluate and any(map(self.holds, ["result.json", "metrics.jsonl"]))
+        self.result = self.path / ("evaluation.json" if beside else "result.json")
 
     def holds(self, name: str) -> bool:
         return (self.path / name).exists()
@@ -67,12 +67,13 @@ class RunFolder:
 
     def require_ours(self, resumed: bool = False) -> None:
         """Refuse to replace what this run did not write. It has `resumed` a checkpoint of this folder."""
-        names = ["pretrained/*"]
+        has_run_here = resumed and self.holds("metrics.jsonl")  # or else the checkpoint was only copied in
+        names = ["pretrained/*"]  # which a run writes last, after its result
         if self.args.evaluate:
             names = [self.result.name]
-        elif self.restarted or (resumed and self.holds("result.json") and self.holds("metrics.jsonl")):
+        elif self.restarted or (has_run_here and self.result.exists()):
             names = []
-        elif not (resumed and self.holds("metrics.jsonl")):
+        elif not has_run_here:
             names += ["model.pt", "best.pt", "result.json"] + ([] if resumed else ["checkpoints/*.pt"])
             # An attempt that ended before its first checkpoint leaves its mark, and these two.
             marked = owners(self.path)
@@ -122,12 +123,11 @@ class RunFolder:
 
     def write_result(self, result: dict[str, Any]) -> None:
         """On rank 0. A run that trains nothing new does not replace the training's measurements."""
-        path = self.result
-        if result["bytes_sent_per_step"] is None and path.exists():
-            earlier = json.loads(path.read_text())
+        if result["bytes_sent_per_step"] is None and self.result.exists():
+            earlier = json.loads(self.result.read_text())
             if earlier["steps"] == result["steps"]:
                 result = earlier | {"validation": result["validation"]}
-        write_text(path, to_json(result, indent=1))
+        write_text(self.result, to_json(result, indent=1))
 
 
 def identity(strategy: str, argv: list[str]) -> str:

@@ -100,7 +100,7 @@ def on_slow_link(row: Row, folder: Path) -> Row:
     """The row's scores with the times of its run in `folder`. Without that, we add the time of its bytes."""
     result = row.results[0]
     if (path := folder / row.name / "result.json").exists():
-        return Row(row.name, SLOW_LINK, [result | json.loads(path.read_text())])
+        return Row(row.name, SLOW_LINK, [result | json.loads(path.read_text()) | {"args": result["args"]}])
     seconds = row["step_seconds"] + 8 * row["bytes_sent_per_step"] / bits_per_second(SLOW_LINK)
     speed = result["args"]["batch_size"] / seconds
     times = {

@@ -40,10 +40,12 @@ MOST_RANKS = 16  # or one for each core or card; each is a process of over 500 M
 MOST_PLANNED_RANKS = 4096
 # The job that runs if no flag chooses another. Its weights outweigh its activations, as a large model's do.
 DEFAULT_JOB = (
-    "--dataset manual --model gpt:4,192 --optimizer adamw --seq-length 64 --batch-size 8 "
-    "--dataset-size 1000 --epochs 1"
+    "--dataset manual --dataset-size 1440 --seq-length 64 --model gpt:2,256 --epochs 1 --batch-size 16 "
+    "--optimizer adamw --lr 5e-4 --schedule zero-bubble"
 )
-CHOOSES_A_JOB = r"--(model|dataset|data-dir|image-size|num-classes|init-from|balance|loss|collate)\b(?!-)"
+CHOOSES_A_JOB = (
+    r"--(model|dataset|data-dir|image-size|num-classes|init-from|balance|loss|collate|optimizer)\b(?!-)"
+)
 FAIR_MODEL = "plainnet"  # for --dataset synthetic; the scripts' convnet has no even cut
 
 
@@ -190,7 +192,7 @@ def run_all(options: argparse.Namespace, flags: list[str], earlier: list[Row]) -
     if is_default and not is_shaped:
         (options.out / TIMED).mkdir()  # if it stays empty, the report estimates
         for name in [] if problem else dict.fromkeys(options.only):
-            run(name, SLOW_LINK, options.out / TIMED / name, "--max-steps", "12")
+            run(name, SLOW_LINK, options.out / TIMED / name, "--max-steps", "10")
 
 
 def plan(options: argparse.Namespace, flags: list[str]) -> None:

@@ -33,7 +33,7 @@ def link(text: str) -> str:
     if text.lower() == "none":
         return "none"
     rate = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg])(bits?|be?)?(ps|/s|/sec)?", text.lower())
-    if not rate or not float(rate[1]):
+    if not (rate and float(rate[1])):
         raise argparse.ArgumentTypeError(f"{text!r} is not none or a rate like 100mbit or 1gbit")
     if re.search(r"B(ps|/s|/sec)?$", text):
         raise argparse.ArgumentTypeError(f"{text!r} may mean bytes: give bits, as 100mbit or 1gbit")

@@ -102,10 +102,9 @@ def require_classes(root: Tree) -> None:
         *(name for inside in nested.values() for name in inside if len(inside) > 1 or name in nested),
     ]
     if len(nested) < 2 or len(set(names)) < len(names) or folders_called(root, VALIDATION_NAMES):
-        found = textwrap.shorten(", ".join(nested), 120) or "no folder"
         raise UserError(
             f"--data-dir: {root.path} needs a folder for each of two or more classes, either directly or "
-            f"inside folders called train and val; found {len(root.files):,} images, in {found}"
+            f"inside folders called train and val; found {len(root.files):,} images, in {list(nested)[:5]}"
         )
 
 
@@ -159,7 +158,7 @@ def load(root: Path, side: int, size: int | None, origin: dict[str, Any]) -> tup
     # A few may be gone or replaced, as we ask of damaged ones.
     if saved and (found.keys() - keys or (pictures[2] != saved[2]).sum() > 2 + len(keys) // 100):
         raise UserError(OTHER_DATA)
-    spare = next(filter(None, map(found.get, train)), ("", 0))
+    spare: Any = next(filter(None, map(found.get, train)), None)  # it takes the place of a removed one
     photos = Photos([found.get(key, spare) for key in train], classes, side, train=True)
     photos.pictures = pictures
     photos.old_split = old_split

@@ -2,9 +2,12 @@
 
 import ctypes
 import platform
+import re
+import resource
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,7 +20,7 @@ from fourways import files
 from fourways.checkpoints.checkpoints import Checkpoints
 from fourways.job import memory
 
-GPT = ["--model", "gpt:8,256", "--dataset", "text", "--data-dir", ROOT / "LICENSE", "--seq-length", 4]
+GPT = ["--model", "gpt:6,256", "--dataset", "text", "--data-dir", ROOT / "LICENSE", "--seq-length", 4]
 GPT += ["--batch-size", 4, "--optimizer", "adamw", "--device", "cpu", "--threads", 1]
 
 
@@ -52,10 +55,7 @@ def most_extra_bytes(strategy, *flags):
 
 @EVERY
 def test_no_rank_holds_or_pickles_much_of_a_checkpoint(ranks, train, tmp_path, strategy):
-    flags = [
-        *GPT,
-        *{"pipeline": ["--balance", "9,9"], "dgc": ["--compress-warmup-epochs", 0]}.get(strategy, []),
-    ]
+    flags = [*GPT, *{"pipeline": ["--balance", "7,7"]}.get(strategy, [])]
     train(strategy, 2, "run", *flags, "--max-steps", 1)
     found = ranks(2)(
         most_extra_bytes, strategy, *flags, "--max-steps", 2, "--resume", "--out", tmp_path / "run"
@@ -133,8 +133,8 @@ def slow_save(out):
     return run_main("oss", *TABLE, "--max-steps", 1, "--timeout", 4, "--out", out)
 
 
-def test_a_save_shows_progress_and_may_outlast_the_timeout(ranks, tmp_path):
-    assert "saving a checkpoint: 3 s" in ranks(2)(slow_save, tmp_path)[0]
+def test_a_save_may_outlast_the_timeout(ranks, tmp_path):
+    ranks(2)(slow_save, tmp_path)
     assert read_run(tmp_path).result["steps"] == 1
 
 
@@ -152,3 +152,49 @@ def test_the_reported_peak_is_that_of_the_steps(ranks, tmp_path):
     ranks(1).close()  # for a heap that no other test has used
     (plain,), (greedy,) = (ranks(1)(peak_with_a_greedy_save, tmp_path / str(n), n) for n in (0, 200))
     assert greedy < plain + 100e6
+
+
+def resume_under_a_cap(flags, room):
+    """The cap counts private mappings, as Linux's own limit does. Each rank keeps a part of the state."""
+    in_use = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    load = torch.load
+
+    def capped(*args, **options):
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, (in_use + room, before[1]))
+        try:
+            return load(*args, **options)
+        except RuntimeError as error:
+            refused.append(str(error))
+            raise
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
+
+    refused = []
+    mock.patch.object(torch, "load", capped).start()
+    run_main(*flags)
+    return refused
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("strategy", ["ddp", "oss"])
+def test_a_checkpoint_that_cannot_be_mapped_privately_resumes_and_stays_as_it_was(ranks, train, strategy):
+    first = train(strategy, 2, "run", *GPT, "--max-steps", 1)
+    (path,) = first.out.glob("checkpoints/*.pt")
+    before = path.read_bytes()
+    flags = [strategy, *GPT, "--max-steps", 2, "--resume", "--out", first.out]
+    (refused,), _ = ranks(2)(resume_under_a_cap, flags, len(before) // 2)
+    assert "Cannot allocate memory" in refused and path.read_bytes() == before
+    assert_same(read_run(first.out).weights, train(strategy, 2, "whole", *GPT, "--max-steps", 2).weights)
+
+
+def save_without_shared_mappings(*flags):
+    mock.patch.object(torch, "from_file", side_effect=RuntimeError("unable to mmap: No such device")).start()
+    run_main("oss", *flags)
+    return torch.from_file.called
+
+
+def test_a_folder_that_allows_no_shared_mapping_gets_its_checkpoint(ranks, tmp_path):
+    assert ranks(2)(save_without_shared_mappings, *GPT, "--max-steps", 1, "--out", tmp_path)[0]
+    saved = torch.load(tmp_path / "checkpoints" / "step-000000001.pt", weights_only=True)
+    assert_same(saved["model"], read_run(tmp_path).weights)

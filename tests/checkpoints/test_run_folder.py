@@ -13,6 +13,7 @@ import torch
 from jobs import ODD, ROOT, SLOW, TABLE, USER, Forked, assert_same, read_run, steps_logged, wait_until
 from ranks import refusal, run_main
 
+from fourways import compare
 from fourways.job.log import Log
 from fourways.models.builder import Builder
 
@@ -108,7 +109,9 @@ def test_a_nan_validation_does_not_freeze_best_pt(train):
 def test_files_agree_with_the_screen(train):
     runs = [train("ddp", 1, f"run-{steps}", *TABLE, "--max-steps", steps) for steps in (1, 10)]
     for run in runs:
-        scored = train("ddp", 1, "scored", *TABLE, "--evaluate", "--init-from", run.out / "model.pt")
+        scored = train(
+            "ddp", 1, f"scored-{run.out.name}", *TABLE, "--evaluate", "--init-from", run.out / "model.pt"
+        )
         assert scored.result["validation"] == run.result["validation"]
     train("ddp", 1, "run-10", *TABLE, "--evaluate", "--init-from", runs[0].out / "model.pt")
     assert json.loads((run.out / "evaluation.json").read_text())["validation"] == runs[0].result["validation"]
@@ -130,3 +133,55 @@ def test_checkpoints_do_not_grow_and_the_log_stays_whole(train):
     (small,), (large,) = ((run.out / "checkpoints").iterdir() for run in (short, long))
     assert large.stat().st_size < 1.05 * small.stat().st_size
     assert [line["step"] for line in long.steps] == [*range(1, 441)] and long.steps[:110] == short.steps
+
+
+NAMES = ["model.pt", "best.pt", "model.json", "result.json", "metrics.jsonl", ".job", "pretrained/notes.txt"]
+
+
+@pytest.mark.parametrize("name", [*NAMES, "checkpoints/epoch-3.pt"])
+def test_a_file_that_the_run_did_not_write_is_named_and_kept(ranks, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    for more in [], ["--resume"]:
+        assert str(tmp_path / name) in ranks(1)(refusal, "ddp", *TABLE, "--out", tmp_path, *more)[0]
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_checkpoint_that_was_copied_in_gives_no_right_to_the_other_files(train, ranks, tmp_path):
+    run = train("ddp", 1, "run", *TABLE, "--max-steps", 3)
+    shutil.copytree(run.out / "checkpoints", tmp_path / "project" / "checkpoints")
+    (tmp_path / "project" / "best.pt").write_text("mine")
+    assert "best.pt" in ranks(1)(refusal, "ddp", *TABLE, "--out", tmp_path / "project", "--resume")[0]
+
+
+def test_other_files_may_lie_beside_a_run_and_only_our_partial_ones_are_removed(train, tmp_path):
+    (out := tmp_path / "run").mkdir()
+    theirs = [out / "notes.txt", out / ".download.partial"]
+    for path in *theirs, (ours := out / f".model.pt.{'a' * 32}.partial"):
+        path.write_text("x")
+    train("ddp", 1, "run", *TABLE, "--max-steps", 1)
+    assert all(path.exists() for path in theirs) and not ours.exists()
+
+
+def test_an_attempt_that_failed_at_its_first_step_can_be_repeated(train, ranks, tmp_path):
+    ranks(1)(refusal, "ddp", *TABLE, "--loss", f"{USER}:buggy", "--out", tmp_path / "run")
+    assert train("ddp", 1, "run", *TABLE, "--max-steps", 1).result["steps"] == 1
+
+
+def test_a_second_evaluation_does_not_replace_the_first(train, ranks):
+    run = train("ddp", 1, "run", *TABLE, "--max-steps", 1)
+    train("ddp", 1, "run", *TABLE, "--evaluate", "--resume")
+    assert (
+        "evaluation.json" in ranks(1)(refusal, "ddp", *TABLE, "--evaluate", "--resume", "--out", run.out)[0]
+    )
+
+
+@pytest.mark.parametrize(("command", "name"), [
+    (["--plan"], "plan.md"), (["--plan"], "plan.json"), (["--report", "."], "report.md"),
+    (["--report", "."], "step.png"), ([], "notes.txt"),
+])  # fmt: skip
+def test_a_plan_and_a_comparison_replace_nothing(tmp_path, command, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(SystemExit, match=name):
+        compare.main([*command, "--out", str(tmp_path)])
+    assert files(tmp_path) == {tmp_path / name: b"mine"}

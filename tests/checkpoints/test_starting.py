@@ -84,11 +84,28 @@ def test_masters_start_from_the_files_float32_weights(train, tmp_path, strategy)
     )
 
 
-def test_the_default_rate_on_starting_weights_gets_a_warning(train, tmp_path):
+def test_the_default_rate_on_starting_weights_is_a_tenth(train, tmp_path):
     torch.save(odd_jobs.tied(7).state_dict(), tmp_path / "start.pt")
-    start = ["--init-from", tmp_path / "start.pt"]
-    assert "can ruin pretrained weights" in train("ddp", 1, "default", *JOB[:-4], *start).printed
-    assert "warning" not in train("ddp", 1, "given", *JOB, *start).printed
+    job = [*JOB[:-4], "--max-steps", 1, "--init-from", tmp_path / "start.pt"]
+    for name, more, rate in (
+        ("sgd", [], 0.005),
+        ("adam", ["--optimizer", "adam"], 1e-4),
+        ("given", ["--lr", 1], 1),
+    ):
+        assert train("ddp", 1, name, *job, *more).steps[0]["lr"] == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(
+    "source", ["--init-from best.pt", "--init-from checkpoints/step-000000002.pt", "--resume ."]
+)
+def test_an_evaluation_takes_the_runs_image_size(train, source):
+    job = ["--dataset-size", 32, "--batch-size", 16, "--epochs", 1, "--device", "cpu"]
+    run = train("ddp", 1, "run", *job, "--image-size", 8)
+    flag, name = source.split()
+    assert (
+        train("ddp", 1, "scored", *job, "--evaluate", flag, run.out / name).result["validation"]
+        == run.result["validation"]
+    )
 
 
 def test_a_damaged_file_of_frozen_weights_is_refused(ranks, tmp_path):

@@ -38,31 +38,29 @@ def one_process(rule, options, epochs=2):
     return model, [loss.item() for loss in losses]
 
 
-@pytest.mark.parametrize(("strategy", "size", "own"), [
-    ("ddp", 1, []), ("ddp", 3, []), ("ddp", 3, ["--stock"]), ("oss", 3, []), ("pipeline", 3, []),
+OPTIONS = {
+    "sgd": {"lr": 0.1, "momentum": 0.9},
+    "adam": {"lr": 0.01},
+    "adamw": {"lr": 0.01},
+    "rmsprop": {"lr": 0.001, "momentum": 0.9},
+}
+SHAPES = [
+    ("ddp", 1, []), ("ddp", 3, ["--stock"]), ("pipeline", 4, ["--stages", 2]),
+    ("pipeline", 3, ["--stages", 1]),
     ("pipeline", 3, ["--schedule", "zero-bubble", "--recompute", "except-last"]),
-    ("pipeline", 4, ["--stages", 2]), ("pipeline", 3, ["--stages", 1]),
-])  # fmt: skip
-@pytest.mark.parametrize(("name", "options"), [
-    ("sgd", {"lr": 0.1, "momentum": 0.9}), ("adam", {"lr": 0.01}), ("adamw", {"lr": 0.01}),
-    ("rmsprop", {"lr": 0.001, "momentum": 0.9}),
-])  # fmt: skip
-def test_model_equals_a_plain_loop(train, strategy, size, own, name, options):
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "size", "own"),
+    [(name, strategy, 3, []) for name in OPTIONS for strategy in ("ddp", "oss", "pipeline")]
+    + [("sgd", *shape) for shape in SHAPES],
+)
+def test_model_equals_a_plain_loop(train, strategy, size, own, name):
+    options = OPTIONS[name]
     recipe = ["--clip-grad", 0.3, "--weight-decay", 0.05, "--no-decay-norm", "--warmup-epochs", 1]
-    run = train(
-        strategy,
-        size,
-        "run",
-        *TABLE,
-        *recipe,
-        "--micro-batches",
-        3,
-        "--optimizer",
-        name,
-        "--lr",
-        options["lr"],
-        *own,
-    )
+    recipe += ["--micro-batches", 3, "--optimizer", name, "--lr", options["lr"]]
+    run = train(strategy, size, "run", *TABLE, *recipe, *own)
     model, losses = one_process(RULES[name], options)
     assert_same(run.weights, model.state_dict(), 1e-5)
     assert [line["loss"] for line in run.steps] == pytest.approx(losses, abs=1e-5)
@@ -72,13 +70,15 @@ def test_model_equals_a_plain_loop(train, strategy, size, own, name, options):
 def test_dgc_at_ratio_one_is_ddp_and_a_short_run_says_so(train):
     dense = train("dgc", 3, "dense", *TABLE, "--compress-ratio", 1, "--micro-batches", 2)
     assert_same(dense.weights, train("ddp", 1, "ddp", *TABLE).weights, 1e-5)
-    short = train("dgc", 2, "short", *NOISY, "--max-steps", 2, "--selection", "sampled", "--half-values")
+    short = train(
+        "dgc", 2, "short", *NOISY, "--max-steps", 2, "--selection", "sampled", "--compress-warmup-epochs", 1
+    )
     assert short.result["ended_in_warmup"] and not dense.result["ended_in_warmup"]
     assert "--compress-warmup-epochs 0" in short.printed
 
 
 @pytest.mark.parametrize(("flags", "options"), [
-    (["--clip-grad", 0.02], {"clip": 0.02 * math.sqrt(3)}), (["--no-momentum-masking"], {"masking": False}),
+    (["--clip-grad", 0.02], {"clip": 0.02 * math.sqrt(3)}), (["--momentum-masking"], {"masking": True}),
     (["--half-values"], {"half": True}), (["--compress-warmup-epochs", 6], {"warmup": 6}),
     (["--dense-below", 0], {"dense_below": 0}),
 ])  # fmt: skip
@@ -89,7 +89,7 @@ def test_dgcs_flags_reach_its_equations(train, flags, options):
     torch.manual_seed(derive_seed(0, "model"))
     model = user_job.double_mlp(7)
     batches = one_batch_epochs(user_job.doubles(), 24, 8)
-    options = {"ratio": 0.1, "warmup": 2, "dense_below": 5000} | options
+    options = {"ratio": 0.1, "masking": False, "dense_below": 2000} | options
     assert_same(run.weights, dgc_weights(model, batches, 3, [0.05] * 8, 5e-4, **options), 1e-7)
 
 

@@ -33,6 +33,7 @@ def edit(folder, speed=None, args=(), **changes):
 
 
 def make_report(runs, *flags):
+    shutil.rmtree(runs.parent / "out", ignore_errors=True)
     compare.main(["--report", str(runs), "--out", str(runs.parent / "out"), *map(str, flags)])
     return (runs.parent / "out" / "report.md").read_text()
 
@@ -44,8 +45,8 @@ def test_the_verdict_weighs_speed_then_simplicity_and_names_the_lean(runs):
         "run oss.** It is level with dgc within the spread, and simpler. It is 2.00 times as fast as ddp"
         in text
     )
-    assert "If memory is short, pipeline needs 400.0 MB a rank, not 800.0 MB" in text
-    assert all(f"({name}.png)" in text for name in ("speed", "timeline"))
+    assert "If memory is short, pipeline needs 400.0 MB a rank" in text
+    assert "(step.png)" in text and (runs.parent / "out" / "step.png").stat().st_size
 
 
 def test_the_verdict_weighs_accuracy_memory_and_one_process(runs, train, monkeypatch):
@@ -55,17 +56,22 @@ def test_the_verdict_weighs_accuracy_memory_and_one_process(runs, train, monkeyp
     command = shlex.split(text.partition("run dgc.**")[2].split("\n")[2])
     assert command[:2] == ["torchrun", "--nproc_per_node=2"] and (ROOT / command[2]).name == "train_dgc.py"
     given = parse(train_dgc.make_parser(), [*map(str, TABLE), "--half-values", "--device", "auto"])
+    vars(given).update(lr=0.05, compress_ratio=0.028, dense_below=2000)  # the defaults that the run took
     assert parse(train_dgc.make_parser(), command[3:]) == given
     assert (
-        "run pipeline.**" in (text := make_report(runs, "--memory", "0.9GB")) and "oss does not fit" in text
+        "run pipeline.**" in (text := make_report(runs, "--memory", "0.9GB"))
+        and "oss is 4.00 times as fast as pipeline, and was dropped because it does not fit" in text
     )
     edit(runs / "dgc", validation=SCORES | {"top1": 58.0})
-    assert "dgc is 2.00 times as fast as oss, but scored 12.0 points less than ddp" in make_report(runs)
+    assert (
+        "dgc is 2.00 times as fast as oss, and was dropped because it scored 12.0 points less"
+        in make_report(runs)
+    )
     for strategy in STRATEGIES:
         edit(runs / strategy, validation={"top1": None, "loss": 1.5 if strategy == "dgc" else 1.0})
     assert "run oss.**" in (text := make_report(runs)) and "a loss of 1.5, against 1 for ddp" in text
     edit(train("ddp", 1, "runs/alone", *TABLE).out, 198, validation={"top1": None, "loss": 1.0})
-    assert "run one process.** It is level with oss" in make_report(runs)
+    assert "run one-process.** It is level with oss" in make_report(runs)
 
 
 def test_noise_is_not_ranked_and_users_text_stays_text(runs, monkeypatch):
@@ -114,3 +120,20 @@ def test_no_run_vanishes_and_other_data_is_another_job(runs, monkeypatch):
     flags = ["--dataset", "folder", "--data-dir", "dogs", *map(str, TABLE[2:]), "--baseline", str(baseline)]
     with pytest.raises(SystemExit, match="another job .--data-dir cats against dogs"):
         compare.main([*flags, "--out", str(runs.parent / "new")])
+
+
+def test_the_slow_link_is_measured_or_else_called_an_estimate(runs, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    for strategy, sent in zip(STRATEGIES, (25e6, 25e6, 1e6, 0.25e6), strict=True):
+        edit(runs / strategy, step_seconds=0.1, bytes_sent_per_step=sent)
+    (runs / rows.TIMED).mkdir()
+    text = make_report(runs)
+    assert (
+        "At 200mbit, estimated, run dgc" in text and "| 20.0 (20.0-20.0)" in text
+    )  # 22 samples in 0.1 + 1 s
+    for strategy, speed in zip(STRATEGIES, (10, 10, 40, 20), strict=True):
+        timed = shutil.copytree(runs / strategy, runs / rows.TIMED / strategy)
+        edit(timed, speed, args={"max_steps": 3}, validation={"top1": 1.0, "loss": 9.0})
+    text = make_report(runs)
+    assert "At 200mbit, run pipeline" in text and "estimated" not in text and "1.00%" not in text
+    assert "--max-steps" not in text

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -30,9 +31,9 @@ def test_run_all_from_elsewhere_goes_on_after_a_failure(tmp_path):
     assert code == 1 and "failed: balance must be 2 positive counts" in text, output
     assert "does not apply: DGC has no rule for rmsprop" in text
     alone, sharded = (row for row in rows.read([home / "a b"]) if row.results)
-    assert (alone["world_size"], sharded["world_size"]) == (1, 2) and alone.top1 == sharded.top1
-    assert f"{sharded.top1:.2f}%" in text and (home / "a b" / "speed.png").stat().st_size
-    with pytest.raises(SystemExit, match="not empty"):
+    assert (alone["world_size"], sharded["world_size"]) == (1, 2) and alone["top1"] == sharded["top1"]
+    assert f"{sharded['top1']:.2f}%" in text and (home / "a b" / "step.png").stat().st_size
+    with pytest.raises(SystemExit, match="must not be replaced"):
         compare.main(["--out", str(home / "a b")])
 
 
@@ -85,3 +86,32 @@ def test_lists_and_rates_as_people_type_them():
     words = ["--link", "1g,", "100Mbps", "2.5 Gbit/s, None", "--only", "ddp, OSS", "dgc"]
     options = runs.make_parser().parse_args(words)
     assert options.link == ["1gbit", "100mbit", "2.5gbit", "none"] and options.only == ["ddp", "oss", "dgc"]
+
+
+def commands(monkeypatch, out, *flags, problem=None):
+    """What a comparison would launch, by each run's folder."""
+    launched = {}
+    monkeypatch.setattr(runs, "launch", lambda command, log: launched.update({log.parent: " ".join(command)}))
+    monkeypatch.setattr(runs, "link_problem", lambda: problem)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    options, flags = runs.make_parser().parse_known_args([*flags, "--out", str(out)])
+    runs.run_all(options, flags, [])
+    return {str(folder.relative_to(out)): command for folder, command in launched.items()}
+
+
+def test_the_bare_job_is_a_gpt_on_two_links(monkeypatch, tmp_path):
+    found = commands(monkeypatch, tmp_path / "shaped")
+    assert len(found) == 9 and all("--dataset manual" in command for command in found.values())
+    assert "hub 200mbit" in found["slow-link/dgc"] and "--schedule" not in found["ddp"]
+    assert len(commands(monkeypatch, tmp_path / "estimated", problem="no tc")) == 5
+    assert (tmp_path / "estimated" / "slow-link").is_dir()
+
+
+@pytest.mark.parametrize(("flags", "model"), [
+    ("--dataset synthetic", "plainnet"), ("--image-size 8", "plainnet"), ("--dataset mnist", None),
+    ("--model=resnet20", "resnet20"),
+])  # fmt: skip
+def test_flags_that_choose_a_job_get_no_part_of_the_bare_one(monkeypatch, tmp_path, flags, model):
+    found = commands(monkeypatch, tmp_path, *flags.split())
+    assert len(found) == 5 and "adamw" not in found["ddp"]
+    assert re.findall(r"--model.(\w+)", found["ddp"]) == ([model] if model else [])

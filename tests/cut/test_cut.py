@@ -35,8 +35,9 @@ def test_a_cut_model_is_the_model(name):
     side = {"inception_v3": 299, "maxvit_t": 224}.get(name, 64)
     model, inputs = named.torchvision_model(name, 3, side), torch.randn(2, 3, side, side)
     for param in model.parameters():  # some heads start at zero, which would hide any error
-        param.data += 0.01 * (param == 0)
-    layers = cut(copy.deepcopy(model))
+        if not param.any():
+            param.data += 0.01
+    layers = cut(copy.deepcopy(model, {id(param): param for param in model.parameters()}))
     assert len(layers) >= 8
     for training in True, False:
         outputs = []
@@ -45,7 +46,10 @@ def test_a_cut_model_is_the_model(name):
             with torch.no_grad():
                 outputs.append(net.train(training)(inputs))
         torch.testing.assert_close(*outputs)
-    assert_same(layers.state_dict(), model.state_dict(), 1e-5)
+    assert layers.state_dict().keys() == model.state_dict().keys()
+    assert_same(
+        layers.named_buffers(), {name: model.get_buffer(name) for name, _ in layers.named_buffers()}, 1e-5
+    )
     assert dict(layers.named_parameters()).keys() == dict(model.named_parameters()).keys()
 
 

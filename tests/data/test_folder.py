@@ -18,6 +18,10 @@ from fourways.data import folder
 from fourways.data.generated import Generated
 
 
+def load(root):
+    return folder.load(root, 16, None, {})
+
+
 def contents(photos):
     return [photos[i] for i in range(len(photos))]
 
@@ -38,7 +42,7 @@ def test_a_messy_folder_is_a_clean_one(tmp_path, name):
     picture(2).quantize().save(cats / "photo 2.png")
     (cats / "photo 3.png").unlink()
     picture(3).convert("CMYK").save(cats / "photo 3.TIF")
-    expected, actual = folder.load(clean, 16, None), folder.load(messy, 16, None)
+    expected, actual = load(clean), load(messy)
     assert actual[0].classes == expected[0].classes and len(actual[0]) == 12
     torch.testing.assert_close(contents(actual[1]), contents(expected[1]))
 
@@ -47,9 +51,9 @@ def test_a_messy_folder_is_a_clean_one(tmp_path, name):
     (".", ("train/train", "test/test")), (".", ("train", "dev")), ("archive/one", ("Training", "Testing")),
 ])  # fmt: skip
 def test_folders_as_archives_unpack(tmp_path, top, splits):
-    expected = folder.load(tree(tmp_path / "clean"), 16, None)
+    expected = load(tree(tmp_path / "clean"))
     tree(tmp_path / "messy" / top, splits)
-    actual = folder.load(tmp_path / "messy", 16, None)
+    actual = load(tmp_path / "messy")
     assert actual[0].classes == expected[0].classes and len(actual[0]) == 12
     torch.testing.assert_close(contents(actual[1]), contents(expected[1]))
 
@@ -59,23 +63,23 @@ def test_folders_as_archives_unpack(tmp_path, top, splits):
 )
 def test_splits_under_other_names_are_not_taken_for_classes(tmp_path, splits):
     with pytest.raises(ValueError, match="inside folders called train and val; found 24 images"):
-        folder.load(tree(tmp_path, splits), 16, None)
+        load(tree(tmp_path, splits))
 
 
 def test_a_class_may_have_folders_of_its_own(tmp_path):
     tree(tmp_path, classes=["images"], splits=["cat", "dog"])
     tree(tmp_path, classes=["emu", "owl"], splits=["bird"])
-    assert folder.load(tmp_path, 16, None)[0].classes == ["bird", "cat", "dog"]
+    assert load(tmp_path)[0].classes == ["bird", "cat", "dog"]
 
 
 def test_a_class_may_be_called_train_but_splits_are_no_classes(tmp_path):
     tree(tmp_path / "vehicles" / "wrapper", ["."], ["bus", "train"])
-    assert folder.load(tmp_path / "vehicles", 16, None)[0].classes == ["bus", "train"]
+    assert load(tmp_path / "vehicles")[0].classes == ["bus", "train"]
     tree(tmp_path / "split", classes=["bus", "train"])
-    assert folder.load(tmp_path / "split", 16, None)[0].classes == ["bus", "train"]
-    tree(tmp_path / "unlabelled", ["."], ["train_images", "test_images"])
-    with pytest.raises(ValueError, match="found 8 images, in test_images, train_images"):
-        folder.load(tmp_path / "unlabelled", 16, None)
+    assert load(tmp_path / "split")[0].classes == ["bus", "train"]
+    for name, splits in ("flat", ["train", "test"]), ("short", ["trn", "Val"]):
+        with pytest.raises(ValueError, match="folders called train and val; found 8 images"):
+            load(tree(tmp_path / name, ["."], splits))
 
 
 def test_links_are_followed_and_what_is_left_out_is_counted(tmp_path):
@@ -84,14 +88,47 @@ def test_links_are_followed_and_what_is_left_out_is_counted(tmp_path):
     (root / "train" / "cat" / "more").symlink_to(more)
     (more / "loop").symlink_to(root / "train")
     picture(0).save(root / "train" / "dog" / "new.avif")
-    (root / "train" / "dog" / "phone.HEIC").touch()
-    train, _ = folder.load(root, 16, None)
+    (root / "train" / "dog" / "notes.txt").touch()
+    train, _ = load(root)
     assert len(contents(train)) == 12 + 4 + 1
     said = "\n".join(train.notices)
     assert "3 classes" in said and "café au lait, cat, dog" in said
-    assert (
-        "in no class in use: 12" in said and "no known kind of image: 1," in said and ".heic" in said.lower()
-    )
+    assert "files left out, as no picture of a class: 14," in said  # the test set, the notes and the loop
+
+
+def test_pictures_that_pillow_cannot_read_are_not_dropped(tmp_path):
+    (tree(tmp_path, ["."]) / "emu").mkdir()
+    (tmp_path / "emu" / "IMG_1.HEIC").write_text("from a phone")
+    with pytest.raises(ValueError, match="Pillow cannot read .*IMG_1.HEIC"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(("mode", "suffix"), [("RGBA", "png"), ("LA", "png"), ("RGBA", "webp"), ("P", "gif")])
+def test_a_transparent_ground_is_white(tmp_path, mode, suffix):
+    ink = Image.new("RGBA", (8, 8), (0, 0, 0, 0))
+    ink.paste((0, 0, 0, 255), (0, 0, 4, 8))
+    (ink if mode == "P" else ink.convert(mode)).save(path := tmp_path / f"ink.{suffix}", lossless=True)
+    image = folder.read_image(str(path))
+    assert (image.getpixel((0, 0)), image.getpixel((7, 0))) == ((0, 0, 0), (255, 255, 255))
+
+
+@pytest.mark.parametrize(("dtype", "suffix"), [(np.float32, "tif"), (np.int32, "tif"), (np.uint16, "pgm")])
+def test_values_without_a_known_range_are_refused(tmp_path, dtype, suffix):
+    Image.fromarray(np.full((5, 5), 300, dtype)).save(path := tmp_path / f"deep.{suffix}")
+    with pytest.raises(ValueError, match=f"deep.{suffix} .*no known range"):
+        folder.read_image(str(path))
+
+
+def test_more_pictures_never_move_one_into_validation(tmp_path):
+    trained = set()
+    for number in range(150):
+        for name in "cat", "dog":
+            (tmp_path / name).mkdir(exist_ok=True)
+            (tmp_path / name / f"{name}-{number * 7 % 150}.png").touch()
+        train, validation = load(tmp_path)
+        assert len(validation) and not trained & set(validation.paths)
+        trained |= set(train.paths)
+    assert 15 <= len(validation) <= 45
 
 
 def test_classes_are_saved_and_a_renamed_one_is_refused(train, ranks, tmp_path):
@@ -126,36 +163,21 @@ def test_grey_deep_and_jpeg_images(tmp_path):
 
 def test_classes_that_one_split_lacks(tmp_path):
     shutil.rmtree(tree(tmp_path) / "val" / "cat")
-    train, validation = folder.load(tmp_path, 16, None)
+    train, validation = load(tmp_path)
     assert {train.classes[label] for label in validation.labels} == {"café au lait", "dog"}
     shutil.rmtree(tmp_path / "train" / "dog")
     with pytest.raises(ValueError, match="the class 'dog' is in"):
-        folder.load(tmp_path, 16, None)
+        load(tmp_path)
 
 
 def test_no_split_gives_a_stated_hold_out(train, tmp_path):
     root = tree(tmp_path / "photos", ["."], ["a", "b"], count=20)
-    first, second = folder.load(root, 16, None), folder.load(root, 16, None)
+    first, second = load(root), load(root)
     assert list(first[1].paths) == list(second[1].paths) and not set(first[0].paths) & set(first[1].paths)
-    run = train(
-        "oss",
-        2,
-        "run",
-        "--dataset",
-        "folder",
-        "--data-dir",
-        root,
-        "--image-size",
-        16,
-        "--batch-size",
-        12,
-        "--epochs",
-        1,
-        "--device",
-        "cpu",
-    )
-    assert "a tenth of each class is held out" in run.printed
-    assert (run.result["validation"]["samples"], run.result["validation"]["top5"]) == (4, None)
+    flags = ["--dataset", "folder", "--data-dir", root, "--image-size", 16, "--batch-size", 12, "--epochs", 1]
+    run = train("oss", 2, "run", *flags, "--device", "cpu")
+    assert "validation on about a tenth" in run.printed
+    assert (run.result["validation"]["samples"], run.result["validation"]["top5"]) == (len(first[1]), None)
 
 
 @pytest.mark.parametrize("fault", ["truncated", "huge"])
@@ -182,13 +204,13 @@ def test_memory_grows_by_the_index_alone(tmp_path):
         small, large = (held(lambda: Generated(n, 224, 10, learnable, 0)) for n in (1000, 10_000))  # noqa: B023
         assert large - small < 9000 * 32
     roots = [tree(tmp_path / str(count), count=count) for count in (5, 50)]
-    small, large = (held(lambda: folder.load(root, 224, None)[0]) for root in roots)  # noqa: B023
+    small, large = (held(lambda: load(root)[0]) for root in roots)  # noqa: B023
     assert large - small < 135 * 400
 
 
 def test_the_docs_lines_score_photos_as_validation_did(train, tmp_path, monkeypatch):
-    flags = ["--dataset", "folder", "--data-dir", tree(tmp_path / "photos"), "--model", "resnet18"]
-    flags += ["--image-size", 32, "--batch-size", 12, "--epochs", 1, "--num-workers", 0, "--device", "cpu"]
+    flags = ["--dataset", "folder", "--data-dir", tree(tmp_path / "photos", count=1), "--model", "resnet18"]
+    flags += ["--image-size", 32, "--batch-size", 3, "--epochs", 1, "--num-workers", 0, "--device", "cpu"]
     run = train("ddp", 1, "run", *flags, "--lr", 1e-3)
     lines, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.S)
     monkeypatch.chdir(tmp_path)

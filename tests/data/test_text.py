@@ -11,6 +11,7 @@ import re
 import shlex
 import shutil
 import sys
+from pydoc_data.topics import topics
 from unittest import mock
 
 import pytest
@@ -89,7 +90,7 @@ def test_the_gpt_cannot_see_ahead():
 @pytest.mark.parametrize("strategy", ["oss", "pipeline"])
 def test_a_pretrained_model_equals_a_plain_loop_and_opens_again(train, book, tmp_path, strategy):
     transformer_jobs.save_language_model(hub := tmp_path / "my model")
-    run = train(strategy, 3, "run", *book, "--model", f"hf:{hub}")
+    run = train(strategy, 3, "run", *book, "--model", f"hf:{hub}", "--lr", 0.05)
     model = transformers.AutoModelForCausalLM.from_pretrained(hub)
     tokens = transformers.AutoTokenizer.from_pretrained(run.out / "pretrained").encode(BOOK)
     perplexity = plain_loop(model, tokens, lambda rows: model(rows).logits)
@@ -98,9 +99,104 @@ def test_a_pretrained_model_equals_a_plain_loop_and_opens_again(train, book, tmp
     assert_same(opened.state_dict(), model.state_dict(), 1e-6)
 
 
+def load(path, model="gpt:1,8"):
+    return text.load(
+        argparse.Namespace(dataset="text", data_dir=str(path), model=model, seq_length=2, out=None), {}
+    )
+
+
 def tokens_of(path, model="gpt:1,8"):
-    train, _ = text.load(argparse.Namespace(data_dir=str(path), model=model, seq_length=2, out=None))
+    train, _ = load(path, model)
     return train.path.read_bytes(), train.notices
+
+
+def sides(path):
+    """The bytes that training sees, and those that validation predicts."""
+    train, validation = (part.load_batch(torch.arange(len(part)), None) for part in load(path))
+    return bytes(torch.cat(train).flatten().tolist()), bytes(validation[1].flatten().tolist())
+
+
+@pytest.mark.parametrize("names", [
+    ("train.txt", "valid.txt", "test.txt"), ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
+    ("Train/1.txt", "Val/1.txt", "test/2.txt"), ("book.txt", "book_dev.txt", "book-Test2.txt"),
+])  # fmt: skip
+def test_files_that_are_named_for_a_split_are_honoured(tmp_path, names):
+    for name, letter in zip(names, "abc", strict=True):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(letter * 101)
+    trained, held_out = sides(tmp_path)
+    assert set(trained) == set(b"a") and set(held_out) == set(b"bc\n")
+
+
+def test_more_files_never_move_text_into_validation(tmp_path):
+    """Each file is one letter over and over, and ends in another."""
+    trained = set()
+    for number in range(40):
+        size = 20 * random.Random(number).randint(2, 30)
+        content = chr(33 + number) * (size * 9 // 10 - 2) + chr(80 + number) * (size // 10 + 2)
+        (tmp_path / f"{number * 7 % 40}.txt").write_text(content)
+        seen, held_out = sides(tmp_path)
+        assert held_out and not {letter for letter in trained if letter < 80} & set(held_out) - set(b"\n")
+        assert set(held_out) & set(range(80, 120)) and all(
+            held_out.count(letter) < 70 for letter in trained & set(held_out)
+        )
+        trained |= set(seen)
+    assert len(set(held_out)) > 3  # some files are held out whole
+
+
+def test_the_cache_is_private_and_follows_the_content(tmp_path):
+    (path := tmp_path / "diary.txt").write_text("nobody else may read this")
+    first = load(path)[0].path
+    stamp = path.stat()
+    path.touch()
+    assert load(path)[0].path == first and first.parent.stat().st_mode & 0o077 == 0
+    path.write_text("NOBODY ELSE MAY READ THIS")
+    os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert tokens_of(path)[0] == b"NOBODY ELSE MAY READ THIS"
+
+
+def test_a_plan_json_does_not_hide_its_folder(tmp_path):
+    (tmp_path / "trip").mkdir()
+    (tmp_path / "trip" / "plan.json").write_text("{}")
+    (tmp_path / "trip" / "diary.txt").write_text("we left at dawn")
+    assert tokens_of(tmp_path)[0] == b"we left at dawn"
+
+
+def test_the_manual_is_pythons_own(train):
+    job = [
+        "--dataset",
+        "manual",
+        "--model",
+        "gpt:1,8",
+        "--seq-length",
+        256,
+        "--max-steps",
+        1,
+        "--device",
+        "cpu",
+    ]
+    tokens = len("\n".join(topics.values()).encode())
+    assert f"{tokens:,} tokens (bytes)" in train("ddp", 1, "run", *job).printed
+
+
+def test_a_pretrained_model_from_a_function_needs_its_tokenizer_and_gets_a_lower_rate(
+    ranks, train, book, tmp_path
+):
+    transformer_jobs.save_language_model(hub := tmp_path / "hub")
+    start = "import transformers as t\n"
+    start += f"def model(): return t.AutoModelForCausalLM.from_pretrained({str(hub)!r})\n"
+    (tmp_path / "bare.py").write_text(start)
+    (tmp_path / "whole.py").write_text(
+        f"{start}def tokenizer(): return t.AutoTokenizer.from_pretrained({str(hub)!r})"
+    )
+    (why,) = ranks(1)(refusal, "ddp", *book, "--model", f"{tmp_path}/bare.py:model", "--out", tmp_path / "no")
+    assert "define tokenizer()" in why
+    job = [*book, "--model", f"{tmp_path}/whole.py:model"]
+    run = train("ddp", 1, "run", *job, "--max-steps", 1)
+    assert run.steps[0]["lr"] == 0.005
+    (run.out / "pretrained" / "README.md").write_text("my model card")
+    train("ddp", 1, "run", *job, "--resume")
+    assert (run.out / "pretrained" / "README.md").read_text() == "my model card"
 
 
 @pytest.mark.parametrize("saved", ["café\r\nau lait\r\n".encode(), "café\nau lait\n".encode("utf-8-sig")])
@@ -184,6 +280,7 @@ def test_the_lora_example_lowers_distilgpt2s_perplexity(train, book):
 
 @pytest.mark.parametrize(("name", "saved"), [
     ("a.jsonl", b'{"id": 1, "text": "caf\\u00e9\\nau"}\n{"text": "lait"}'),
+    ("a.json", b'{"text": "caf\\u00e9\\nau"}\n{"text": "lait"}\n'),
     ("A.JSONL", '\ufeff{"text": "café\\nau"}\r\n \r\n{"text": ""}\r\n{"text": "lait"}\r\n'.encode()),
 ])  # fmt: skip
 def test_each_record_of_json_lines_is_a_document(tmp_path, name, saved):
@@ -192,7 +289,8 @@ def test_each_record_of_json_lines_is_a_document(tmp_path, name, saved):
 
 
 @pytest.mark.parametrize(("line", "why"), [
-    (b'{"text": "cut', "is not JSON"), (b'{"text": "caf\xe9"}', "is not JSON in UTF-8"),
+    (b'{"text": "cut', "JSONDecodeError"), (b'{"text": "caf\xe9"}', "in UTF-8"),
+    (b'{"text": "half \\ud83d"}', "UnicodeEncodeError"),
     (b'{"prompt": "a", "answer": "b"}', "examples/instructions.py"),
     (b'["text"]', "examples/instructions.py"),
 ])  # fmt: skip
@@ -202,16 +300,13 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, line, why):
         tokens_of(tmp_path)
 
 
-def test_runs_are_never_part_of_the_corpus_and_another_corpus_is_noticed(train, book, tmp_path):
+def test_runs_are_never_part_of_the_corpus_and_another_corpus_is_refused(train, ranks, book, tmp_path):
     job = [*book, "--data-dir", tmp_path, "--model", "gpt:1,8", "--max-steps", 1]
     runs = [train("ddp", 1, f"runs/{name}", *job) for name in "ab"]
     assert all(f"{len(BOOK)} tokens" in run.printed for run in runs)
-    assert "has changed" not in train("ddp", 1, "runs/a", *job, "--resume").printed
-    (tmp_path / "book.txt").write_text(BOOK[::-1])
-    assert (
-        "warning: the text or its tokenizer has changed"
-        in train("ddp", 1, "runs/a", *job, "--resume").printed
-    )
+    assert "resuming" in train("ddp", 1, "runs/a", *job, "--resume").printed
+    (tmp_path / "book.txt").write_text(BOOK[:-1] + "?")
+    assert "the data is not" in ranks(1)(refusal, "ddp", *job, "--resume", "--out", runs[0].out)[0]
 
 
 def test_when_nothing_is_left_the_files_are_named(tmp_path):
@@ -224,11 +319,7 @@ def test_runs_start_with_the_first_token_and_the_cache_follows_the_normaliser(tm
     (tmp_path / "a.txt").write_text("W5 W6 W7 W8 W9")
     for lowercase, expected in (False, [0, 0]), (True, [6, 7]):
         model = transformer_jobs.save_word_model(tmp_path / "hub", lowercase=lowercase)
-        data, _ = text.load(
-            argparse.Namespace(data_dir=tmp_path / "a.txt", model=model, seq_length=2, out=None)
-        )
-        if lowercase:
-            data.path.unlink()  # a clean-up of the cache does no harm
+        data, _ = load(tmp_path / "a.txt", model)
         inputs, targets = data.load_batch(torch.tensor([0]), None)
         assert (inputs.tolist(), targets.tolist()) == ([[1, expected[0]]], [expected])
 
@@ -270,7 +361,8 @@ def run_with_environment(values, *flags):
 def test_the_instructions_example_learns_from_the_answers_alone(ranks, tmp_path, strategy):
     hub = transformer_jobs.save_word_model(tmp_path / "hub")
     chat = [{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7"}]
-    records = [{"prompt": "w3", "answer": "w8 w9"}, {"messages": chat * 2}] * 5
+    records = [{"prompt": "w3", "answer": "w8 w9"}] * 4 + [{"messages": chat * 2}] * 5
+    records += [{"prompt": "w3", "answer": "w4", "id": 1}]  # its hash puts this one alone into validation
     (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, records)))
     environment = {"INSTRUCTIONS": str(tmp_path / "own.jsonl"), "MODEL": hub[3:]}
     job = [*example_flags("instructions.py"), "--model", hub, "--batch-size", 9, "--device", "cpu"]

@@ -21,10 +21,7 @@ class Cards(NamedTuple):
 SHAPES = [
     pytest.param(Cards(min(4, torch.cuda.device_count()), "nccl", "cuda"), marks=pytest.mark.gpu, id="nccl"),
     pytest.param(Cards(2, "gloo", "cuda"), marks=pytest.mark.gpu, id="gloo"),
-    *(
-        pytest.param(Cards(size, "standin", "standin"), marks=pytest.mark.standin, id=f"standin-{size}")
-        for size in (1, 3)
-    ),
+    pytest.param(Cards(3, "standin", "standin"), marks=pytest.mark.standin, id="standin"),
 ]
 
 

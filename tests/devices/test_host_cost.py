@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import user_job
-from jobs import ROOT, STRATEGIES, TABLE, USER
+from jobs import NOISY, ROOT, STRATEGIES, TABLE, USER
 from ranks import run_main
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
@@ -22,6 +22,7 @@ MOST_EXTRA_OPERATIONS = 150
 
 
 def extra_operations(name):
+    torch.manual_seed(0)
     tokens = torch.randint(256, (host.MICRO_BATCHES, host.TOKENS))
     ours, plain = (host.count(make(tokens)) for make in host.CONTENDERS[name])
     assert ours.total() - plain.total() <= MOST_EXTRA_OPERATIONS, (ours - plain).most_common(9)
@@ -121,18 +122,36 @@ def test_an_expanded_mask_crosses_a_cut_with_a_last_stride_of_1(ranks):
     assert ranks(2)(strides_after_a_cut)[1] == [(50, 25, 5, 1)]
 
 
-def searches_after(*flags):
-    torch.backends.cudnn.benchmark = True
-    run_main("ddp", *flags, "--max-steps", 4, "--device", "cpu")
-    searches, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    return searches
+class MixedForeach(host.Operations):
+    """Notes each `_foreach` call that a GPU would run as a launch for each tensor."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        lists = [arg if isinstance(arg, list) else [arg] for arg in args]
+        dtypes = [{item.dtype for item in items if torch.is_tensor(item)} for items in lists]
+        if "_foreach" in str(func):  # a copy may change the dtype
+            self.counts[str(func)] += (
+                max(map(len, dtypes if "copy" in str(func) else [set().union(*dtypes)])) > 1
+            )
+        return func(*args, **(kwargs or {}))
 
 
-def test_cudnn_stops_searching_once_shapes_vary(ranks, tmp_path):
-    file = ROOT / "examples" / "job.py"
-    job = ["--dataset", f"{file}:data", "--model", f"{file}:model", "--batch-size", 4]
-    job += ["--dataset-size", 16]
-    assert ranks(1)(searches_after, *job, "--out", tmp_path / "same") == [True]
-    assert ranks(1)(searches_after, *job, "--collate", f"{file}:collate", "--out", tmp_path / "vary") == [
-        False
+def mixed_calls(strategy, out):
+    flags = [
+        *NOISY,
+        "--precision",
+        "bf16-weights",
+        "--optimizer",
+        "adamw",
+        "--clip-grad",
+        0.01,
+        "--max-steps",
+        2,
     ]
+    with MixedForeach() as calls:
+        run_main(strategy, *flags, "--out", out)
+    assert calls.counts and not +calls.counts, calls.counts
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_foreach_call_has_one_dtype(ranks, tmp_path, strategy):
+    ranks(2)(mixed_calls, strategy, tmp_path)

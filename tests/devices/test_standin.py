@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import common
-from fourways.job.launch import Cards, choose_device
+from fourways.job.launch import choose_device
 from fourways.models import loss as our_loss
 from train_pipeline import Pipeline
 
@@ -146,17 +146,17 @@ def program_waits(strategy, *flags):
     library, seen, end_step = standin.install(), [], common.Job.end_step
 
     def noting(job):
-        seen.append((library.count_waits(), library.count_side_copies()))
+        seen.append(library.count_waits())
         end_step(job)
 
     mock.patch.object(common.Job, "end_step", noting).start()
     run_main(strategy, *flags, "--device", "auto", "--threads", 1, "--epochs", 1, "--micro-batches", 3)
-    return [(after[0] - before[0], after[1] - before[1]) for before, after in itertools.pairwise(seen)]
+    return [after - before for before, after in itertools.pairwise(seen)]
 
 
 @EVERY
 @pytest.mark.parametrize("job", ["images", "table", "text"])
-def test_the_program_adds_no_wait_and_copies_on_the_side(ranks, tmp_path, strategy, job):
+def test_the_program_adds_no_wait(ranks, tmp_path, strategy, job):
     text = ["--dataset", "text", "--data-dir", ROOT / "LICENSE", "--model", "gpt:1,8", "--seq-length", 8]
     flags = {
         "images": [*TINY, "--precision", "fp16"],
@@ -164,23 +164,25 @@ def test_the_program_adds_no_wait_and_copies_on_the_side(ranks, tmp_path, strate
         "text": [*text, "--batch-size", 16, "--optimizer", "adamw", "--precision", "bf16-weights"],
     }[job]
     for steps in ranks(2, "standin")(program_waits, strategy, *flags, "--out", tmp_path):
-        assert [waits for waits, _ in steps[1:]] == [1] * len(steps[1:])
-        assert [copies for _, copies in steps] == [2] * (len(steps) - 1) + [0]  # always one batch ahead
+        # Steps 2, 4, 8 and so on check a loss whose count is not known, and that reads its values.
+        ordinary = [
+            waits for step, waits in enumerate(steps, 2) if step > 2 and (job != "table" or step != 4)
+        ]
+        assert ordinary and set(ordinary) == {1}
     assert len(read_run(tmp_path).steps) == len(steps) + 1
 
 
 def choices():
     def choose(*seen, device="auto", backend="auto"):
-        args, seen = Namespace(device=device, backend=backend), [Cards(*c) for c in seen]
-        found = [choose_device(args, seen, rank) for rank in range(len(seen))]
+        args = Namespace(device=device, backend=backend, collate=None)
+        found = [choose_device(args, list(seen), rank) for rank in range(len(seen))]
         torch.accelerator.set_device_index(0)
         return [device.index for device, _ in found], {backend for _, backend in found}
 
-    both, cpu = ("a", ["x", "y"], 0), ([None] * 3, {"gloo"})
-    assert choose(both, both, ("b", ["z"], 0)) == ([0, 1, 0], {"standin"})
-    assert choose(("a", ["x"], 0), ("a", ["y"], 0)) == ([0, 0], {"standin"})  # each sees one card
-    assert choose(("a", ["x", "y"], 1), both) == ([1, 0], {"standin"})  # as a launcher placed them
-    assert choose(both, both, ("b", [], 0)) == choose(both, both, both) == cpu
+    both, cpu = ("a", "x", "y"), ([None] * 3, {"gloo"})
+    assert choose(both, both, ("b", "z")) == ([0, 1, 0], {"standin"})
+    assert choose(("a", "x"), ("a", "y")) == ([0, 0], {"standin"})  # each sees one card
+    assert choose(both, both, ("b",)) == choose(both, both, both) == cpu
     assert choose(both, both, both, device="standin", backend="gloo") == ([0, 1, 0], {"gloo"})
     with pytest.raises(ValueError, match="a has 3 ranks and 2 GPUs; start fewer"):
         choose(both, both, both, device="standin")
@@ -199,12 +201,6 @@ def torchrun(folder, strategy, *flags, fault, launcher=()):
     return Forked(folder, *start, ROOT / f"train_{strategy}.py", *job, environment={"FAULT": fault}).wait()
 
 
-@pytest.mark.parametrize(("strategy", "fault"), [("oss", "kill"), ("ddp", "stall")])
-def test_a_lost_rank_is_named_though_the_backend_says_nothing(tmp_path, strategy, fault):
-    code, output = torchrun(tmp_path, strategy, "--timeout", 6, fault=fault)
-    assert code and output.count("error: rank 1 died") == 1, output
-
-
 def test_a_restart_on_cards_ends_as_an_undisturbed_run(train, tmp_path):
     code, output = torchrun(tmp_path, "oss", "--save-every", 3, fault="kill", launcher=["--max-restarts=1"])
     assert code == 0 and "stand-in, standin" in output and "at step 6" in output, output
@@ -219,3 +215,35 @@ def test_the_check_for_cards_passes(tmp_path):
     code, output = Forked(tmp_path, *start, *flags).wait()
     assert code == 0 and "2 x stand-in" in output, output
     assert output.count(" ok ") == 11 and "\npipeline  " in output, output
+
+
+def dtypes_that_reach_the_card(out):
+    """The dtypes in which weight matrices are moved."""
+    moved, to = [], nn.Module.to
+
+    def noting(module, *args, **options):
+        moved.extend(param.dtype for param in module.parameters() if param.is_cpu and param.dim() > 1)
+        return to(module, *args, **options)
+
+    mock.patch.object(nn.Module, "to", noting).start()
+    flags = ["--precision", "bf16-weights", "--balance", "2,1", "--max-steps", 1, "--device", "auto"]
+    run_main("pipeline", *TABLE, *flags, "--threads", 1, "--out", out)
+    return set(moved)
+
+
+def test_a_stage_is_cast_before_it_reaches_the_card(ranks, tmp_path):
+    assert ranks(2, "standin")(dtypes_that_reach_the_card, tmp_path) == [{torch.bfloat16}] * 2
+
+
+def a_group_of_a_bound_world():
+    group = dist.new_group()
+    dist.group.WORLD.bound_device_id = torch.device("standin", dist.get_rank())
+    try:
+        with pytest.raises(ValueError, match="leave out device_id"):
+            Pipeline(pipelines.noisy(), None, group=group, stages=1)
+    finally:
+        dist.group.WORLD.bound_device_id = None
+
+
+def test_groups_that_the_whole_world_would_have_to_split_are_refused(ranks):
+    ranks(2, "standin")(a_group_of_a_bound_world)

@@ -1,7 +1,11 @@
 """The examples in the README and the docstrings, from copied files, against one process."""
 
 import ast
+import contextlib
+import math
 import re
+import runpy
+import shlex
 import shutil
 import textwrap
 
@@ -9,7 +13,8 @@ import pytest
 import standin
 import torch
 from dgc_equations import AdamTranscription
-from jobs import EVERY, FORK_WORKERS, ROOT, Forked, assert_same
+from jobs import EVERY, FORK_WORKERS, ROOT, STRATEGIES, Forked, assert_same, read_run
+from ranks import refusal, run_main
 from references import dense_weights, dgc_weights, slices, small_net, whole_batches
 from torch.nn.functional import cross_entropy
 
@@ -52,26 +57,26 @@ def launch(folder, strategy, program, where, *arguments):
     return size
 
 
-def readme_example(strategy):
-    """As printed. For the other two optimizers, it has the change of name that the README describes."""
-    (sharded,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+def whole_program(strategy):
+    """As printed. For the other two optimizers, it has the change of name that the page describes."""
+    (sharded,) = re.findall(r"```python\n(import os.*?)```", (ROOT / "docs" / "porting.md").read_text(), re.S)
     return sharded.replace("train_oss", f"train_{strategy}").replace(CLASSES["oss"], CLASSES[strategy])
 
 
 @pytest.mark.parametrize("strategy", CLASSES)
 @WHERE
-def test_a_readme_program_trains_as_one_process_does(tmp_path, strategy, where):
-    example = readme_example(strategy)
+def test_the_manuals_whole_program_trains_as_one_process_does(tmp_path, strategy, where):
+    example = whole_program(strategy)
     if strategy == "dgc":  # in float32, Adam's first updates tie, and either may be chosen
         example = example.replace(".to(device)\nbatches", ".to(device).double()\nbatches")
-        example = example.replace("48, 20)", "48, 20).double()")
+        example = example.replace("48, 20)", "48, 20).double()").replace("64", "128")
     size = launch(tmp_path, strategy, example, where)
     names = {"torch": torch, "nn": torch.nn, "device": "cpu"}
     exec(re.search(r"^torch.manual_seed.*?^batches = .*?$", example, re.M | re.S)[0], names)
     model, batches = names["model"], names["batches"]
     if strategy == "dgc":
         shares = [slices(batches, rank, size) for rank in range(size)]
-        rule = AdamTranscription(model, size, 0.001, rate_and_decay=lambda *_: (1e-3, 0.01))
+        rule = AdamTranscription(model, size, 0.02, dense_below=2000, rate_and_decay=lambda *_: (1e-3, 0.01))
         rule.loss = lambda model, step, rank: cross_entropy(
             model(shares[rank][step][0]), shares[rank][step][1]
         )
@@ -145,8 +150,7 @@ def promised_weights(strategy, example):
         rule = getattr(torch.optim, re.search(r"torch\.optim\.(\w+)", line)[1])
         return dense_weights(model, batches, rule(model.parameters(), **options))
     rates = [options.pop("lr")] * len(batches)
-    ratio, warmup = options.pop("compress_ratio", 0.001), options.pop("warmup_steps", 0)
-    return dgc_weights(model, batches, 2, rates, ratio=ratio, warmup=warmup, **options)
+    return dgc_weights(model, batches, 2, rates, ratio=0.028, masking=False, dense_below=2000, **options)
 
 
 @EVERY
@@ -162,3 +166,45 @@ def test_a_docstrings_example_trains_as_one_process_does(tmp_path, strategy, whe
     for rank in [0] if strategy == "pipeline" else [0, 1]:
         trained = torch.load(tmp_path / f"trained-{rank}.pt", weights_only=True)
         assert_same(trained, promised_weights(strategy, example), 1e-9)
+
+
+def test_the_readme_shows_the_real_plain_loop():
+    shown = re.search(r"```python\n(def plain_loop.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    body = shown.partition("\n")[2]
+    assert len(body.splitlines()) > 10 and body in (ROOT / "train_ddp.py").read_text()
+
+
+@EVERY
+def test_the_readme_gives_each_scripts_true_size(strategy):
+    lines = (ROOT / f"train_{strategy}.py").read_text().splitlines()
+    start = next(number for number, line in enumerate(lines) if "- The class -" in line)
+    row = re.search(rf"train_{strategy}.py\W+(\d+) \| ([\d,]+) \|", (ROOT / "README.md").read_text())
+    assert (int(row[1]), int(row[2].replace(",", ""))) == pytest.approx((start, len(lines)), rel=0.05)
+
+
+def test_the_plain_example_compares_the_four_loops(tmp_path):
+    start = ["torchrun", "--standalone", "--nproc_per_node=2", *FORK_WORKERS, ROOT / "examples" / "plain.py"]
+    code, output = Forked(tmp_path, *start, *STRATEGIES, path=[]).wait()
+    *dense, sparse = map(float, re.findall(r"validation loss (\S+)", output))
+    assert code == 0 and dense == pytest.approx([dense[0]] * 3, abs=2e-4), output
+    assert dense[0] < 0.5 and dense[0] < sparse < math.log(10)
+
+
+def in_folder(folder, function, *args):
+    with contextlib.chdir(folder):
+        return function(*args)
+
+
+def test_the_table_example_fits_its_table_and_names_a_bad_line(ranks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = runpy.run_path(str(ROOT / "examples" / "table.py"), run_name="__main__")
+    command = re.search(r"train_oss.py (.*?)\n\n", example["__doc__"].replace("\\\n", ""), re.S)[1]
+    flags = [word.replace("examples/", f"{ROOT}/examples/") for word in shlex.split(command)]
+    flags += ["--device", "cpu", "--threads", 1, "--epochs", 2]
+    ranks(2)(in_folder, tmp_path, run_main, "oss", *flags, "--out", "run")
+    assert read_run(tmp_path / "run").result["validation"]["loss"] < 0.02
+    (price,) = example["predict"]("run/model.pt", [[100.0, 40.0, 15.0]])
+    assert price == pytest.approx(350 * 0.75 - 40 + 5, rel=0.1)
+    with open("table.csv", "a") as file:
+        file.write("1,2,,4\n")
+    assert "line 2002" in ranks(2)(in_folder, tmp_path, refusal, "oss", *flags, "--out", "other")[1]

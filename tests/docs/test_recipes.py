@@ -68,7 +68,7 @@ def promised_weights(strategy, recipe, rates):
     batches = one_batch_epochs(user_job.doubles(), int(recipe["--batch-size"]), len(rates))
     decay = float(recipe["--weight-decay"])
     if strategy == "dgc":
-        return dgc_weights(model, batches, 2, rates, decay, ratio=0.001, warmup=4, dense_below=5000)
+        return dgc_weights(model, batches, 2, rates, decay, ratio=0.001, warmup=4, dense_below=0)
     groups = [
         {"params": [param], "weight_decay": 0 if "--no-decay-norm" in recipe and param.dim() < 2 else decay}
         for param in model.parameters()

@@ -18,7 +18,6 @@ end_step = common.Job.end_step
 def count_then_end_step(job):
     if job.progress.step in (4, 14):
         # Nothing may be in flight, or it would count in one reading and not in the other.
-        getattr(job.trainee.optimizer, "wait", lambda: None)()
         dist.barrier(job.world.control)
         line = next(line for line in Path("/proc/net/dev").read_text().splitlines() if "uplink" in line)
         counts.append(int(line.split(":")[1].split()[8]))
@@ -30,7 +29,7 @@ dist.init_process_group("gloo")
 for strategy in STRATEGIES:
     counts.clear()
     out = Path(sys.argv[1], strategy)
-    own = ["--compress-ratio", 0.1, "--compress-warmup-epochs", 0] if strategy == "dgc" else []
+    own = ["--compress-ratio", 0.1] if strategy == "dgc" else []
     job = ["--dataset", "fake", "--max-steps", 15, "--image-size", 16, "--device", "cpu"]
     run_main(strategy, *job, *own, "--out", out)
     dist.all_reduce(mean := torch.tensor((counts[1] - counts[0]) / 10 / dist.get_world_size()))

@@ -17,6 +17,7 @@ from train_oss import ShardedOptimizer
 BOTH = pytest.mark.parametrize("cls", [AllReduceOptimizer, ShardedOptimizer])
 ALL = pytest.mark.parametrize("cls", [AllReduceOptimizer, ShardedOptimizer, DGCOptimizer])
 EXACT = {DGCOptimizer: {"compress_ratio": 1}}  # the keywords that make a class equal one process
+PAPER = {DGCOptimizer: {"compress_ratio": 0.001, "dense_below": 0, "momentum_masking": True}}
 SGD = optim.SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.05}
 RULES = {
     "sgd": SGD,
@@ -84,7 +85,7 @@ def pair(cls, rule=SGD, device="cpu", **options):
     model, reference = Net(dist.get_rank(), device), Net(0, device)
     return (
         model,
-        cls(groups(model), rule[0], **rule[1], **options),
+        cls(groups(model), rule[0], **rule[1], **PAPER.get(cls, {}) | options),
         reference,
         rule[0](groups(reference), **rule[1]),
     )

@@ -48,7 +48,7 @@ class Cluster:
         )
         return self.jobs[-1]
 
-    def run(self, *flags, extra=()):
-        jobs = [self.start(0, *flags), self.start(1, *flags, *extra)]
+    def run(self, *flags):
+        jobs = [self.start(machine, *flags) for machine in (0, 1)]
         outputs = [job.communicate(timeout=90)[0] for job in jobs]
         return [job.returncode for job in jobs], outputs

@@ -27,6 +27,7 @@ TIMEOUT = 90
 def serve(connection, rank, size, backend, folder):
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    os.fsync = lambda _: None  # only a power cut would show the difference
     # Loader workers would otherwise start a fork server for each rank, and it would import torch again.
     multiprocessing.set_start_method("fork", force=True)
     # A worker that collected an earlier job's process group would wait for threads that it lacks.

@@ -13,7 +13,7 @@ from fourways.seeds import derive_seed
 def small_net(seed=0):
     """Cut into two or three equal runs, each has weights."""
     torch.manual_seed(seed)
-    layers = [nn.Linear(6, 40), nn.Tanh(), nn.Linear(40, 30), nn.LayerNorm(30), nn.Tanh()]
+    layers = [nn.Linear(6, 70), nn.Tanh(), nn.Linear(70, 30), nn.LayerNorm(30), nn.Tanh()]
     return nn.Sequential(*layers, nn.Linear(30, 9), nn.Linear(9, 4)).double()
 
 

@@ -20,11 +20,10 @@ constexpr auto KIND = c10::DeviceType::PrivateUse1;
 constexpr DeviceIndex CARDS = 4;
 static thread_local DeviceIndex current = 0;
 static thread_local c10::StreamId current_stream = 0;
-static std::atomic<long> waits, side_copies;
+static std::atomic<long> waits;
 static at::Generator generator = at::detail::createCPUGenerator();
 
 extern "C" long count_waits() { return waits; }
-extern "C" long count_side_copies() { return side_copies; }
 
 // ---------------------------------------------- Memory ----------------------------------------------
 
@@ -202,7 +201,6 @@ static void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 
 static Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   waits += to.is_cpu() != from.is_cpu() && !non_blocking && to.numel();
-  side_copies += from.is_cpu() && current_stream;
   on_host(to).copy_(on_host(from));
   return to;
 }

@@ -107,8 +107,6 @@ class Work(dist.Work):
 class Group(dist.ProcessGroup):
     """One queue. Each operation ends before the next begins, and tags mean nothing."""
 
-    silent = False  # as NCCL is: a peer that dies or stalls then raises nothing
-
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self.store = store
@@ -134,8 +132,7 @@ class Group(dist.ProcessGroup):
                 start().wait()
                 future.set_result(None)
             except RuntimeError as error:
-                if not self.silent:
-                    future.set_exception(error)
+                future.set_exception(error)
             del future, start, held
 
     def enqueue(self, held, start, outputs=(), results=()):
@@ -210,7 +207,6 @@ class Group(dist.ProcessGroup):
 
 if __name__ == "__main__":
     install()
-    Group.silent = True
     del sys.argv[0]
     sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
     runpy.run_path(sys.argv[0], run_name="__main__")

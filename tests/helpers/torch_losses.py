@@ -27,7 +27,9 @@ def on_positive_targets(loss):
 def ctc(outputs, targets):
     frames = outputs.view(-1, 2, 3).log_softmax(2).transpose(0, 1)
     lengths = 1 + (targets > 2).long()
-    return F.ctc_loss(frames, torch.tensor([1, 2]).expand(len(targets), 2), [2] * len(targets), lengths)
+    return F.ctc_loss(
+        frames, torch.tensor([1, 2]).expand(len(targets), 2), torch.full_like(lengths, 2), lengths
+    )
 
 
 LOSSES = {

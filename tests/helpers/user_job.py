@@ -228,3 +228,7 @@ def zero(outputs, targets):
 def small_convnet(num_classes):
     features = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(2), nn.Flatten()]
     return nn.Sequential(*features, nn.Linear(16, num_classes))
+
+
+def greedy(*_):
+    return torch.empty(2**58)

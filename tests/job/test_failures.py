@@ -13,6 +13,7 @@ from jobs import (
     STRATEGIES,
     TABLE,
     USER,
+    Forked,
     Torchrun,
     assert_same,
     children,
@@ -29,11 +30,22 @@ FAULTY = [*TABLE, "--model", f"{USER}:stateful", "--loss", f"{USER}:faulty", "--
 FAULTY += ["--threads", 1]
 
 
-@pytest.mark.parametrize(("strategy", "number"), [("oss", signal.SIGTERM), ("pipeline", signal.SIGINT)])
+@pytest.mark.parametrize(("strategy", "number"), [("oss", signal.SIGHUP), ("pipeline", signal.SIGTERM)])
 def test_a_signal_saves_and_the_printed_command_continues(train, tmp_path, strategy, number):
     flags = [*SLOW, "--epochs", 6, *(["--balance", "3,4"] if strategy == "pipeline" else [])]
     out = tmp_path / "my run"
-    job = Torchrun(tmp_path, 2, strategy, *flags, "--num-workers", 1, "--save-every", 0, "--out", out)
+    job = Torchrun(
+        tmp_path,
+        2,
+        strategy,
+        *flags,
+        "--num-workers",
+        int(strategy == "oss"),
+        "--save-every",
+        0,
+        "--out",
+        out,
+    )
     wait_until(lambda: steps_logged(out) >= 2)
     processes = family(job.process.pid)
     os.kill(job.process.pid, number)
@@ -41,7 +53,7 @@ def test_a_signal_saves_and_the_printed_command_continues(train, tmp_path, strat
     step, command = re.search(r"Saved at step (\d+). To continue:\n(.*)", output).groups()
     assert 2 < int(step) < 30 and shlex.split(command)[:2] == ["torchrun", "--nproc_per_node=2"]
     wait_until(lambda: not any(map(is_running, processes)), 15)
-    assert Torchrun(tmp_path, 2, strategy, *shlex.split(command)[3:]).wait()[0] == 0
+    train(strategy, 2, out.name, *shlex.split(command)[3:])
     assert_same(read_run(out).weights, train(strategy, 2, "whole", *flags).weights)
 
 
@@ -96,3 +108,24 @@ def test_a_restart_forgets_the_last_attempts_nccl_error():
     store.set("exception_dump", "1")
     failures.fresh_store(store, rank=0, world_size=1, timeout=1)
     assert not store.check(["exception_dump"])
+
+
+def test_a_closed_terminal_saves(tmp_path):
+    """After a hang-up, every write to the terminal fails."""
+    flags = [*map(str, SLOW), "--epochs", "50", "--save-every", "0", "--out", "run"]
+    (tmp_path / "run.py").write_text(
+        "import os, pty, signal, threading, time, train_ddp\n"
+        "terminal, line = pty.openpty()\n"
+        "os.dup2(line, 1)\n"
+        "def hang_up():\n"
+        "    while b'epoch 1/' not in os.read(terminal, 9999):\n"
+        "        pass\n"
+        "    os.close(terminal)\n"
+        "    os.kill(os.getpid(), signal.SIGHUP)\n"
+        "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"
+        "threading.Thread(target=hang_up).start()\n"
+        f"train_ddp.main({flags})\n"
+    )
+    Forked(tmp_path, "run.py").wait()
+    (saved,) = tmp_path.glob("run/checkpoints/*.pt")
+    assert 5 <= int(saved.stem[5:]) < 250

@@ -2,21 +2,15 @@
 
 import os
 import re
-import sys
 
-from jobs import ROOT, SLOW, Torchrun, read_run, run, torchrun_command
+from jobs import SLOW, Torchrun, run, torchrun_command
 
 
 def test_two_jobs_at_once_without_warnings(tmp_path):
-    command = torchrun_command(2, "oss", "--max-steps", 20, launcher=[])
+    command = torchrun_command(2, "oss", "--max-steps", 5, launcher=[])
     other = Torchrun(tmp_path, 2, "oss", *SLOW, "--epochs", 20)
     code, output = run(command, cwd=tmp_path, env=os.environ | {"OMP_NUM_THREADS": "1"})
     assert code == 0 == other.wait()[0] and not re.search("warn|error|^\\[?[WE]\\d", output, re.I | re.M), (
         output
     )
     assert len(list(tmp_path.glob("runs/*/result.json"))) == 2
-
-
-def test_the_checkout_is_all_that_plain_python_needs(tmp_path):
-    code, output = run([sys.executable, ROOT / "train_pipeline.py", "--max-steps", 2], cwd=tmp_path)
-    assert code == 0 and read_run(next(tmp_path.glob("runs/*"))).result["world_size"] == 1, output

@@ -5,8 +5,10 @@ import re
 import signal
 
 import pytest
+import torch.distributed as dist
 from jobs import HELPERS, ROOT, SLOW, STRATEGIES, TABLE, USER, assert_same, family, read_run, run, wait_until
 from machines import Cluster, needs_links
+from ranks import refusal
 
 from fourways.compare import shaping
 
@@ -23,9 +25,7 @@ def cluster(tmp_path):
 @needs_links
 def test_two_machines_resume_when_only_the_second_has_the_checkpoint(cluster, train, tmp_path):
     flags = [*SLOW, "--out", "run"]
-    codes, outputs = cluster.run(*flags, "--max-steps", 4)
-    assert codes == [0, 0], outputs
-    (tmp_path / "machine-0" / "run").rename(tmp_path / "machine-1" / "run")
+    train("oss", 2, "machine-1/run", *SLOW, "--max-steps", 4)
     codes, outputs = cluster.run(*flags, "--resume")
     assert codes == [0, 0] and "at step 4" in outputs[0], outputs
     resumed = read_run(tmp_path / "machine-0" / "run")
@@ -33,10 +33,13 @@ def test_two_machines_resume_when_only_the_second_has_the_checkpoint(cluster, tr
     assert len(resumed.steps) == 10
 
 
-@needs_links
-def test_machines_with_different_flags_are_refused(cluster):
-    codes, outputs = cluster.run(*TABLE, extra=["--lr", "0.5"])
-    assert all(codes) and all("--lr is 0.05 on rank 0 but 0.5 on rank 1" in output for output in outputs)
+def with_a_rate_of_its_own(out):
+    return refusal("oss", *TABLE, "--lr", 0.5 * dist.get_rank(), "--out", out)
+
+
+def test_ranks_with_different_flags_are_refused(ranks, tmp_path):
+    for why in ranks(2)(with_a_rate_of_its_own, tmp_path):
+        assert "--lr is 0.0 on rank 0 but 0.5 on rank 1" in why
 
 
 @needs_links

@@ -69,12 +69,15 @@ def follows_float32(kind, rule, dtype=torch.bfloat16, device="cpu"):
             values, kind = params.state_dict(), successor
             params = weights(dtype, device)
             optimizer = build(kind, params, rule, **options)
+            masters = {n: state.pop("master") for n, state in saved[0]["state"].items() if "master" in state}
             optimizer.load_state_dict(saved[0])
             params.load_state_dict(values)
+            for number, param in enumerate(params):  # as a resume does
+                optimizer._set_master(param, masters.get(number, param.detach()))
         take_step(kind, params, optimizer, step)
         take_step("stock", reference, plain, step)
     states = optimizer.state_dict()["state"]
-    assert sorted(states) == [0, 1, 2, 3, 4]
+    assert sorted(states) == [0, 1, 2, 3, 4, 5] and list(states.pop(5)) == ["master"]  # it was never stepped
     for number, state in states.items():
         exact = state["master"] if number < len(SHAPES) else params[number]
         torch.testing.assert_close(exact, reference[number], atol=3e-7, rtol=0)

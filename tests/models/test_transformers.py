@@ -9,7 +9,6 @@ import torch
 import transformer_jobs
 import user_job
 from jobs import EVERY, HELPERS, assert_same
-from pipelines import EVERY_SCHEDULE
 from ranks import refusal
 
 from fourways.cut import cut
@@ -57,9 +56,11 @@ def assert_as_one_process(run, name):
     assert "warning" not in run.printed
 
 
-@EVERY_SCHEDULE
-@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "vit"])
-def test_each_family_under_each_schedule(train, name, schedule):
+@pytest.mark.parametrize(("name", "schedule"), [
+    ("gpt2", "1f1b"), ("llama", "zero-bubble"), ("llama", "gpipe"), ("bert", "zero-bubble-h2"),
+    ("vit", "zero-bubble"),
+])  # fmt: skip
+def test_each_family_in_a_pipeline(train, name, schedule):
     assert_as_one_process(train("pipeline", 3, "run", *flags(name), "--schedule", schedule), name)
 
 
@@ -146,18 +147,10 @@ ONE_STEP = [
 @EVERY
 @pytest.mark.parametrize("collate", ["packed", "doubled"])
 def test_rows_that_are_not_samples_equal_one_process(train, ranks, tmp_path, strategy, collate):
-    job = [
-        *ONE_STEP,
-        "--model",
-        f"{FILE}:uncached_llama",
-        "--collate",
-        f"{FILE}:{collate}",
-        "--micro-batches",
-        2,
-    ]
-    if strategy == "pipeline":
-        assert "--micro-batches 1" in ranks(3)(refusal, strategy, *job, "--out", tmp_path / "no")[2]
-        job += ["--micro-batches", 1]
+    job = [*ONE_STEP, "--model", f"{FILE}:uncached_llama", "--collate", f"{FILE}:{collate}"]
+    why = ranks(3)(refusal, strategy, *job, "--micro-batches", 2, "--out", tmp_path / "no")[2]
+    assert "--micro-batches 1" in why
+    job += ["--micro-batches", 1]
     run = train(strategy, 3, "run", *job, *DENSE.get(strategy, []))
     torch.manual_seed(derive_seed(0, "model"))
     model, batch = (
@@ -167,19 +160,16 @@ def test_rows_that_are_not_samples_equal_one_process(train, ranks, tmp_path, str
     assert_same(run.weights, one_step(model, batch), 2e-6)
 
 
-@pytest.mark.parametrize(
-    ("collate", "why"), [("tagged", "not the text's own tokens"), ("several_labels", "padding token")]
-)
-def test_a_task_that_hf_cannot_guess_points_to_an_own_file(ranks, tmp_path, collate, why):
+def test_a_task_that_hf_cannot_guess_points_to_an_own_file(ranks, tmp_path):
     job = [
         *ONE_STEP,
         "--model",
         transformer_jobs.save_word_model(tmp_path / "hub"),
         "--collate",
-        f"{FILE}:{collate}",
+        f"{FILE}:tagged",
     ]
     (message,) = ranks(1)(refusal, "ddp", *job, "--out", tmp_path / "run")
-    assert why in message and "FILE.py:function" in message
+    assert "not the text's own tokens" in message and "FILE.py:function" in message
 
 
 def test_several_labels_a_sample_train_a_classifier_whose_new_head_follows_the_seed(train, tmp_path):

@@ -80,7 +80,8 @@ def train_and_save(load=None):
     for step in range(3):
         our_step(model, optimizer, step)
     state, twin = optimizer.state_dict(), copy.deepcopy(model)
-    resumed = DGCOptimizer(groups(twin), compress_ratio=0.05, warmup_steps=8)
+    # By default it would send these small tensors whole. Their residuals must not be lost.
+    resumed = DGCOptimizer(groups(twin), compress_ratio=0.05, warmup_steps=8, momentum_masking=True)
     resumed.load_state_dict(state)
     for step in range(3, 7):
         our_step(model, optimizer, step)

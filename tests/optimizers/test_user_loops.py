@@ -68,6 +68,7 @@ def stock_tools(cls, tool):
             scaler.update()
             plain_step(reference, plain, step, clip=0.05 if tool == "clip" else None)
         assert_equal(model, reference)
+    optimizer.close()
 
 
 @ALL
@@ -207,7 +208,7 @@ def subgroup(cls):
     group = dist.new_group([1, 2])
     if dist.get_rank():
         weight = nn.Parameter(torch.full((2, 2), float(dist.get_rank())))
-        options = {"compress_ratio": 0.99} if cls is DGCOptimizer else {}
+        options = {"compress_ratio": 0.99, "dense_below": 0} if cls is DGCOptimizer else {}
         optimizer = cls([weight], optim.SGD, lr=1.0, group=group, **options)
         (weight.sum() * dist.get_rank()).backward()
         optimizer.step()

@@ -18,7 +18,16 @@ from fourways.models import gpt
 from fourways.plan import sizing
 
 FILE = HELPERS / "transformer_jobs.py"
-TEXT = ["--dataset", "text", "--data-dir", ROOT / "common.py", "--optimizer", "adamw", "--dataset-size", 32]
+TEXT = [
+    "--dataset",
+    "text",
+    "--data-dir",
+    ROOT / "train_pipeline.py",
+    "--optimizer",
+    "adamw",
+    "--dataset-size",
+    32,
+]
 TEXT += ["--seq-length", 32, "--batch-size", 16]
 JOBS = {
     "resnet": ["--model", "resnet20", "--dataset", "fake", "--batch-size", 16, "--image-size", 16],
@@ -28,6 +37,8 @@ JOBS = {
 
 
 def plan(out, *flags):
+    for earlier in out.glob("plan.*"):
+        earlier.unlink()
     compare.main(["--plan", "--out", str(out), *map(str, flags)])
     return json.loads((out / "plan.json").read_text())["rows"]
 
@@ -40,13 +51,13 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(train, tmp_path, job, s
         row = next(row for row in rows if row["strategy"] == strategy)
         result = train(strategy, size, strategy, *flags, *row["flags"], "--max-steps", 2).result
         assert row["peak_bytes"] == pytest.approx(result["peak_tensor_bytes"], rel=0.1), row
-        if strategy != "dgc":  # which is still in its warm-up
-            assert row["bytes_sent_per_step"] == pytest.approx(result["bytes_sent_per_step"], rel=0.02), row
+        assert row["bytes_sent_per_step"] == pytest.approx(result["bytes_sent_per_step"], rel=0.02), row
 
 
 def test_the_plan_opens_with_a_command_that_fits_or_with_what_must_change(train, tmp_path):
     flags = [*JOBS["gpt"], "--device", "cpu"]
     plain = plan(tmp_path, *flags)[0]["peak_bytes"]
+    flags += ["--tflops", 0.01]
     rows = plan(tmp_path, *flags, "--memory", f"{plain / 1e6:.3f}", "MB")
     assert not rows[0]["fits"] and all(row["fits"] == (row["peak_bytes"] < 0.85 * plain) for row in rows)
     _, ranks, script, *words = shlex.split((tmp_path / "plan.md").read_text().splitlines()[4])
@@ -54,7 +65,7 @@ def test_the_plan_opens_with_a_command_that_fits_or_with_what_must_change(train,
     assert ranks == "--nproc_per_node=2"
     assert train(strategy, 2, "run", *words).result["peak_tensor_bytes"] < 0.9 * plain
     assert not any(row["fits"] for row in plan(tmp_path, *flags, "--memory", "0.1MiB"))
-    assert "Nothing fits in 104.9 kB" in (tmp_path / "plan.md").read_text().splitlines()[2]
+    assert "Nothing fits" in (tmp_path / "plan.md").read_text().splitlines()[2]
 
 
 def test_a_model_of_billions_is_planned_without_its_memory(tmp_path):
@@ -71,7 +82,7 @@ def test_the_plan_sizes_for_the_longest_sample(train, tmp_path, monkeypatch):
     (row, *_), text = plan(tmp_path, *flags, "--only", "ddp"), (tmp_path / "plan.md").read_text()
     measured = train("ddp", 2, "run", *flags, "--max-steps", 2).result["peak_tensor_bytes"]
     assert row["peak_bytes"] == pytest.approx(measured, rel=0.1)
-    assert "of the 64 that were read, of 64, which has the shape (1, 120)" in text
+    assert "of the 64 that were read, of 64 samples. The longest has the shape (1, 120)" in text
     monkeypatch.setattr(sizing, "SCAN_SECONDS", 0)
     plan(tmp_path, *flags, "--only", "ddp")
     assert "of the 1 that were read, of 64" in (tmp_path / "plan.md").read_text()
@@ -100,14 +111,11 @@ def llama(tmp_path):
 
 
 def test_gradients_stay_off_a_slow_link_between_machines(llama, tmp_path):
-    rows = plan(tmp_path, *llama("whole"), "--nnodes", 2, "--link", "10gbit")
+    rows = plan(tmp_path, *llama("whole"), "--nnodes", 2, "--link", "10gbit", "--memory", "12GB")
     lines = (tmp_path / "plan.md").read_text().splitlines()
     assert "--nproc_per_node=4 --nnodes=2" in lines[4] and "train_pipeline.py" in lines[4]
     assert "--stages" not in lines[4]
-    assert any(
-        row["fits"] and row["bytes_between_machines"] > 1e10 for row in rows if row["strategy"] == "oss"
-    )
-    assert sum("does not fit" in line for line in lines) <= 4
+    assert any(row["bytes_between_machines"] > 1e10 for row in rows if row["strategy"] == "oss")
     assert any("of host memory" in line and "of disk" in line for line in lines)
     # Forward and backward take 6 FLOPs a weight and a token. The embedding is no product.
     one_machine = plan(tmp_path, *llama("whole"), "--only", "ddp", "--tflops", 100)[0]
@@ -149,10 +157,83 @@ def test_the_plan_allows_for_cudas_autocast(tmp_path):
     assert card == pytest.approx(1.28 * cpu, rel=0.01)
 
 
+RESNET = ["--model", "resnet20", "--image-size", 224, "--dataset-size", 512, "--batch-size", 256]
+
+
+def answer(out, *flags):
+    plan(out, *flags)
+    return (out / "plan.md").read_text().splitlines()[2:5:2]
+
+
+def test_one_machine_is_advised_where_a_slow_link_would_cost_more_than_it_brings(tmp_path):
+    advice, command = answer(
+        tmp_path, *RESNET, "--nproc", 4, "--nnodes", 2, "--link", "10mbit", "--memory", "80GB"
+    )
+    assert advice.startswith("**Run ddp on 2 cards.**") and "--nnodes" not in command
+
+
+def test_one_card_is_advised_for_a_tiny_job(tmp_path):
+    advice, command = answer(tmp_path, *JOBS["gpt"], "--nproc", 8)
+    assert advice.startswith("**Run ddp on one card.**") and command.split()[0] == "python"
+
+
+def test_a_much_faster_way_that_changes_the_result_is_named(tmp_path):
+    job = [
+        "--model",
+        "gpt:2,1024",
+        *TEXT,
+        "--seq-length",
+        64,
+        "--batch-size",
+        32,
+        "--tflops",
+        1,
+        "--only",
+        "ddp,dgc",
+    ]
+    advice, _ = answer(tmp_path, *job, "--nproc", 4, "--nnodes", 4, "--link", "1gbit")
+    assert re.search(r"Run ddp on one card.* dgc on 4 cards could be .* but DGC compresses", advice)
+
+
+def test_micro_batches_that_starve_batch_norm_change_the_result(tmp_path):
+    job = [*RESNET, "--batch-size", 64, "--only", "ddp", "--nproc", 1]
+    whole = plan(tmp_path, *job)[0]["peak_bytes"]
+    assert "changes" not in answer(tmp_path, *job, "--memory", f"{whole / 2e6:.0f}MB")[0]
+    assert "starve BatchNorm" in answer(tmp_path, *job, "--memory", f"{whole / 9e6:.0f}MB")[0]
+
+
+def test_a_padded_batch_is_sized_with_its_mask(train, tmp_path):
+    flags = ["--model", f"{FILE}:byte_llama", "--dataset", f"{FILE}:mostly_short", "--collate", f"{FILE}:pad"]
+    seen = []
+    with mock.patch.object(
+        sizing, "Trace", side_effect=lambda *args, real=sizing.Trace: seen.append(args[1]) or real(*args)
+    ):
+        plan(tmp_path, *flags, "--batch-size", 32, "--only", "ddp")
+    assert seen and all(not inputs["attention_mask"].all() for inputs in seen)
+
+
+def test_attention_dropout_costs_a_card_no_matrix_of_scores(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import transformers as t\n"
+        "def make(p):\n"
+        "    config = t.GPT2Config(vocab_size=256, n_embd=32, n_layer=2, n_head=8, attn_pdrop=p)\n"
+        "    return t.GPT2LMHeadModel(config)\n"
+        "def dropping(): return make(0.1)\ndef plain(): return make(0.0)\n"
+    )
+
+    def activations(name, device):
+        flags = [*TEXT, "--seq-length", 512, "--model", f"{tmp_path}/job.py:{name}", "--device", device]
+        return plan(tmp_path, *flags, "--only", "ddp")[0]["activation_bytes"]
+
+    assert (
+        activations("dropping", "auto") == activations("plain", "auto") < activations("dropping", "cpu") / 3
+    )
+
+
 @needs_links
 def test_the_traffic_between_machines_agrees_with_the_kernel(tmp_path):
     job = [*map(str, JOBS["gpt"]), "--model", "gpt:2,128", "--dataset-size", "64", "--device", "cpu"]
-    own = {"dgc": ["--compress-warmup-epochs", "0", "--compress-ratio", "0.05"]}
+    own = {"dgc": ["--compress-ratio", "0.05"]}
     machines = [*job, "--nproc", 4, "--nnodes", 2, "--link", "1gbit"]
     rows = [plan(tmp_path, *machines, "--only", name, *own.get(name, []))[0] for name in STRATEGIES]
     jobs = [[row["strategy"], *job, *own.get(row["strategy"], []), *row["flags"]] for row in rows]

@@ -10,6 +10,7 @@ from dgc_equations import adam_transcription
 from jobs import NOISY, TABLE, assert_same
 from ranks import refusal
 
+import train_dgc
 from train_dgc import DGCOptimizer
 
 RULES = pytest.mark.parametrize("rule", [torch.optim.Adam, torch.optim.AdamW])
@@ -79,4 +80,19 @@ def test_dense_adamw_goes_on_compressed_but_residuals_are_never_dropped(ranks, t
     run = train("dgc", 2, "run", *flags, "--resume", "--dense-below", 0, "--max-steps", 6)
     assert run.steps[-1]["loss"] < run.steps[0]["loss"] and len(run.steps) == 6
     why, _ = ranks(2)(refusal, "dgc", *flags, "--out", run.out, "--resume", "--dense-below", 5000)
-    assert "do not raise dense_below" in why
+    assert "do not raise --dense-below" in why
+
+
+@pytest.mark.parametrize(("optimizer", "steps", "ratio"), [
+    ("sgd", 300, 0.028), ("adamw", 300, 0.02), ("sgd", 2000, 0.005), ("adam", 10**6, 0.001),
+])  # fmt: skip
+def test_the_default_ratio_follows_the_runs_length(optimizer, steps, ratio):
+    args = train_dgc.make_parser().parse_args(["--optimizer", optimizer])
+    train_dgc.fill_defaults(args, steps)
+    assert (args.compress_ratio, args.dense_below) == (ratio, 2000)
+
+
+def test_a_longer_resumed_run_keeps_its_ratio_and_its_masking(train):
+    train("dgc", 2, "run", *NOISY, "--max-steps", 2, "--momentum-masking")
+    args = train("dgc", 2, "run", *NOISY, "--resume", "--epochs", 1000, "--max-steps", 3).result["args"]
+    assert (args["compress_ratio"], args["momentum_masking"]) == (0.028, True)

@@ -44,7 +44,7 @@ def test_a_large_models_several_messages_equal_the_equations(ranks, options):
 
 def decay_switched_off():
     """Weight decay that has stopped still coasts on its momentum."""
-    ours, plain = (nn.Parameter(torch.ones(4, 4)) for _ in range(2))
+    ours, plain = (nn.Parameter(torch.ones(50, 50)) for _ in range(2))
     for weight, cls in (ours, DGCOptimizer), (plain, torch.optim.SGD):
         optimizer = cls([weight], lr=0.1, momentum=0.9)
         for optimizer.param_groups[0]["weight_decay"] in 0, 0.5, 0, 0:

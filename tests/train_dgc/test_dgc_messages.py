@@ -34,7 +34,8 @@ def test_sent_plus_residual_is_the_summed_gradient(ranks, size, half, selection)
 
 def same_index(half):
     weight, bias = nn.Parameter(torch.zeros(30, 100)), nn.Parameter(torch.zeros(10))
-    optimizer, size = DGCOptimizer([weight, bias], lr=1.0, half_values=half), dist.get_world_size()
+    optimizer = DGCOptimizer([weight, bias], lr=1.0, compress_ratio=0.001, half_values=half)
+    size = dist.get_world_size()
     (weight[4, 7] * (dist.get_rank() + 1) + bias.sum()).backward()
     optimizer.step()
     assert weight[4, 7].item() == pytest.approx(-(size + 1) / 2) and weight.count_nonzero() == 1
@@ -50,16 +51,14 @@ def test_repeated_indices_add_and_traffic_is_counted(ranks, size, half):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_selection(seed, monkeypatch):
-    monkeypatch.setattr("train_dgc.BLOCKS_AT_ONCE", {"cpu": 100})  # pieces that end inside a row
+def test_selection(seed):
     torch.manual_seed(seed)
     rows = torch.randn(3, 64 * int(torch.randint(50, 450, ()))) ** 3
     rows = rows.double() if seed % 3 == 0 else rows
     rows[1, :40] *= 1000  # the largest share a block
     k = int(torch.randint(1, 120, ()))
     expected = rows.abs().sort(descending=True).indices[:, :k]
-    flat = expected + torch.arange(3)[:, None] * rows.shape[1]
-    assert torch.equal(select_exact(rows, k).sort().values, flat.sort().values)
+    assert torch.equal(select_exact(rows, k).sort().values, expected.sort().values)
     for row, best in zip(rows, expected, strict=True):
         found = select_sampled(row, k, 0.01, seed)
         assert len(found) and set(found.tolist()) == set(best[: len(found)].tolist())
