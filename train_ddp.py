@@ -86,17 +86,16 @@ def main(argv: list[str] | None = None) -> None:
         from . import common
 
     with common.open_job("ddp", make_parser(), argv) as job:
-        args = job.args
         model = job.build_model(cast=True)
-        optimizer = (_StepForTorchDDP if args.stock else AllReduceOptimizer)(
+        optimizer = (_StepForTorchDDP if job.args.stock else AllReduceOptimizer)(
             job.param_groups(model),
             job.optimizer_class,
             model=model,
-            max_grad_norm=args.clip_grad,
+            max_grad_norm=job.args.clip_grad,
             **job.optimizer_options,
         )
         forward, no_sync = model, optimizer.no_sync
-        if args.stock:
+        if job.args.stock:
             optimizer.close()  # its hooks would average a second time
             forward = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
             no_sync = forward.no_sync
@@ -267,8 +266,8 @@ class AllReduceOptimizer(Optimizer):
             loss = self.inner.step(lambda: self._evaluate(closure))
         elif self._unscale_and_clip():
             self.inner.step()
-        if self._buckets:
-            self._fingerprint = _fingerprint(self._buckets)
+        if buckets := self._current_buckets():
+            self._fingerprint = _fingerprint(buckets)
         return loss
 
     def _unscale_and_clip(self) -> bool:
@@ -420,13 +419,13 @@ def _make_buckets(params: list[Tensor]) -> list[_Bucket]:
     # Hence the first buckets are small. Biases and norms go into them too: they come from every layer,
     # so their bucket fills last, and anywhere else it would hold up the rest.
     buckets: list[list[Tensor]] = []
-    eighth = sum(param.nbytes for param in params) // 8  # so that a small model has several buckets too
+    share = FIRST_BUCKET_BYTES + sum(param.nbytes for param in params) // 8  # so that there are several
     bytes_left = 0
     kind = None
     for param in sorted(params, key=lambda param: (param.dim() > 1, str(param.dtype))):
         if param.nbytes > bytes_left or kind != (param.dtype, param.device):
             cap = BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
-            bytes_left = min(cap, FIRST_BUCKET_BYTES * 4 ** len(buckets), FIRST_BUCKET_BYTES + eighth)
+            bytes_left = min(cap, FIRST_BUCKET_BYTES * 4 ** len(buckets), share)
             kind = param.dtype, param.device
             buckets.append([])
         buckets[-1].append(param)

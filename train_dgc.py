@@ -137,15 +137,6 @@ def make_parser() -> Parser:
     return parser
 
 
-def fill_defaults(args: argparse.Namespace, steps: int) -> None:
-    """For the flags that were not given, and that no resumed run has handed down."""
-    if args.sample_ratio != 0.01 and args.selection == "exact":
-        raise ValueError("--sample-ratio needs --selection sampled")
-    most = MOST_RATIO["sgd" if args.optimizer == "sgd" else "adam"]
-    args.compress_ratio = args.compress_ratio or min(max(SENDS / steps, LEAST_RATIO), most)
-    args.dense_below = DENSE_BELOW if args.dense_below is None else args.dense_below
-
-
 def main(argv: list[str] | None = None) -> None:
     if TYPE_CHECKING or not __package__:
         import common
@@ -189,6 +180,15 @@ def main(argv: list[str] | None = None) -> None:
                 "state: pass --compress-warmup-epochs 0 to measure that."
             )
         job.finish(ended_in_warmup=warming)
+
+
+def fill_defaults(args: argparse.Namespace, steps: int) -> None:
+    """For the flags that were not given, and that no resumed run has handed down."""
+    if args.sample_ratio != 0.01 and args.selection == "exact":
+        raise ValueError("--sample-ratio needs --selection sampled")
+    most = MOST_RATIO["sgd" if args.optimizer == "sgd" else "adam"]
+    args.compress_ratio = args.compress_ratio or min(max(SENDS / steps, LEAST_RATIO), most)
+    args.dense_below = DENSE_BELOW if args.dense_below is None else args.dense_below
 
 
 # ------------------------------------------ The class -------------------------------------------
@@ -291,7 +291,7 @@ class DGCOptimizer(Optimizer):
         self._flat_views: dict[Tensor, Tensor]  # each compressed parameter's place in its bucket
         self._uncompressed: list[Tensor]
         self._zeros: dict[Tensor, Tensor]  # a gradient of zeros for each compressed one, for `_decay`
-        self._columns: list[Tensor]  # of the weights, for the fingerprint
+        self._columns: list[Tensor]  # of the compressed weights, for the fingerprint
         self._lay_out()
         self._has_decayed = False  # whether weight decay has ever been on; its momentum outlasts it
         # By its id: each parameter, and the `_version_of` its gradient as backward left it.
@@ -350,7 +350,7 @@ class DGCOptimizer(Optimizer):
         """This rank's norm, whether any rank's overflowed, and the parameters that any rank used."""
         grads = [param.grad for param in self._params if param.grad is not None]
         norm = torch.stack(torch._foreach_norm(grads or [self._params[0].new_zeros(1)])).norm()
-        fingerprint = _fingerprint(self._columns)
+        fingerprint = _fingerprint([*self._columns, *map(_middle_column, self._uncompressed)])
         used = torch.tensor([param.grad is not None for param in self._params]).to(norm, non_blocking=True)
         # MAX turns a flag into "on any rank", and (f, -f) into the highest f and minus the lowest.
         step_info = torch.hstack([~norm.isfinite(), fingerprint, -fingerprint, used])
@@ -566,7 +566,9 @@ class DGCOptimizer(Optimizer):
         self._uncompressed = [p for p in self._params if p not in self._flat_views and p.numel()]
         zeros = self._params[0].new_zeros(max(map(Tensor.numel, self._flat_views), default=0))
         self._zeros = {param: _view_like(zeros, param) for param in self._flat_views}
-        self._columns = [_middle_column(param.data) for param in self._params]  # views, which follow them
+        self._columns = list(
+            map(_middle_column, self._flat_views.values())
+        )  # views, which follow the weights
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_buckets"):

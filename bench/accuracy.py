@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
+import train_dgc
 from bench import data_parallel, harness
 from fourways import scripts
 from fourways.models import gpt
@@ -27,13 +28,13 @@ from train_dgc import DGCOptimizer
 
 LENGTH, BATCH_SIZE, STEPS = 64, 16, 1000
 ADAMW = {"lr": 2e-3, "weight_decay": 0.01, "fused": True}
-RATIO = 0.01
+RATIO = train_dgc.SENDS / STEPS  # the script's default
 POWERSGD_RANK = 2  # which sends as much as DGC at that ratio, on two ranks
 
 
 def top1(way, seed, flags, device):
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
-        scripts.load(way).main([*flags, "--seed", str(seed), "--out", out])
+        scripts.load(way).main([*flags, "--seed", str(seed), "--save-every", "0", "--out", out])
         return (
             0 if dist.get_rank() else json.loads(Path(out, "result.json").read_text())["validation"]["top1"]
         )

@@ -1,6 +1,6 @@
 """Our optimizers against the libraries': ResNet-18, 32 pixels, 32 images a rank.
 
-python -m bench.data_parallel {ddp,oss,dgc,dense} [--link 1gbit]
+python -m bench.data_parallel {ddp,oss,dgc} [--link 1gbit]
 python -m bench.data_parallel plain          each class against its `plain_loop`
 python -m bench.data_parallel fast-paths     each class against itself, with one fast path off
 """
@@ -96,17 +96,10 @@ RACES = {
     },
     "dgc": {
         "one rank's whole step": lambda model: (model, torch.optim.SGD(model.parameters(), **SGD)),
-        "ours": partial(ours, cls=DGCOptimizer),
-        "ours, half values": partial(ours, cls=DGCOptimizer, half_values=True),
-        "ours, with weight decay": partial(ours, cls=DGCOptimizer, weight_decay=1e-4),
+        "ours": partial(ours, cls=DGCOptimizer, compress_ratio=0.001),
+        "ours, at the class's default ratio": partial(ours, cls=DGCOptimizer),
         # In one bucket: with several, its chained collectives can deadlock gloo.
         "PowerSGD, rank 1": partial(hooked, hook="powersgd", megabytes=100),
-    },
-    "dense": {
-        "ours": partial(ours, cls=DGCOptimizer),
-        "ours, sampled selection": partial(ours, cls=DGCOptimizer, selection="sampled"),
-        "torch DDP": partial(hooked, hook=None),
-        "torch DDP, fp16 hook": partial(hooked, hook="fp16"),
     },
 }
 
@@ -119,7 +112,8 @@ def race_plain_loops(args, data, device):
         (train_dgc, DGCOptimizer),
     ):
         bare, plain, tuned = (harness.build(args.model, device) for _ in range(3))
-        optimizer = cls(tuned, torch.optim.SGD, **SGD)
+        paper = {"compress_ratio": 0.001, "momentum_masking": True, "dense_below": 0}  # as the plain loop has
+        optimizer = cls(tuned, torch.optim.SGD, **SGD, **paper if cls is DGCOptimizer else {})
         steps = {"floor": stepper(bare, None, *data), cls.__name__: stepper(tuned, optimizer, *data)}
         steps["plain_loop"] = harness.stepwise(
             script.plain_loop, plain, data, torch.nn.functional.cross_entropy, lr=0.01
@@ -140,8 +134,8 @@ def race_fast_paths(args, data, device):
     def sparse_step():
         return step_of(DGCOptimizer, compress_ratio=0.01)[0]
 
-    one_level = mock.patch.object(train_dgc, "_top_k", lambda rows, k: rows.topk(k, sorted=False).indices)
-    steps = {"dgc": sparse_step(), "one level of selection": one_level(sparse_step())}
+    unfolded = mock.patch.object(train_dgc, "LINES", 1 << 60)
+    steps = {"dgc": sparse_step(), "topk of whole tensors": unfolded(sparse_step())}
     with mock.patch.object(train_dgc, "BUCKET_ENTRIES", 1 << 60):
         steps["one message"] = sparse_step()
     harness.show(harness.race(steps, args.rounds, device), "dgc", "dgc")

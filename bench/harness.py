@@ -42,6 +42,7 @@ def start(module: str, parser: argparse.ArgumentParser, rounds: int = 15, ranks:
 
 def join() -> torch.device:
     torch.manual_seed(0)  # so that a pipeline's stages make up the same batches
+    torch.backends.cudnn.benchmark = True
     warnings.simplefilter("ignore")  # the peers' deprecations
     return join_group(argparse.Namespace(device="auto", backend="auto", timeout=3600), CLEANUP)[0]
 

@@ -1,6 +1,6 @@
 """Peak memory of the worst rank, each contender in processes of its own.
 
-python -m bench.memory oss           ZeRO-1 and its peers: ResNet-50, Adam, 32 images of 32 pixels a rank
+python -m bench.memory oss           ZeRO-1 and its peers: 400 MB of linear layers, Adam, the constructor included
 python -m bench.memory masters       the same with bf16 weights, on bench.transformer's job
 python -m bench.memory activations   a pipeline's live activations, as the micro-batches go from 4 to 32
 """
@@ -29,8 +29,10 @@ SHARDERS = {
 
 
 def oss(name, device):
-    data = harness.batch(32, 32, device, 0)
-    return harness.stepper(*SHARDERS[name](harness.build("resnet50", device)), *data)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(2000, 2000) for _ in range(25))).to(device)
+    data = torch.randn(8, 2000, device=device), torch.zeros(8, dtype=torch.long, device=device)
+    return harness.stepper(*SHARDERS[name](model), *data)
 
 
 def masters(name, device):
@@ -86,6 +88,7 @@ def main():
         step = {"oss": oss, "masters": masters}[kind](name, device)
         for _ in range(3):
             step()
+        report(f"{name}, the process", peak_memory(device), device)
         report(f"{name}, above the bare interpreter", peak_memory(device) - bare, device)
     dist.barrier()  # or a peer's last collective can outlive the interpreter, and abort it
     dist.destroy_process_group()

@@ -3,10 +3,12 @@
 python -m bench.pipeline
 python -m bench.pipeline --model gpt     a GPT of 16M parameters, 16 x 128 tokens, with its head untied
 python -m bench.pipeline --thread --link 100mbit     ours, with and without its receiving thread
+python -m bench.pipeline --sleep         layers that only sleep, with messages posted as under NCCL
 """
 
 import argparse
 import functools
+import time
 from unittest import mock
 
 import torch
@@ -105,6 +107,35 @@ def race_thread(args, device):
     )
 
 
+class Sleep(torch.autograd.Function):
+    """It holds the host up, as a forward does that reads a value from the device."""
+
+    @staticmethod
+    def forward(_, values):
+        time.sleep(0.01)
+        return values.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        time.sleep(0.02)
+        return gradient
+
+
+class Sleeper(nn.Linear):
+    def forward(self, values):
+        return Sleep.apply(super().forward(values))
+
+
+def race_sleepers(args, device):
+    inputs, targets = torch.randn(COUNT, 8, device=device), torch.arange(COUNT, device=device)
+    steps = {"in series": lambda: time.sleep(2 * COUNT * 0.03)}
+    for name, uses_gloo in ("as under gloo", True), ("as under NCCL", False):
+        pipe = Pipeline(nn.Sequential(Sleeper(8, 8), Sleeper(8, 8)), inputs, balance=[1, 1], device=device)
+        pipe._uses_gloo &= uses_gloo
+        steps[name] = ours(pipe, inputs, targets)
+    harness.show(harness.race(steps, args.rounds, device, lead_in=0, timed=1), "in series", "as under gloo")
+
+
 def race_peers(args, device):
     inputs, targets = harness.batch(64, 64, device, seed=0)
     if args.model == "gpt":
@@ -133,7 +164,7 @@ def race_peers(args, device):
     # A short race finds torch's best schedules and cuts. It may use our fine layers and our measurements.
     middle, quarters = pipe.balance[0], partition([seconds] * 4)
     quarters = [sum(quarters[: i + 1]) for i in range(3)]
-    shifts = (-1, 0, 1) if args.model == "gpt" else (-4, -2, -1, 0, 1, 2, 4)
+    shifts = (-1, 0, 1) if args.model == "gpt" else (-2, 0, 2)
     entries = [(pipelining.Schedule1F1B, [middle + shift]) for shift in shifts]
     entries += [(pipelining.ScheduleGPipe, [middle]), (pipelining.ScheduleZBVZeroBubble, quarters)]
     entries += [
@@ -144,8 +175,7 @@ def race_peers(args, device):
         f"torch {kind.__name__[8:]} {cuts}": peer(args.model, kind, cuts, device, inputs, targets)
         for kind, cuts in entries
     }
-    trial = harness.race(steps | peers, 4, device, lead_in=0, timed=1)
-    harness.show(trial, "one rank", "ours, zero-bubble")
+    trial = harness.race(peers | {"one rank": steps["one rank"]}, 3, device, lead_in=0, timed=1)
     finalists = sorted(peers, key=lambda name: sorted(trial[name])[1])[: args.finalists]
     times = harness.race(
         steps | {name: peers[name] for name in finalists}, args.rounds, device, lead_in=0, timed=1
@@ -159,8 +189,9 @@ def main():
     parser.add_argument("--finalists", type=int, default=3, help="of torch's schedules and cuts")
     parser.add_argument("--model", choices=["resnet50", "gpt"], default="resnet50")
     parser.add_argument("--thread", action="store_true")
+    parser.add_argument("--sleep", action="store_true")
     args, device = harness.start("bench.pipeline", parser)
-    (race_thread if args.thread else race_peers)(args, device)
+    (race_thread if args.thread else race_sleepers if args.sleep else race_peers)(args, device)
     dist.destroy_process_group()
 
 

@@ -95,7 +95,7 @@ def make_model(folder, blocks, width):
 def train(strategy, folder, *more):
     flags = ["--model", f"{folder}/job.py:model", "--dataset", "text", "--data-dir", __file__]
     flags += ["--optimizer", "adamw", "--seq-length", "8", "--batch-size", "4", "--dataset-size", "64"]
-    flags += {"dgc": ["--compress-warmup-epochs", "0"], "pipeline": ["--balance", "size"]}.get(strategy, [])
+    flags += ["--balance", "size"] if strategy == "pipeline" else []
     with contextlib.redirect_stdout(io.StringIO()), mock.patch.object(Job, "validate"):
         scripts.load(strategy).main([*flags, "--out", f"{folder}/run", "--resume", *more])
 

@@ -116,7 +116,6 @@ def main():
     for name, step in steps.items():
         before = harness.bytes_on_link()
         step()
-        getattr(step, "drain", lambda: None)()
         dist.barrier()
         sent[name] = f"{(harness.bytes_on_link() - before) / 1e6:.1f} MB on the link"
     harness.show(harness.race(steps, args.rounds, device, timed=1), "ours", "ours", sent)

@@ -18,9 +18,9 @@ from torch.nn.functional import cross_entropy
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the scripts are
 
-STEPS = 600
+STEPS = 300
 BATCH_SIZE = 120  # over all ranks
-LR = 0.02
+LR = 0.05
 
 
 def make_task() -> tuple[nn.Sequential, list[tuple[Tensor, Tensor]], tuple[Tensor, Tensor]]:

@@ -83,4 +83,4 @@ def with_an_old_driver(*flags):
 def test_the_header_says_why_gpus_are_not_used_and_a_loss_of_0_is_shown(ranks, tmp_path):
     flags = [*TABLE, "--device", "auto", "--loss", f"{USER}:zero", "--out", tmp_path]
     (printed,) = ranks(1)(with_an_old_driver, *flags)
-    assert "driver may be too old" in printed and "train loss 0.0000" in printed
+    assert "driver is too old" in printed and "train loss 0.0000" in printed

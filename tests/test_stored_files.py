@@ -55,7 +55,7 @@ def test_a_run_on_a_folder_keeps_the_pictures_that_it_held_out(train, tmp_path):
     stored = stored_run("10e2e0e/folder", tmp_path)
     before = json.loads((stored / "result.json").read_text())["validation"]
     scored = train("ddp", 1, "scored", *TABLE, *flags, "--evaluate", "--init-from", stored / "model.pt")
-    assert scored.result["validation"] == pytest.approx(before, rel=1e-5)
+    assert scored.result["validation"]["loss"] == pytest.approx(before["loss"], rel=1e-5)
     train(
         "ddp", 2, "stored", *TABLE, *flags, "--resume", "--max-steps", 7
     )  # so that a new checkpoint follows

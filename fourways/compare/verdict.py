@@ -21,8 +21,7 @@ def to_run(row: Row) -> str:
     defaults = vars(scripts.load(result["strategy"]).make_parser().parse_args([]))
     words = scripts.program(result["strategy"])
     for key, value in result["args"].items():
-        default = defaults.get(key, value)
-        if key not in having("comparison") and value != default and value is not False:
+        if key not in having("comparison") and value != defaults.get(key, value) and value is not False:
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
             words += [spelling(key)] + ([] if value is True else [text])
     return code(scripts.command(words, result["world_size"]))

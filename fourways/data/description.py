@@ -27,7 +27,7 @@ def digest(loader: Loader) -> list[float]:
     """Of all of a text, or else of samples from all over the training set. Pictures have their own list."""
     numbers: list[float] = []
     if loader.text or loader.args.dataset == "folder":
-        return [zlib.crc32(loader.train.tokens())] if loader.text else []
+        return [zlib.crc32(loader.train.tokens())] if loader.text else numbers
     for start in range(0, len(loader.train), 1 + len(loader.train) // PAIRS_READ):
         once, again = (list(map(fingerprint, tensors(loader.first(2, start)))) for _ in range(2))
         # What is augmented by a generator that we do not seed cannot be compared.

@@ -133,7 +133,9 @@ def load(root: Path, side: int, size: int | None, origin: dict[str, Any]) -> tup
     found = pictures_in(train_tree, classes)
     train = list(found)
     shuffler = random.Random(0)
-    old_split = origin.get("old_split", False) and origin.get("classes", classes) == classes
+    if origin.get("classes", classes) != classes:  # its weights have learnt another set
+        origin = {}
+    old_split = origin.get("old_split", False)
     if validation_tree:
         found |= {-key: picture for key, picture in pictures_in(validation_tree, classes).items()}
     elif old_split:  # weights of releases up to 10e2e0e keep those releases' choice

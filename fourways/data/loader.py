@@ -46,6 +46,7 @@ class Loader:
         world.require_same({"the data's size": (self.samples, self.held_out, self.classes)})
         self.check_flags()
 
+        torch.backends.cudnn.benchmark = not args.collate  # its shapes may vary, and each needs a search
         self.chosen = None  # the samples that --dataset-size takes, if not the first ones
         if self.own_data and self.samples < len(self.train):  # the data may be sorted by class
             self.chosen = torch.tensor(random.Random(0).sample(range(len(self.train)), self.samples))

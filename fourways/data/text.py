@@ -62,12 +62,10 @@ class Text:
         return rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
 
 
-def find_files(root: Path, out: str | None) -> tuple[list[Path], list[str]]:
+def find_files(root: Path) -> tuple[list[Path], list[str]]:
     """The text files, and those that are left out as they are of other kinds."""
     if root.is_file():
         return [root], []
-    if out and Path(out).expanduser().resolve() == root.resolve():
-        raise UserError("--out is --data-dir, so a run's files would become text: give another folder")
     tree = scan(root, is_text)
     return sorted(filter(Path.is_file, map(Path, tree.files))), tree.others
 
@@ -202,7 +200,7 @@ def load(args: argparse.Namespace, origin: dict[str, Any]) -> tuple[Text, Text]:
     root = Path(args.data_dir).expanduser()
     if args.dataset == "manual":
         write_text(root := cache_folder() / "manual.txt", "\n".join(topics.values()))
-    files, others = find_files(root, args.out)
+    files, others = find_files(root)
     left_out = [
         f"files left out, as they are not text or are the output of runs: {len(others):,}, such as {one}"
         for one in others[:1]

@@ -57,7 +57,6 @@ def choose_device(
             raise UserError(f"--device {wanted}: {host} has {ranks} ranks and {count} GPUs; {remedy}")
     device = torch.device(str(kind), seen[:rank].count(seen[rank]) % (len(seen[rank]) - 1))
     torch.accelerator.set_device_index(device.index)
-    torch.backends.cudnn.benchmark = not args.collate  # with which shapes may vary, and each is searched anew
     return device, "gloo" if args.backend == "gloo" else dist.get_default_backend_for_device(device)
 
 

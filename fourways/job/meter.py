@@ -139,7 +139,8 @@ class Meter:
             "step_seconds": None,
         }
         # The first steps, in which memory is counted or kernels are tried out, are never timed.
-        timed = steps[max(COUNTED_STEPS, min(self.args.skip_steps, len(steps) // 2)) :]
+        counted = COUNTED_STEPS + len(steps) - self.scored_at  # a resumed run began later
+        timed = steps[max(counted, min(self.args.skip_steps, len(steps) // 2)) :]
         if not len(timed):
             return summary
         total, data, wait, _ = timed.transpose(2, 0, 1)

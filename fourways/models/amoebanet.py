@@ -34,9 +34,8 @@ def operation(name: str, width: int, stride: int) -> nn.Module:
         kernels = [(3, 3)] if name == "c3" else [(1, 7), (7, 1)]
         middle = [unit(narrow, narrow, kernel, stride) for kernel in kernels]
         return nn.Sequential(unit(width, narrow), *middle, unit(narrow, width))
-    if name == "c1":
-        return unit(width, width)
     return {
+        "c1": unit(width, width),
         "same": nn.Identity(),
         "avg3": nn.AvgPool2d(3, stride, 1, count_include_pad=False),
         "max3": nn.MaxPool2d(3, stride, 1),

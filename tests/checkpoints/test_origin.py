@@ -118,7 +118,7 @@ def test_other_pictures_are_refused(train, ranks, photos, change):
 def test_a_run_goes_on_after_our_advice_on_a_damaged_picture(train, ranks, photos, tmp_path, remedy):
     root, job = photos
     whole = train("ddp", 1, "whole", *job)
-    out = train("ddp", 1, "run", *job, "--max-steps", 1).out
+    out = train("ddp", 1, "run", *job, "--max-steps", 2).out
     (path := root / "dog" / "photo 3.png").write_text("damaged")
     assert "replace or remove it" in ranks(1)(refusal, "ddp", *job, "--resume", "--out", out)[0]
     path.unlink() if remedy == "remove" else picture(23).save(path)

@@ -78,6 +78,5 @@ def test_fp16_overflow_lowers_the_scale_and_training_goes_on(train, strategy):
 @pytest.mark.parametrize("epochs", [1, 20])
 def test_a_loss_that_stays_not_finite_stops_the_run(ranks, tmp_path, strategy, epochs):
     flags = [*TABLE, "--loss", f"{USER}:never_finite", "--epochs", epochs, "--out", tmp_path]
-    assert all(
-        f"not finite for {min(30, 5 * epochs)} steps" in why for why in ranks(2)(refusal, strategy, *flags)
-    )
+    for why in ranks(2)(refusal, strategy, *flags):
+        assert ("not finite in 5 of 5 steps" if epochs == 1 else "not finite for 30 steps in a row") in why

@@ -100,9 +100,7 @@ def test_a_pretrained_model_equals_a_plain_loop_and_opens_again(train, book, tmp
 
 
 def load(path, model="gpt:1,8"):
-    return text.load(
-        argparse.Namespace(dataset="text", data_dir=str(path), model=model, seq_length=2, out=None), {}
-    )
+    return text.load(argparse.Namespace(dataset="text", data_dir=str(path), model=model, seq_length=2), {})
 
 
 def tokens_of(path, model="gpt:1,8"):

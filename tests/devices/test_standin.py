@@ -174,7 +174,7 @@ def test_the_program_adds_no_wait(ranks, tmp_path, strategy, job):
 
 def choices():
     def choose(*seen, device="auto", backend="auto"):
-        args = Namespace(device=device, backend=backend, collate=None)
+        args = Namespace(device=device, backend=backend)
         found = [choose_device(args, list(seen), rank) for rank in range(len(seen))]
         torch.accelerator.set_device_index(0)
         return [device.index for device, _ in found], {backend for _, backend in found}
@@ -236,11 +236,11 @@ def test_a_stage_is_cast_before_it_reaches_the_card(ranks, tmp_path):
 
 
 def a_group_of_a_bound_world():
-    group = dist.new_group()
+    pipe = Pipeline(pipelines.noisy(), None, group=dist.new_group(), stages=1)
     dist.group.WORLD.bound_device_id = torch.device("standin", dist.get_rank())
     try:
         with pytest.raises(ValueError, match="leave out device_id"):
-            Pipeline(pipelines.noisy(), None, group=group, stages=1)
+            pipe._new_group([0, 1], None)  # as for replicas, or a shared weight
     finally:
         dist.group.WORLD.bound_device_id = None
 

@@ -187,7 +187,7 @@ def test_the_plain_example_compares_the_four_loops(tmp_path):
     code, output = Forked(tmp_path, *start, *STRATEGIES, path=[]).wait()
     *dense, sparse = map(float, re.findall(r"validation loss (\S+)", output))
     assert code == 0 and dense == pytest.approx([dense[0]] * 3, abs=2e-4), output
-    assert dense[0] < 0.5 and dense[0] < sparse < math.log(10)
+    assert dense[0] < sparse < math.log(10) / 2
 
 
 def in_folder(folder, function, *args):

@@ -93,7 +93,16 @@ def test_a_recipes_whole_schedule_equals_one_process(train, strategy, flags):
         place = flags.index("--image-size")
         del flags[place : place + 2]
     flags += ["--dataset", f"{USER}:doubles", "--model", f"{USER}:double_mlp"]
-    flags += ["--dataset-size", recipe["--batch-size"], "--save-every", 0, "--device", "cpu"]
+    flags += [
+        "--dataset-size",
+        recipe["--batch-size"],
+        "--save-every",
+        0,
+        "--data-dir",
+        "data",
+        "--device",
+        "cpu",
+    ]
     run = train(strategy, 2, "run", *flags)
     rates = promised_rates(recipe)
     assert [line["lr"] for line in run.steps] == pytest.approx(rates)
@@ -110,7 +119,7 @@ def run_unsaved(strategy, *flags):
 def test_a_recipes_own_model_trains(ranks, tmp_path, strategy, flags):
     model = said(flags)["--model"]
     small = ["--dataset", "synthetic", "--dataset-size", 16, "--image-size", 32, "--batch-size", 8]
-    small += ["--max-steps", 2, "--device", "cpu", "--threads", 1]
+    small += ["--max-steps", 2, "--data-dir", "data", "--device", "cpu", "--threads", 1]
     small += ["--model", "amoebanet-d:3,16", "--micro-batches", 2] if "amoebanet" in model else []
     small += ["--compress-warmup-epochs", 0] if "vgg" in model else []
     size = 1 if "vgg" in model else 2  # each of its ranks takes 3 GB
