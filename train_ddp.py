@@ -424,8 +424,9 @@ def _make_buckets(params: list[Tensor]) -> list[_Bucket]:
     kind = None
     for param in sorted(params, key=lambda param: (param.dim() > 1, str(param.dtype))):
         if param.nbytes > bytes_left or kind != (param.dtype, param.device):
-            cap = BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
-            bytes_left = min(cap, FIRST_BUCKET_BYTES * 4 ** len(buckets), share)
+            bytes_left = min(
+                FIRST_BUCKET_BYTES * 4 ** len(buckets), share, BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
+            )
             kind = param.dtype, param.device
             buckets.append([])
         buckets[-1].append(param)

@@ -1,6 +1,6 @@
 """Peak memory of the worst rank, each contender in processes of its own.
 
-python -m bench.memory oss           ZeRO-1 and its peers: 400 MB of linear layers, Adam, the constructor included
+python -m bench.memory oss           ZeRO-1 and its peers: 400 MB of linear layers, Adam, with the set-up
 python -m bench.memory masters       the same with bf16 weights, on bench.transformer's job
 python -m bench.memory activations   a pipeline's live activations, as the micro-batches go from 4 to 32
 """

@@ -32,10 +32,9 @@ class Slices:
 
     def __getitem__(self, step: int) -> Any:
         size = self.args.batch_size
-        seed = self.args.seed
         epoch, number = divmod(step, self.count // size) if self.shuffle else (None, step)
-        whole = epoch_order(self.count, seed, epoch)[number * size : (number + 1) * size]
-        generator = torch.Generator().manual_seed(derive_seed(seed, self.shuffle, step))
+        whole = epoch_order(self.count, self.args.seed, epoch)[number * size : (number + 1) * size]
+        generator = torch.Generator().manual_seed(derive_seed(self.args.seed, self.shuffle, step))
         draws = torch.randint(1 << 31, whole.shape, generator=generator)  # a seed for each sample
         own = torch.arange(len(whole)).tensor_split(self.place.replicas)[self.place.replica]
         indices, draws = (tensor[own] if len(own) else tensor[:1] for tensor in (whole, draws))

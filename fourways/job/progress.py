@@ -31,7 +31,7 @@ class Progress:
             raise UserError(NOT_FINITE.format(f"for {count} steps in a row"))
 
     def require_mostly_trained(self, is_trial: bool) -> None:
-        """fp16 skips steps until its loss scale has fallen far enough. A trial may end before that."""
-        is_normal = self.loss_scale > 1 and (is_trial or not self.skipped_in_a_row)
+        """fp16 skips steps until its loss scale has fallen far enough. Only a trial may skip them all."""
+        is_normal = self.loss_scale > 1 and (is_trial or self.skipped_steps < self.step)
         if 2 * self.skipped_steps > self.step and not is_normal:
             raise UserError(NOT_FINITE.format(f"in {self.skipped_steps} of {self.step} steps"))

@@ -93,7 +93,19 @@ def test_a_default_may_be_spelt_out_and_a_size_or_rate_left_out(train, ranks):
 @pytest.fixture
 def photos(tmp_path):
     root = tree(tmp_path / "photos", ["."], count=8)
-    return root, [*TINY[2:], "--dataset", "folder", "--data-dir", root, "--batch-size", 4, "--num-workers", 0]
+    return root, [
+        *TINY[2:],
+        "--dataset",
+        "folder",
+        "--data-dir",
+        root,
+        "--batch-size",
+        4,
+        "--num-workers",
+        0,
+        "--threads",
+        1,
+    ]
 
 
 def swap(one, other):

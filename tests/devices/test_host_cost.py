@@ -128,7 +128,7 @@ class MixedForeach(host.Operations):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         lists = [arg if isinstance(arg, list) else [arg] for arg in args]
         dtypes = [{item.dtype for item in items if torch.is_tensor(item)} for items in lists]
-        if "_foreach" in str(func) and len(args[0]) > 2:  # DDP has two buckets. A copy may change the dtype.
+        if "_foreach" in str(func):  # a copy may change the dtype
             self.counts[str(func)] += (
                 max(map(len, dtypes if "copy" in str(func) else [set().union(*dtypes)])) > 1
             )
@@ -149,6 +149,7 @@ def mixed_calls(strategy, out):
     ]
     with MixedForeach() as calls:
         run_main(strategy, *flags, "--out", out)
+    del calls.counts["aten._foreach_div_.Scalar"]  # DDP divides whole buckets, which are few
     assert calls.counts and not +calls.counts, calls.counts
 
 
