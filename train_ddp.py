@@ -114,7 +114,7 @@ def main(argv: list[str] | None = None) -> None:
 # ------------------------------------------ The class -------------------------------------------
 
 
-BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}  # "cuda" stands for any accelerator
+BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # "cuda" stands for any accelerator
 FIRST_BUCKET_BYTES = 1 << 19
 DRIFT = 1e-5  # the replicas' fingerprints may differ by this much, to allow for rounding
 DRIFTED = (

@@ -498,7 +498,7 @@ class DGCOptimizer(Optimizer):
         if not 0 < self.compress_ratio <= 1:
             raise ValueError("compress_ratio must be above 0 and at most 1")
         if self.selection not in ("exact", "sampled"):
-            raise ValueError(f"selection must be 'exact' or 'sampled', not {self.selection!r}")
+            raise ValueError("selection must be 'exact' or 'sampled'")
         kinds = {(param.dtype, param.device) for param in self._params}
         if len(kinds) != 1 or self._params[0].dtype not in (torch.float32, torch.float64):
             raise ValueError(
@@ -600,7 +600,7 @@ class DGCOptimizer(Optimizer):
             value.expand(self.world_size, *value.shape), device="meta" if self.rank else "cpu"
         )
         for source in range(self.world_size):
-            row = value.clone().contiguous()
+            row = (value if source == self.rank else torch.empty_like(value)).contiguous()
             if source:
                 dist.broadcast(row, group=self.group, group_src=source)
             rows[source] = row

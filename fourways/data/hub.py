@@ -20,7 +20,7 @@ def library(model: str) -> Iterator[tuple[Any, str]]:
         yield transformers, os.path.expanduser(model.removeprefix("hf:"))
     except (OSError, ValueError) as error:
         raise UserError(
-            f"--model {model}: {first_line(error)}; "
+            f"--model: {first_line(error)}; "
             "give a model's name on the hub, or a folder from save_pretrained()"
         ) from None
 
