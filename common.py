@@ -114,7 +114,7 @@ class Job:
         self.world_size = world.world_size
         self.steps_per_epoch = loader.steps_per_epoch
         self.optimizer_class = flags.OPTIMIZERS[args.optimizer]
-        self.optimizer_options: dict[str, Any] = {}  # the default rate depends on the model, so that fills it
+        self.optimizer_options: dict[str, Any] = {}  # filled with the model, as the rate depends on that
         self.half_weights = False  # whether `cast` has made the weights bfloat16
         self.resumed = checkpoints.head.get("strategy", "")  # the one that wrote the checkpoint, if any
         self.saved_layout = checkpoints.head.get("layout", {})  # what that passed to `start` as `layout`
@@ -322,6 +322,7 @@ class Job:
         trainee.model.eval()
         with trainee.averaged_buffers(), torch.no_grad():
             for batch in self.loader.slices(numbers, self.place, training=False):
+                # A replica that has no sample of its own gets a stand-in, which must not count.
                 score = functools.partial(self.loss, sums=sums if self.loader.slice_size else None)
                 with self.autocast():
                     self.evaluate(batch.inputs, batch.targets, score)

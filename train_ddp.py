@@ -9,9 +9,9 @@ is already being averaged while the earlier layers are still computed.
 With S bytes of weights on W ranks, a rank keeps the weights, the gradients and all of the
 optimizer's state, and sends 2S(W-1)/W bytes a step. Paper: Li et al., arXiv 2006.15704.
 
-    torchrun --nproc_per_node=2 train_ddp.py
+    torchrun --nproc_per_node=2 train_ddp.py      # with common.py and fourways/ beside it
 
-In your own loop, after `dist.init_process_group()`, one line changes:
+The class needs only torch 2.11 or later. In your own loop, after `dist.init_process_group()`:
 
     from train_ddp import AllReduceOptimizer
 
@@ -140,17 +140,18 @@ class AllReduceOptimizer(Optimizer):
     - Overlap. A hook sends each bucket once backward has filled it, and backward goes on.
     - Any update rule. `optimizer_class` steps, and gets the keywords that are not named here.
 
-    The result is one process's if the loss is a sum over samples or tokens divided by their count, the
-    layers treat samples apart, and the optimizer treats tensors apart. What couples samples (BatchNorm, a
-    contrastive loss) or changes in forward (spectral norm) sees one slice, as under any accumulation.
-    The ranks' gradients are averaged, as in torch's DDP, so unequal counts are yours to weight.
+    Training matches one process on the whole batch if the loss is a sum over samples or tokens divided by
+    their count, the layers treat each sample on its own, and the optimizer treats each tensor on its own.
+    What couples samples (BatchNorm, a contrastive loss) or changes in forward (spectral norm) sees only
+    this rank's slice, as under any gradient accumulation.
+    The ranks' gradients are averaged, as in torch's DDP. If their counts differ, weight each loss yourself.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
-    `step` divides the gradients by the attribute `loss_scale`, and then clips them to `max_grad_norm`.
-    With clipping on, `grad_norm` is the norm before clipping. If a gradient is not finite, `step`
-    updates nothing and sets `step_skipped`.
+    If you multiply the loss by a factor, set the attribute `loss_scale` to it. `step` divides it out, and
+    then clips to `max_grad_norm`, unless that is None. With clipping on, `grad_norm` is the norm before
+    clipping. If a gradient is not finite, `step` updates nothing and sets `step_skipped`.
     """
 
     def __init__(
@@ -181,7 +182,7 @@ class AllReduceOptimizer(Optimizer):
         self._params: list[Tensor] = []  # the frozen ones too
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._buckets: list[_Bucket] = []
-        self._bucketed: list[tuple[bool, int]] = []  # each parameter's requires_grad and address, when made
+        self._layout: list[tuple[bool, int]] = []  # each parameter's requires_grad and address, as bucketed
         self._sync = True  # false inside `no_sync`
         self._reduction: _Reduction | None = None  # in flight, or finished and not yet stepped
         self._fingerprint = torch.zeros(())  # of the weights as the last step left them
@@ -244,7 +245,8 @@ class AllReduceOptimizer(Optimizer):
         """When backward ends, send the buckets that it left incomplete, and wait for all of them."""
         while reduction.unsent:
             self._send_bucket(reduction)
-        # A MAX all-reduce of [f, -f, used] gives max(f), -min(f), and whether any rank used each parameter.
+        # With this rank's fingerprint f, a MAX all-reduce of [f, -f, used] gives max(f), -min(f), and
+        # whether any rank used each parameter.
         used = torch.tensor([key not in reduction.unused for key in reduction.sent_grads])
         fingerprint = self._fingerprint.to(self._params[0].device)
         step_info = torch.hstack([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
@@ -253,7 +255,7 @@ class AllReduceOptimizer(Optimizer):
             for work in reduction.works:
                 work.wait()
         reduction.finished = True
-        reduction.drift = step_info[:2].sum()
+        reduction.drift = step_info[:2].sum()  # max(f) - min(f)
         if reduction.unused:  # `tolist` waits for the device, so we read the flags only if we must
             for key, used_anywhere in zip(reduction.sent_grads, step_info[2:].tolist(), strict=True):
                 if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
@@ -314,7 +316,7 @@ class AllReduceOptimizer(Optimizer):
     # Guards.
 
     def _queue_check_for_torch_ddp(self) -> None:
-        """A DistributedDataParallel wrapper would write its own averages, later in the same backward."""
+        """Raise if a later callback of this backward, as DistributedDataParallel's, rewrites a gradient."""
 
         def versions() -> list[tuple[int, int]]:
             return [(id(grad), grad._version) for param in self._params if (grad := param.grad) is not None]
@@ -328,15 +330,15 @@ class AllReduceOptimizer(Optimizer):
                     "averages its gradients: use the model unwrapped, and close() the other optimizer"
                 )
 
-        _after_backward(check)  # this puts it behind all the other callbacks
+        _after_backward(check)  # queued from within a callback, it runs after all the others
 
     # Setting up, saving and loading.
 
     def _current_buckets(self) -> list[_Bucket]:
         """The buckets, made anew if a parameter has been frozen, unfrozen or moved."""
         now = [(param.requires_grad, param.data_ptr()) for param in self._params]
-        if now != self._bucketed:
-            self._bucketed = now
+        if now != self._layout:
+            self._layout = now
             self._buckets = _make_buckets([param for param in self._params if param.requires_grad])
         return self._buckets
 
@@ -404,7 +406,7 @@ class _Bucket:
     """Parameters whose gradients travel as one flat tensor."""
 
     def __init__(self, params: list[Tensor]) -> None:
-        self.columns = list(map(_middle_column, params))  # for the fingerprint
+        self.columns = list(map(_middle_column, params))  # for the fingerprint, and for their dtype
         self.members = {}  # by its `id`: each parameter, and its gradient's place in the flat tensor
         self.size = 0
         for param in params:  # fused optimizers need a gradient in its parameter's memory order
@@ -414,18 +416,21 @@ class _Bucket:
 
 
 def _make_buckets(params: list[Tensor]) -> list[_Bucket]:
-    """Group the parameters, first layers first: backward fills them from the end."""
+    """Group the parameters: biases and norms first, and then the rest in the order of forward."""
     # Buckets are reduced in reverse order, so bucket 0 leaves when backward ends and overlaps nothing.
     # Hence the first buckets are small. Biases and norms go into them too: they come from every layer,
     # so their bucket fills last, and anywhere else it would hold up the rest.
     buckets: list[list[Tensor]] = []
-    share = FIRST_BUCKET_BYTES + sum(param.nbytes for param in params) // 8  # so that there are several
+    # They grow fourfold, up to BUCKET_BYTES, or to about an eighth of the model so that there are several.
+    eighth = FIRST_BUCKET_BYTES + sum(param.nbytes for param in params) // 8
     bytes_left = 0
     kind = None
     for param in sorted(params, key=lambda param: (param.dim() > 1, str(param.dtype))):
         if param.nbytes > bytes_left or kind != (param.dtype, param.device):
             bytes_left = min(
-                FIRST_BUCKET_BYTES * 4 ** len(buckets), share, BUCKET_BYTES["cpu" if param.is_cpu else "cuda"]
+                FIRST_BUCKET_BYTES * 4 ** len(buckets),
+                eighth,
+                BUCKET_BYTES["cpu" if param.is_cpu else "cuda"],
             )
             kind = param.dtype, param.device
             buckets.append([])

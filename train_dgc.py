@@ -7,15 +7,15 @@ Momentum is applied before the choice, so a late update still carries its own mo
                  residual += velocity --> the k largest --> all-gather --> weights -= lr * mean
                                           (0.1% to 3%) cleared in the residual
 
-Biases and normalisation weights are few, and are averaged densely. The class adds weight decay,
-which has a separate momentum buffer and is not sent. With S bytes of weights on W ranks, it
-keeps the weights, the gradients and 3S of state (the velocity, the residual and that momentum), and
-sends about 2S(W-1) * ratio bytes a step.
+Biases, normalisation weights and other small tensors are averaged densely. With SGD the class adds weight
+decay, which has a separate momentum buffer and is not sent. With S bytes of weights on W ranks, it keeps
+the weights, the gradients and 3S of state (the velocity, the residual and that momentum), or 2S with Adam.
+It sends about 2S(W-1) * ratio bytes a step.
 Paper: Lin et al., arXiv 1712.01887. The class also takes Adam and AdamW, which the paper does not.
 
-    torchrun --nproc_per_node=2 train_dgc.py
+    torchrun --nproc_per_node=2 train_dgc.py      # with common.py and fourways/ beside it
 
-In your own loop, after `dist.init_process_group()`, one line changes:
+The class needs only torch 2.11 or later. In your own loop, after `dist.init_process_group()`:
 
     from train_dgc import DGCOptimizer
 
@@ -97,15 +97,6 @@ def plain_loop(
 
 
 # ------------------------ The program, which needs common.py and fourways/ ------------------------
-
-
-# Our defaults depart from the paper's, which are for runs of 100,000 steps. In a shorter run its ratio of
-# 0.001 keeps a weight waiting too long, above all in a small tensor. At a higher ratio, masking throws most
-# of the momentum away, and a warm-up is not needed. So both are off.
-SENDS = 10  # the script's ratio lets each weight be sent about this many times in the run
-LEAST_RATIO = 0.001
-MOST_RATIO = {"sgd": 0.028, "adam": 0.02}  # the class takes these, as it cannot know the run's length
-DENSE_BELOW = 2000
 
 
 def make_parser() -> Parser:
@@ -194,6 +185,14 @@ def fill_defaults(args: argparse.Namespace, steps: int) -> None:
 # ------------------------------------------ The class -------------------------------------------
 
 
+# Our defaults depart from the paper's, which are for runs of 100,000 steps. In a shorter run its ratio of
+# 0.001 keeps a weight waiting too long, above all in a small tensor. At a higher ratio, masking throws most
+# of the momentum away, and a warm-up is not needed. So both are off.
+SENDS = 10  # the script's ratio lets each weight be sent about this many times in the run
+LEAST_RATIO = 0.001
+MOST_RATIO = {"sgd": 0.028, "adam": 0.02}  # the class takes these, as it cannot know the run's length
+DENSE_BELOW = 2000
+
 LINES = 8  # into which `select_exact` folds a tensor
 BLOCK = LINES**2  # entries; a tensor is padded to a multiple, so that it can be folded twice
 BUCKET_ENTRIES = 1 << 22  # a bucket has about this many weights, or a third of them all if that is more
@@ -204,7 +203,7 @@ LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 class DGCOptimizer(Optimizer):
-    """Momentum SGD, Adam or AdamW that sends `compress_ratio` of each tensor of two or more dimensions.
+    """Momentum SGD, Adam or AdamW that sends `compress_ratio` of each large matrix or kernel.
 
     It is `plain_loop` with these changes:
 
@@ -215,23 +214,25 @@ class DGCOptimizer(Optimizer):
     - The rest of the paper: local clipping, Nesterov's momentum, weight decay, and a ratio that falls to
       `compress_ratio` in four phases over `warmup_steps`. Keywords that are not named here are those of
       `optimizer_class`.
-    - Beyond the paper: Adam (`_accumulate_adam`), and the defaults that are explained above. For the
+    - Adam, which is beyond the paper. Its compressed tensors have no first moment and no masking.
+    - Other defaults, and tensors of fewer than `dense_below` entries are sent whole. For the
       paper's, pass `compress_ratio=0.001, momentum_masking=True, dense_below=0` and `warmup_steps`.
 
-    Compression changes the result. With `compress_ratio=1` it has the other strategies' promise:
+    Compression changes the result. With `compress_ratio=1` and no clipping, this holds:
 
-    The result is one process's if the loss is a sum over samples or tokens divided by their count, the
-    layers treat samples apart, and the optimizer treats tensors apart. What couples samples (BatchNorm, a
-    contrastive loss) or changes in forward (spectral norm) sees one slice, as under any accumulation.
-    The ranks' gradients are averaged, as in torch's DDP, so unequal counts are yours to weight.
+    Training matches one process on the whole batch if the loss is a sum over samples or tokens divided by
+    their count, the layers treat each sample on its own, and the optimizer treats each tensor on its own.
+    What couples samples (BatchNorm, a contrastive loss) or changes in forward (spectral norm) sees only
+    this rank's slice, as under any gradient accumulation.
+    The ranks' gradients are averaged, as in torch's DDP. If their counts differ, weight each loss yourself.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
-    `param.grad` is never averaged. `step` refuses one that was edited, and may overwrite it. It divides
-    the gradient by the attribute `loss_scale`, and then clips it to `local_grad_norm`. With clipping on,
-    `grad_norm` is the norm before clipping. If any rank's gradient is not finite, `step` updates nothing
-    and sets `step_skipped`.
+    `param.grad` stays this rank's own, and `step` may overwrite it. An edit, as by `clip_grad_norm_` or
+    GradScaler, makes `step` raise. Instead it divides the gradient by the attribute `loss_scale`, and then
+    clips it to `local_grad_norm`. With clipping on, `grad_norm` is this rank's norm before clipping. If any
+    rank's gradient is not finite, `step` updates nothing and sets `step_skipped`.
     """
 
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
@@ -335,7 +336,7 @@ class DGCOptimizer(Optimizer):
         in_flight = [self._send_uncompressed(used, scale)]
         for bucket in self._buckets:
             if params := [param for param in bucket.starts if param in used]:
-                accumulate(self.param_groups[bucket.group], params, scale)
+                accumulate(self.param_groups[bucket.group_index], params, scale)
                 in_flight.append(self._send_sparse(bucket, *self._select(bucket, used)))
         self._decay(used)
         for work, apply in filter(None, in_flight):
@@ -399,9 +400,9 @@ class DGCOptimizer(Optimizer):
         return self.compress_ratio ** ((phase + 1) / (WARMUP_PHASES + 1))
 
     def _select(self, bucket: Bucket, used: set[Tensor]) -> tuple[Tensor, int]:
-        """I: where in the bucket the k largest |v| of each tensor are. The second result is the sum of the k.
+        """I: where in the bucket each tensor's k largest |v| are. Also the message's length in entries.
 
-        The residuals of neighbours of one size are the rows of a matrix, so one call selects from them all.
+        Adjacent tensors of equal size are searched in one call, as the rows of a matrix.
         """
         chosen, length = [], 0
         for (size, is_used), same in itertools.groupby(bucket.starts, lambda p: (p.numel(), p in used)):
@@ -428,7 +429,7 @@ class DGCOptimizer(Optimizer):
             bucket.velocity.index_fill_(0, indices, 0)  # u[I] = 0
 
         weights = bucket.weights
-        step_size = -self.param_groups[bucket.group]["lr"] / self.world_size
+        step_size = -self.param_groups[bucket.group_index]["lr"] / self.world_size
         indices = indices.int() if len(weights) < 2**31 else indices  # 4 bytes each, if they fit
         # All ranks' messages must be equally long. A short one is filled with "add 0 to entry 0".
         indices, values = (nn.functional.pad(part, (0, length - len(part))) for part in (indices, values))
@@ -609,7 +610,8 @@ class DGCOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """All ranks call this, and take rank 0's dict: DGC's, or the stock optimizer's.
 
-        At another world size every rank gets the mean residual and velocity, so nothing is lost.
+        At another world size every rank gets the mean residual and velocity, so nothing is lost. A
+        compressed tensor has no use for a stock Adam's first moment. `dense_below` is lowered if need be.
         """
         _barrier_with_timeout(self.group, "load_state_dict")
         saved = {"state": {}} if self.rank else state_dict
@@ -663,8 +665,8 @@ class DGCOptimizer(Optimizer):
 class Bucket:
     """The compressed tensors that share a message. Their w, u and v each lie end to end in a flat tensor."""
 
-    def __init__(self, group: int, params: list[Tensor], is_adam: bool) -> None:
-        self.group = group  # an index into `param_groups`
+    def __init__(self, group_index: int, params: list[Tensor], is_adam: bool) -> None:
+        self.group_index = group_index  # into `param_groups`
         *starts, size = itertools.accumulate([_padded(param.numel()) for param in params], initial=0)
         self.starts = dict(zip(params, starts, strict=True))
         self.weights = params[0].new_zeros(size)
@@ -683,8 +685,8 @@ def _padded(size: int) -> int:
 def select_exact(rows: Tensor, k: int) -> Tensor:
     """Where in each row its k largest magnitudes are.
 
-    Fold each row into 8 lines. The k largest lie in the k columns with the largest maxima. So we find those
-    columns, in the same way, and search only them.
+    View a row as a grid of 8 lines. Each of the k largest lies in one of the k columns with the largest
+    maxima, or else k other entries would beat it. So find those columns, recursively, and search only them.
     """
     if 2 * k * LINES > rows.shape[1] or rows.shape[1] % LINES:
         return rows.abs().topk(k, sorted=False).indices
@@ -737,7 +739,7 @@ def _fused_adam(
 
 
 def _view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
-    """The parameter's place in `flat`, with a storage of its own so that `torch.save` saves it alone."""
+    """A view of `flat` through a separate storage object, so that `torch.save` writes only this part."""
     offset = start * flat.element_size()
     storage = flat.untyped_storage()[offset : offset + param.nbytes]
     return flat.new_empty(0).set_(storage, 0, param.shape, torch.empty_like(param, device="meta").stride())

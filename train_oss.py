@@ -10,12 +10,13 @@ for its own shards only, and sends no more than data parallel does.
     compute   forward | backward: 2  1  0 |         | step own shards |
     network             gradients to owners: 2  1  0                    weights to all: 0  1  2
 
-With S bytes of weights on W ranks, a rank keeps the weights, 1/W of the gradients and 1/W of the
-optimizer's state, and sends 2S(W-1)/W bytes a step. Paper: Rajbhandari et al., arXiv 1910.02054.
+With S bytes of weights on W ranks, a rank keeps the weights and 1/W of the optimizer's state, and sends
+2S(W-1)/W bytes a step. Unless it accumulates, it also keeps only 1/W of the gradients that it has sent, as
+in ZeRO-2. Paper: Rajbhandari et al., arXiv 1910.02054.
 
-    torchrun --nproc_per_node=2 train_oss.py
+    torchrun --nproc_per_node=2 train_oss.py      # with common.py and fourways/ beside it
 
-In your own loop, after `dist.init_process_group()`, one line changes:
+The class needs only torch 2.11 or later. In your own loop, after `dist.init_process_group()`:
 
     from train_oss import ShardedOptimizer
 
@@ -152,13 +153,17 @@ class ShardedOptimizer(Optimizer):
       element-wise classes step equal slices. Any other class, such as Muon, steps whole tensors. Each
       of those has one owner, so the shards are only roughly equal.
 
-    The result is one process's if the loss is a sum over samples or tokens divided by their count, the
-    layers treat samples apart, and the optimizer treats tensors apart. What couples samples (BatchNorm, a
-    contrastive loss) or changes in forward (spectral norm) sees one slice, as under any accumulation.
-    The ranks' gradients are averaged, as in torch's DDP, so unequal counts are yours to weight.
+    Training matches one process on the whole batch if the loss is a sum over samples or tokens divided by
+    their count, the layers treat each sample on its own, and the optimizer treats each tensor on its own.
+    What couples samples (BatchNorm, a contrastive loss) or changes in forward (spectral norm) sees only
+    this rank's slice, as under any gradient accumulation.
+    The ranks' gradients are averaged, as in torch's DDP. If their counts differ, weight each loss yourself.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
+
+    Move, cast and freeze the model first, as the constructor puts its weights into the buckets. Call
+    `state_dict()` on every rank, and not under `if rank == 0`. Register any hooks for it on `inner`.
 
     No rank has the whole mean gradient. So between backward and `step`, `param.grad` is a stand-in that
     raises an error if it is used, and afterwards it is None. `step` divides the mean gradient by the
@@ -214,7 +219,7 @@ class ShardedOptimizer(Optimizer):
         self.masters = [bucket.stepped for bucket in self._buckets if bucket.stepped is not bucket.own]
         with self._pieces_as_params():  # as some optimizers make their state at once
             self.inner = optimizer_class(params, **options)
-        for param in self._all_params() - self._pieces.keys():
+        for param in self._all_params() - self._pieces.keys():  # those stayed whole, and need no state here
             self.inner.state.pop(param, None)
         self._adopt_inner()
         if self._whole_tensors:  # as deepcopy's memo, `small` replaces each parameter with a small one
@@ -228,12 +233,12 @@ class ShardedOptimizer(Optimizer):
         self._sync = True  # false inside `no_sync`
         self._ready: set[int] = set()  # the ids of parameters whose gradient the running backward completed
         self._unsent: list[Bucket] = []  # in the running backward; they leave from the end of this list
-        self._all_sent = False  # whether the last backward sent its gradients
+        self._backward_sends_all = False  # or else `step` must send what remains
         self._taken: dict[Tensor, StandIn] = {}  # parameters whose gradient has been sent
         # Each reduce-scatter in flight. Once its works are done, its terms add up to this rank's shard.
         self._reducing: deque[tuple[Bucket, list[dist.Work], list[Tensor]]] = deque()
         self._sums: dict[Bucket, Tensor] = {}  # this rank's shard of the ranks' summed gradients
-        self._stepped: set[Tensor] = set()  # parameters that have ever been stepped
+        self._ever_stepped: set[Tensor] = set()
         self._stand_ins = {param: StandIn(param) for param in self._params}
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 
@@ -248,22 +253,22 @@ class ShardedOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._drop_sums()
         for param in self._all_params():
-            param.grad = None if set_to_none or param not in self._stepped else torch.zeros_like(param)
+            param.grad = None if set_to_none or param not in self._ever_stepped else torch.zeros_like(param)
 
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
         if torch.is_grad_enabled():
             raise RuntimeError("create_graph=True would differentiate one rank's gradient: use autograd.grad")
         if not self._sync:
-            self._all_sent = False
+            self._backward_sends_all = False
             return
         if not self._ready:  # this is the first gradient of a backward
             self._check_stand_ins()
             self._unsent = list(self._buckets)
-            self._all_sent = True
+            self._backward_sends_all = True
             _after_backward(self._send_the_rest)
-        elif id(param) in self._ready:  # two reentrant checkpoints share it, and it may have left already
-            self._all_sent = False
+        elif id(param) in self._ready:  # reentrant checkpoints gave it a second gradient, maybe too late
+            self._backward_sends_all = False
         self._ready.add(id(param))
         # All ranks must send in the same order, so a full bucket may wait its turn.
         while self._unsent and self._unsent[-1].ids <= self._ready:
@@ -324,7 +329,7 @@ class ShardedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._check_stand_ins()
-        if not self._all_sent:  # after `no_sync`, or on a rank that ran no backward
+        if not self._backward_sends_all:  # after `no_sync`, or on a rank that ran no backward
             self._unsent = list(self._buckets)
             self._send_the_rest()
         self._add_up()
@@ -370,11 +375,11 @@ class ShardedOptimizer(Optimizer):
                         param.grad = total.as_strided(view.shape, view.stride(), start)
             self.inner.step()
             self.zero_grad()
-        self._stepped |= used
+        self._ever_stepped |= used
 
     @contextmanager
     def _pieces_as_params(self) -> Iterator[None]:
-        """Within this, each parameter is only this rank's piece of it, so its state gets that size too."""
+        """Within this, a parameter that this rank owns a piece of is only that piece, and so is its state."""
         for param, piece in self._pieces.items():
             param.data = piece.view
         try:
@@ -457,7 +462,7 @@ class ShardedOptimizer(Optimizer):
     def _drop_sums(self) -> None:
         self._add_up()
         self._sums, self._taken, self._ready = {}, {}, set()
-        self._all_sent = False
+        self._backward_sends_all = False
 
     def _check_parameters(self) -> None:
         for param in self._all_params():
@@ -481,7 +486,11 @@ class ShardedOptimizer(Optimizer):
         """A checksum of the weights and the settings. The all-gather would hide a difference in either."""
         groups = [settings | {"params": None} for settings in self.param_groups]
         settings = [self.loss_scale, self.max_grad_norm, groups]
-        numbers = [f"{value:.6g}" for value in tree_leaves(settings) if isinstance(value, int | float)]
+        numbers = [
+            f"{value:.6g}"
+            for value in tree_leaves(settings)
+            if isinstance(value, int | float) or getattr(value, "ndim", 1) == 0
+        ]
         sample = torch.cat(self._columns).real.double()
         projection = torch.arange(len(sample), device=sample.device).cos()  # a plain sum would often cancel
         of_settings = zlib.crc32(str(numbers).encode()) / 2**32
@@ -548,7 +557,7 @@ class ShardedOptimizer(Optimizer):
         """Join the state of a parameter's pieces on rank 0."""
         own: Any = None, {}
         if piece := self._pieces.get(param):
-            has_master = piece.view.dtype != param.dtype and param in self._stepped
+            has_master = piece.view.dtype != param.dtype and param in self._ever_stepped
             own = piece.run, state | ({"master": piece.view} if has_master else {})
         whole: dict[str, Any] = {}
         for owner in range(self.world_size):
@@ -599,7 +608,7 @@ class ShardedOptimizer(Optimizer):
         self._adopt_inner()
 
     def _set_master(self, param: Tensor, value: Tensor) -> None:
-        self._stepped.add(param)
+        self._ever_stepped.add(param)
         if (piece := self._pieces.get(param)) and piece.view.dtype != param.dtype:
             piece.view.copy_(_flatten_like(value, param)[piece.run] if piece.run else value)
 
@@ -643,11 +652,11 @@ class Bucket:
         first = params[0]
         # Each tensor takes whole units, so that it is aligned, and evenly spaced cuts are too.
         unit = ALIGNMENT // first.itemsize * (1 if owners else world_size)
-        rooms = {param: math.ceil(param.numel() / unit) * unit for param in params}
-        self.lengths = [sum(rooms.values()) // world_size] * world_size  # of the shards
+        padded = {param: math.ceil(param.numel() / unit) * unit for param in params}
+        self.lengths = [sum(padded.values()) // world_size] * world_size  # of the shards
         if owners:
             params = sorted(params, key=owners.__getitem__)
-            self.lengths = [sum(rooms[p] for p in params if owners[p] == r) for r in range(world_size)]
+            self.lengths = [sum(padded[p] for p in params if owners[p] == r) for r in range(world_size)]
         self.weights = first.new_zeros(sum(self.lengths))
         self.shards = self.weights.split(self.lengths)
         self.own = self.shards[rank]
@@ -661,7 +670,7 @@ class Bucket:
         for param in params:
             self.views[param] = _view_in_flat(self.weights, start, param)
             _rebind_to_flat(param, self.views[param])
-            self.padding.append(first.new_zeros(rooms[param] - param.numel()))
+            self.padding.append(first.new_zeros(padded[param] - param.numel()))
             offset = start - self.own.storage_offset()  # from the start of our shard, so it may be negative
             low, high = max(0, offset), min(len(self.own), offset + param.numel())
             if low < high and owners:
@@ -670,7 +679,7 @@ class Bucket:
                 )
             elif low < high:
                 self.pieces[param] = Piece(self.stepped[low:high], low, slice(low - offset, high - offset))
-            start += rooms[param]
+            start += padded[param]
         self.stepped.copy_(self.own)
 
     def pack(self, grads: Iterable[Tensor | None]) -> Tensor:
@@ -684,7 +693,7 @@ class Bucket:
 
 
 def _view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
-    """The parameter's place in `flat`, with a storage of its own so that `torch.save` saves it alone."""
+    """A view of `flat` through a separate storage object, so that `torch.save` writes only this part."""
     offset = start * flat.element_size()
     storage = flat.untyped_storage()[offset : offset + param.nbytes]
     return flat.new_empty(0).set_(storage, 0, param.shape, torch.empty_like(param, device="meta").stride())

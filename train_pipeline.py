@@ -19,9 +19,10 @@ micro-batches (gpipe) or of at most as many as there are stages (the two others 
 activations at its cuts and their gradients. A weight's gradient travels only if that weight has copies.
 Papers: Huang et al., arXiv 1811.06965; Qi et al., 2401.10241.
 
-    torchrun --nproc_per_node=2 train_pipeline.py
+    torchrun --nproc_per_node=2 train_pipeline.py      # with common.py and fourways/ beside it
 
-In your own loop, after `dist.init_process_group()`, with the model as an `nn.Sequential`:
+The class needs only torch 2.11 or later. In your own loop, after `dist.init_process_group()`, with the model
+as an `nn.Sequential`:
 
     from train_pipeline import Pipeline
 
@@ -29,6 +30,8 @@ In your own loop, after `dist.init_process_group()`, with the model as an `nn.Se
     optimizer = torch.optim.AdamW(pipe.parameters(), lr=1e-3)
     for inputs, targets in batches:  # the same whole batches on every rank
         loss = pipe.train_step(inputs, targets, loss_fn, optimizer)
+
+A rank's `model` then has only its own layers trained. To save, call `pipe.gather_state_dict()` on every rank.
 """
 
 from __future__ import annotations
@@ -80,7 +83,9 @@ def plain_loop(
     rank, world_size = dist.get_rank(), dist.get_world_size()
     first, last = rank == 0, rank == world_size - 1
     stage = model[len(model) * rank // world_size : len(model) * (rank + 1) // world_size]
-    optimizer = torch.optim.SGD([{"params": stage.parameters()}], lr=lr, momentum=momentum)  # may be empty
+    optimizer = torch.optim.SGD(
+        [{"params": stage.parameters()}], lr=lr, momentum=momentum
+    )  # it may have none
 
     for inputs, targets in batches:
         count = min(micro_batches, len(inputs))
@@ -195,13 +200,15 @@ class Pipeline:
     5. A weight may have copies (`_SyncGroup`): on stages that share it, and on the replicas that
        consecutive ranks form when `stages` is below the world size. Each replica takes its own batch.
 
-    The result is one process's if the loss is a sum over samples or tokens divided by their count, the
-    layers treat samples apart, and the optimizer treats tensors apart. What couples samples (BatchNorm, a
-    contrastive loss) or changes in forward (spectral norm) sees one micro-batch, as under any accumulation.
+    Training matches one process on the whole batch if the loss is a sum over samples or tokens divided by
+    their count, the layers treat each sample on its own, and the optimizer treats each tensor on its own.
+    What couples samples (BatchNorm, a contrastive loss) or changes in forward (spectral norm) sees only
+    one micro-batch, as under any gradient accumulation.
 
     `train_step` multiplies the loss by the attribute `loss_scale`, divides the gradients by it again, and
     clips them to `max_grad_norm` by one norm over all stages. With clipping on, `grad_norm` is the norm
-    before clipping. If a gradient is not finite, it changes nothing and sets `step_skipped`.
+    before clipping. If a gradient is not finite, it changes nothing and sets `step_skipped`. `loss_scale`
+    never changes by itself, so lower it then, on every rank.
     """
 
     def __init__(
@@ -219,7 +226,7 @@ class Pipeline:
         stages: int | None = None,
         deferred_batch_norm: bool = False,
         timeout: timedelta | None = None,  # for the process groups that the pipeline makes
-        _cast: Callable[[nn.Module], nn.Module] = lambda layer: layer,  # the script's; see `_materialize`
+        _cast: Callable[[nn.Module], nn.Module] = lambda layer: layer,  # the script's way to cast a layer
     ) -> None:
         self.micro_batches = micro_batches
         self.schedule = schedule
@@ -267,8 +274,8 @@ class Pipeline:
 
         self._params: Any = set(self.module.parameters())
         self._loss_params: list[nn.Parameter] = []  # the loss's own, such as a learnt temperature
-        self._sync_groups = _find_sync_groups(self, stage_modules)  # both kinds, by the ranks that hold them
-        # The other stages' weights, for as long as the user's code refers to them.
+        self._sync_groups = _find_sync_groups(self, stage_modules)
+        # The other stages' weights, to catch a gradient that lands on one here. Weak, so that they are freed.
         self._foreign = weakref.WeakValueDictionary(enumerate(set(layers.parameters()) - self._params))
         self._steps = 0  # the calls of `train_step`
         self._rates: dict[int, Any] = {}  # every rank's last learning rate, by the optimizer's id
@@ -276,9 +283,10 @@ class Pipeline:
     def train_step(self, inputs: Values, targets: Values, loss_fn: Loss, optimizer: Optimizer) -> Tensor:
         """Train on one batch, and return its mean loss on every rank. `optimizer` has this stage's weights.
 
-        Only the first stage needs `inputs`, and only the last `targets`. `loss_fn` returns one of torch's
-        mean losses, any other mean over samples, or `(mean, count)`. To edit the gradients, give the
-        optimizer a step pre-hook.
+        Only the first stage needs `inputs`, and only the last `targets`: the others may pass None. A tensor
+        as long as the batch is split by rows, and any other goes whole to each micro-batch. `loss_fn` returns
+        one of torch's mean losses, any other mean over samples, or `(mean, count)`. What the loss itself
+        learns must be an `nn.Parameter`. To edit the gradients, give the optimizer a step pre-hook.
         """
         self._steps += 1
         self._clear_gradients()
@@ -318,15 +326,15 @@ class Pipeline:
                 sums["drift"] += _sum_copies(self, params, holders, group)
             # The loss's own parameters are not clipped. 0 * inf is NaN, so their overflow still shows.
             sums["square"] += _squared_norm(params) * (params is not self._loss_params) / holders
-        sums["borrowed"] += len(_gradients(self._foreign.values()))
-        sums[self.rank] += _checksum(targets)
+        sums["foreign gradients"] += len(_gradients(self._foreign.values()))
+        sums[self.rank] += _checksum(targets)  # in this rank's own slot, to compare the two ends' targets
         # One all-reduce adds up the loss and the norm, and tells every rank of any fault that one has seen.
-        with self.timer("wait"):  # this is also the step's one wait for the device
+        with self.timer("wait"):  # in an ordinary step under NCCL, the only wait for the device
             totals = dict(zip(sums, self._sum(run.all_sums, self._tensor_group).tolist(), strict=True))
         _check_step(self, totals)
 
-        weight = totals["weight"] or 1  # a batch of nothing but padding has the loss 0
-        scale = 1 / (weight * self.loss_scale)
+        share = totals["share"] or 1  # a batch of nothing but padding has the loss 0
+        scale = 1 / (share * self.loss_scale)
         norm = math.sqrt(totals["square"]) * scale
         self.step_skipped = not math.isfinite(norm)
         clip = 1.0
@@ -336,7 +344,7 @@ class Pipeline:
         for params, factor in (self._params, scale * clip), (self._loss_params, scale):
             for grads in _by_dtype(_gradients(params)) if factor != 1 else []:
                 torch._foreach_mul_(grads, factor)
-        return torch.full((), totals["loss"] / weight, device=self.device)
+        return torch.full((), totals["loss"] / share, device=self.device)
 
     @torch.no_grad()
     def evaluate(self, inputs: Values, targets: Values, function: Callable[[Values, Values], Any]) -> None:
@@ -466,13 +474,13 @@ SCHEDULES: dict[str, Schedule] = {
 RECOMPUTE = ["never", "always", "except-last"]
 DIRECTION = {"F": 1, "B": -1}
 SUMS = [
-    "loss",  # of the micro-batches, each times its weight
-    "weight",  # their weights, by which that sum and the gradients must be divided
+    "loss",  # of the micro-batches, each times its share
+    "share",  # their shares, by which that sum and the gradients must be divided
     "square",  # of the gradients' norm
     "by rows",  # the micro-batches that were weighted by their rows, for lack of a count
     "not by rows",  # those whose loss divides by something else: it has a count, or it failed the check
     "drift",  # the sampled weights that differ between their copies
-    "borrowed",  # the weights of other stages that got a gradient here
+    "foreign gradients",  # the weights of other stages that got a gradient here
 ]
 
 
@@ -533,7 +541,7 @@ class _Run:
                 return pipe.module(_map(Tensor.clone, inputs))  # a first layer may work in place
 
         keeps_graph = pipe.recompute == "except-last" and i == len(self.sizes) - 1
-        # If we recompute, the function that will do so captures the random state before the call.
+        # False, or a function that will repeat `call` from the random state and the buffers as they are now.
         replay = self.training and pipe.recompute != "never" and not keeps_graph and _replay(pipe, call)
         outputs = call()
         if self.training:
@@ -549,7 +557,7 @@ class _Run:
         outputs = get_outputs()  # a recomputation runs before we wait for the gradient
         grads: Any = None if pipe.last else self.links["B"].wait_receive(i)
         with pipe.timer("B"):
-            if grads is None:
+            if grads is None:  # the last stage starts from the loss
                 outputs = self.weighted_loss(outputs, i)
                 grads = [torch.full_like(outputs, pipe.loss_scale)]
             pairs = zip(_tensors(outputs), grads, strict=True)
@@ -563,10 +571,10 @@ class _Run:
         return [] if pipe.first else [tensor.grad for tensor in _tensors(inputs)]
 
     def weighted_loss(self, outputs: Values, i: int) -> Tensor:
-        """Micro-batch i's mean loss, times a weight in proportion to the count that the mean divides by.
+        """Micro-batch i's mean loss, times its share: its count over the batch's number of labels.
 
-        The batch's whole count is known only at the end. Until then, dividing by its number of labels
-        keeps the gradients near their final size.
+        The step later divides by the sum of the shares, so the number of labels cancels. It only keeps the
+        gradients near their final size.
         """
         pipe = self.pipe
         rows = self.sizes[i]
@@ -580,12 +588,12 @@ class _Run:
             # If the batch is split, check that in steps 1, 2, 4, 8 and so on.
             if _count_rows(targets) == rows < self.all_rows and pipe._steps.bit_count() == 1:
                 self.sums["not by rows"] += not self.is_mean_over_rows((outputs, targets), rows)
-        weight = torch.as_tensor(count, dtype=torch.float64).detach() / self.all_labels
-        if not weight.is_cpu or not weight:  # on a GPU we always do it, as reading the weight would wait
-            mean = _mask_if_empty(mean, weight == 0, outputs)
-        self.sums["loss"] += mean.detach() * weight
-        self.sums["weight"] += weight
-        return mean * weight
+        share = torch.as_tensor(count, dtype=torch.float64).detach() / self.all_labels
+        if not share.is_cpu or not share:  # on a GPU we always do it, as reading the share would wait
+            mean = _mask_if_empty(mean, share == 0, outputs)
+        self.sums["loss"] += mean.detach() * share
+        self.sums["share"] += share
+        return mean * share
 
     @torch.no_grad()
     def is_mean_over_rows(self, pair: tuple[Values, Values], rows: int) -> bool:
@@ -723,16 +731,16 @@ def plan(schedule: Schedule, stages: int, count: int, receive_early: bool) -> li
     that rank's later ones, as under NCCL. Under gloo it blocks nothing, so we `receive_early`, by 3 ticks.
     """
     queues = [deque(schedule(stage, stages, count)) for stage in range(stages)]
-    whole = ["F"] if schedule is forward_only else ["FB", "FBG"]
+    allowed_orders = ["F"] if schedule is forward_only else ["FB", "FBG"]
     for queue, i in itertools.product(queues, range(count)):
-        if "".join(kind for kind, number in queue if number == i) not in whole:
+        if "".join(kind for kind, number in queue if number == i) not in allowed_orders:
             raise ValueError(f"a schedule needs F, then B, then G or none, once each for micro-batch {i}")
     timed: list[list[tuple[int, int, Action]]] = [[] for _ in queues]  # tick, sender or -1, action
     arrived: set[tuple[int, Action]] = set()
 
     def neighbour(stage: int, action: Action, way: int) -> int | None:
         """The stage that gets this action's result (`way` 1), or that sends its input (-1)."""
-        other = stage + way * DIRECTION.get(action[0], stages)  # G has no messages
+        other = stage + way * DIRECTION.get(action[0], stages)  # G sends nothing, so it lands outside
         return other if 0 <= other < stages else None
 
     tick = 0
@@ -928,7 +936,7 @@ def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list
 
     for original in layers:
         layer = nn.Sequential(_copy_module(original))
-        _materialize(layer, device, 0, nn.Module.train)
+        _materialize(layer, device, 0, nn.Module.train)  # `train` takes the place of a cast
         for _ in range(2):  # the first allocates the gradients and picks the kernels
             saved.clear()
             inputs = _map(lambda tensor: _detach(tensor.to(device)).clone(), values)
@@ -1105,7 +1113,7 @@ def _check_balance(balance: Any, stages: int, layers: int) -> list[int]:
 
 
 def _cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> list[nn.Sequential]:
-    """The stages. A container that does more than call its layers would do that once in each."""
+    """Cut `layers` into stages. Refuse a shared BatchNorm, and a container that would work once in each."""
     stage_modules = []
     for start, stop in itertools.pairwise([0, *itertools.accumulate(balance)]):
         stage_modules.append(module := copy.copy(layers))  # slicing would call a subclass's constructor
@@ -1147,7 +1155,7 @@ def _same_function(whole: nn.Module, stage_modules: list[nn.Sequential], sample:
 def _agree_on_batch(
     pipe: Pipeline, inputs: Values, targets: Values, optimizer: Optimizer | None
 ) -> tuple[int, int, int]:
-    """This replica's rows, and all replicas' rows and labels. Only the first or last stage can see them."""
+    """Check the ranks' settings and rates. Return this replica's rows, and all replicas' rows and labels."""
     own = (
         (not optimizer, pipe.schedule, pipe.micro_batches, pipe.loss_scale, *pipe.balance),
         _count_rows(inputs),
@@ -1176,7 +1184,7 @@ def _agree_on_batch(
 
 
 def _check_rates(before: Sequence[float], now: Sequence[float]) -> None:
-    """Stages may start from different rates. But all must move one way, and equal ones must stay equal."""
+    """Each rank's first group's rate must rise, fall or stay with the others', and equal ones stay equal."""
     changes = set(zip(before, now, strict=True))
     directions = {(new > old, new < old) for old, new in changes}
     if len(directions) > 1 or (any(before) and len(changes) > len(set(before))):  # a warm-up may start at 0
@@ -1186,7 +1194,7 @@ def _check_rates(before: Sequence[float], now: Sequence[float]) -> None:
 def _checksum(targets: Values) -> Tensor | int:
     """Of some thousand bytes of the first tensor. It is 0 only if there is none."""
     for tensor in _tensors(targets):
-        data = tensor.ravel().view(torch.uint8)
+        data = tensor.unsqueeze(-1).view(torch.uint8).ravel()
         sample = data[:: 1 + len(data) // 8192 * 2]  # an odd stride meets every byte of an element
         return 1 + sample.cumsum(0).cumsum(0).sum()  # this weights each byte by its place
     return 0
@@ -1196,7 +1204,7 @@ def _check_step(pipe: Pipeline, totals: dict[Any, float]) -> None:
     """All ranks have the same `totals`, so they all refuse a step together, before a weight has moved."""
     if totals["drift"]:
         raise RuntimeError(DRIFTED)
-    if totals["borrowed"]:
+    if totals["foreign gradients"]:
         raise ValueError(OTHER_STAGE)
     if totals["by rows"] and totals["not by rows"]:
         raise ValueError(UNKNOWN_COUNT)
@@ -1234,7 +1242,7 @@ class _WatchLoss(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pipe, kwargs = self.pipe, kwargs or {}
-        for value in *args, *kwargs.values():
+        for value in _tensors((args, kwargs)):
             if isinstance(value, nn.Parameter) and value not in set(pipe._known_params()):
                 pipe._loss_params.append(value)
         if func is nn.functional.l1_loss:  # torch forgets to pass its `weight` on to a mode

@@ -55,7 +55,6 @@ class World:
         torch.set_num_threads(args.threads or max(1, count_cores() // local_world_size))
         self.environment = {
             "torch": str(torch.__version__),
-            "python": platform.python_version(),
             "device": f"{platform.machine()} CPU"
             if device == CPU
             else torch.get_device_module(device).get_device_name(),

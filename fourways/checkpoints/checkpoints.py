@@ -173,7 +173,7 @@ def write(saved: dict[str, Any], folder: Path, inventory: Inventory) -> None:
     if 2 * inventory.trainable < inventory.parameters:
         frozen.set_apart(saved, inventory.frozen, path.parent)
     write_atomically(path, lambda file: torch.save(saved, file))
-    for old in [file for file in files_in(folder) if file <= path][KEEP:]:  # any later one is damaged
+    for old in [file for file in files_in(path.parent) if file <= path][KEEP:]:  # any later one is damaged
         old.unlink(missing_ok=True)
     frozen.keep_newest(path.parent, KEEP)
 

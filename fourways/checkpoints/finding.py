@@ -1,5 +1,6 @@
 """Which checkpoints a folder offers, and which of them can be read."""
 
+import os
 import pickle
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ def files_in(path: Path) -> list[Path]:
         return [path]
     folders = [folder for folder in (path / "checkpoints", path) if folder.is_dir()]
     files = [file for folder in folders for file in folder.iterdir()]  # glob would hide a refusal
-    return sorted((file for file in files if file.match("step-*.pt")), reverse=True)
+    return sorted(
+        (file for file in files if file.match("step-?????????.pt")), key=os.path.basename, reverse=True
+    )
 
 
 def read(path: Path) -> dict[str, Any] | None:

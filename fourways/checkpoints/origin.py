@@ -18,7 +18,7 @@ from fourways.job import log
 from fourways.world import World
 
 LARGE = ("model", "optimizer", "per_rank", "lines")  # a checkpoint's entries that stay on rank 0
-PLACE = re.compile("^hf:.*|.*/")  # of a file or a pretrained model, which may have moved
+PLACE = re.compile("^hf:.*|.*/")  # what may change in a flag: a file's folder, or a whole hf: name
 SIZES = ("image_size", "seq_length", "dataset_size")
 
 
@@ -44,14 +44,15 @@ class Origin:
                 if args.init_from and world.rank == 0:
                     self.saved = starting.read(args.init_from)
         self.goes_on = bool(self.head) and not args.evaluate
-        # What the data must know of the earlier run. Files of releases up to 10e2e0e lack `old_split`.
+        # What the data must know of the earlier run. If its files lack `old_split`, an older release wrote
+        # them. That held out other samples, and its weights must go on being scored on those.
         facts = self.head or world.share({key: self.saved[key] for key in self.saved.keys() & starting.FACTS})
         self.facts: dict[str, Any] = (
             {"old_split": bool(facts)} | facts | ({} if self.goes_on else {"pictures": None})
         )
 
         earlier = facts.get("args", facts)  # model.json has the sizes too
-        if "no_momentum_masking" in earlier:  # DGC's defaults in releases up to 10e2e0e
+        if "no_momentum_masking" in earlier:  # an older release's run of DGC keeps that release's defaults
             earlier["momentum_masking"] = not earlier["no_momentum_masking"]
             earlier["dense_below"] = facts.get("layout", {}).get("dense_below", 0)
             if earlier["compress_warmup_epochs"] is None:
@@ -132,8 +133,8 @@ class Origin:
 
 
 def past_of(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The log up to a checkpoint, and where its best weights are. The oldest checkpoints lack two entries."""
-    # A checkpoint is saved before its step's validation, which therefore runs again.
+    """The log up to a checkpoint, and its best weights. The oldest lack `best` and `skipped_steps`."""
+    # A checkpoint is saved before its step's validation, which runs again if that step ends an epoch.
     lines = [line for line in log.read(folder) if line["step"] + ("validation" in line) <= checkpoint["step"]]
     lines = lines or json.loads(checkpoint["metrics"])
     merits = [log.merit(line["validation"]) for line in lines if "validation" in line]

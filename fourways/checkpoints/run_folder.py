@@ -66,16 +66,16 @@ class RunFolder:
         return bool(self.args.resume)
 
     def require_ours(self, resumed: bool = False) -> None:
-        """Refuse to replace what this run did not write. It has `resumed` a checkpoint of this folder."""
+        """Refuse to replace what this run did not write. `resumed` says if it continues a checkpoint here."""
         has_run_here = resumed and self.holds("metrics.jsonl")  # or else the checkpoint was only copied in
-        names = ["pretrained/*"]  # which a run writes last, after its result
+        names = ["pretrained/*"]  # a run writes it after result.json, so until then it is the user's
         if self.args.evaluate:
             names = [self.result.name]
         elif self.restarted or (has_run_here and self.result.exists()):
             names = []
         elif not has_run_here:
             names += ["model.pt", "best.pt", "result.json"] + ([] if resumed else ["checkpoints/*.pt"])
-            # An attempt that ended before its first checkpoint leaves its mark, and these two.
+            # An attempt that ended before its first checkpoint leaves its mark, model.json and its log.
             marked = owners(self.path)
             names += [] if marked else [MARK, "model.json"]
             names += [] if marked and self.continues else ["metrics.jsonl"]

@@ -77,9 +77,7 @@ def make_parser() -> Parser:
         "--link", nargs="+", action=listing(link), default=["none"], help="rates, as 100mbit,1gbit,none"
     )
     parser.add_argument("--only", nargs="+", action=listing(strategy), default=STRATEGIES, help="strategies")
-    parser.add_argument(
-        "--repeat", type=number(int, least=1, most=1000), default=1, help="runs of each, for the spread"
-    )
+    parser.add_argument("--repeat", type=count, default=1, help="runs of each, for the spread")
     parser.add_argument("--plan", action="store_true", help="train nothing: say what each strategy needs")
     parser.add_argument("--memory", nargs="+", metavar="SIZE", help="one size, for a device: 24GB or 24 GB")
     parser.add_argument(

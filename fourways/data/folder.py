@@ -72,7 +72,9 @@ def read_image(path: str) -> Image.Image:
                     )
                 return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"cannot use the image {path} ({error}): replace or remove it") from None
+        raise UserError(
+            f"cannot use the image {path} ({error}): replace or remove it, but do not rename it"
+        ) from None
 
 
 def folders_called(root: Tree, words: tuple[str, ...]) -> list[Tree]:
@@ -109,7 +111,7 @@ def require_classes(root: Tree) -> None:
 
 
 def pictures_in(tree: Tree, classes: list[str]) -> dict[int, tuple[str, int]]:
-    """Each picture's path and label, under a key that its own name decides, but for adding the label."""
+    """Each picture's path and label, keyed by the hash of its path within its class, plus the label."""
     for path in tree.others:
         if str(mimetypes.guess_type(path)[0]).startswith("image"):
             raise UserError(
@@ -136,9 +138,9 @@ def load(root: Path, side: int, size: int | None, origin: dict[str, Any]) -> tup
     if origin.get("classes", classes) != classes:  # its weights have learnt another set
         origin = {}
     old_split = origin.get("old_split", False)
-    if validation_tree:
+    if validation_tree:  # negative keys keep its pictures apart
         found |= {-key: picture for key, picture in pictures_in(validation_tree, classes).items()}
-    elif old_split:  # weights of releases up to 10e2e0e keep those releases' choice
+    elif old_split:  # the first tenth of each class, after a shuffle
         train = []
         for _, group in itertools.groupby(found, lambda key: found[key][1]):
             shuffler.shuffle(keys := list(group))
@@ -157,8 +159,8 @@ def load(root: Path, side: int, size: int | None, origin: dict[str, Any]) -> tup
         mark_of(found.get(key), place % (1 + len(keys) // MOST_READ) == 0) for place, key in enumerate(keys)
     ]
     pictures = list(map(torch.tensor, (train, held_out, marks)))
-    # A few may be gone or replaced, as we ask of damaged ones.
-    if saved and (found.keys() - keys or (pictures[2] != saved[2]).sum() > 2 + len(keys) // 100):
+    # None may be new. A few may be gone or replaced, as our message asks of damaged ones.
+    if saved and (found.keys() - keys or (pictures[2] != saved[2]).sum() > 2 + len(keys) // 10_000):
         raise UserError(OTHER_DATA)
     spare: Any = next(filter(None, map(found.get, train)), None)  # it takes the place of a removed one
     photos = Photos([found.get(key, spare) for key in train], classes, side, train=True)

@@ -33,8 +33,10 @@ class Loader:
         self.own_data = ":" in args.dataset
         self.text = args.dataset in TEXTS
         with world.first_rank_first():
-            # --seed must not change a random split. It did in releases up to 10e2e0e, whose runs keep theirs.
-            seed_all(derive_seed(args.seed if origin.get("old_split") else 0, "data"))
+            # --seed must not change a random split, but under the old split the run's own seed made it.
+            seed_all(
+                derive_seed(origin.get("args", vars(args))["seed"] if origin.get("old_split") else 0, "data")
+            )
             self.train, self.validation = named.load(args, origin)
             self.old_split = getattr(self.train, "old_split", bool(origin.get("old_split")))
             self.collate = Collate(args)

@@ -28,7 +28,7 @@ SEQ_LENGTH = 128
 PIECE = 1 << 16  # characters that are tokenized at once
 MOST_HELD_OUT = 1 << 20  # tokens
 MEDIA = ("image", "audio", "video", "font")
-SHORT_FILE = 1 << 20  # bytes; only a shorter file may be held out whole by chance
+SHORT_FILE = 1 << 16  # bytes; only a shorter file may be held out whole by chance
 RECORDS = (".jsonl", ".ndjson", ".json")
 BINARY = {".zip", ".gz", ".tar", ".pdf", ".epub", ".docx", ".db", ".ini", ".pyc", ".bin", ".pt", ".parquet"}
 
@@ -71,13 +71,13 @@ def find_files(root: Path) -> tuple[list[Path], list[str]]:
 
 
 def split_named(name: str) -> str:
-    """The first word of a path, such as wiki.valid.txt or test/1.txt, that names a split."""
+    """The last word of a path, such as wiki.valid.txt or test/1.txt, that names a split."""
     words = re.findall("[a-z]+", name.lower())
-    return next((word for word in words if word in TRAINING_NAMES + VALIDATION_NAMES), "")
+    return next((word for word in reversed(words) if word in TRAINING_NAMES + VALIDATION_NAMES), "")
 
 
 def arrange(files: list[Path], root: Path) -> tuple[list[list[Path]], bool]:
-    """The files for training, the largest of those apart, and the held-out; and if names gave the split.
+    """[The training files but the largest, the largest, the held-out files], and if names gave the split.
 
     A file's own name and size decide if it is held out. So more files never move text into validation.
     """
@@ -205,7 +205,7 @@ def load(args: argparse.Namespace, origin: dict[str, Any]) -> tuple[Text, Text]:
         f"files left out, as they are not text or are the output of runs: {len(others):,}, such as {one}"
         for one in others[:1]
     ]
-    # Releases up to 10e2e0e held out the end of all the files together. Their weights keep that split.
+    # Under the old split, the end of all the files together is held out.
     old_split = bool(origin.get("old_split"))
     groups, named = ([[], files, []], False) if old_split or len(files) < 2 else arrange(files, root)
     tokenizer = find_tokenizer(args.model)

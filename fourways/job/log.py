@@ -1,6 +1,5 @@
 """metrics.jsonl, which has a line for each step and each validation, and its copy for TensorBoard."""
 
-import itertools
 import json
 import math
 import statistics
@@ -43,10 +42,11 @@ class Log:
 
     def epoch_mean(self, key: str) -> float:
         """The mean of a figure's finite values in the last epoch."""
-        epoch = itertools.takewhile(
-            lambda line: line["epoch"] == self.lines[-1]["epoch"], reversed(self.lines)
-        )
-        values = [line[key] for line in epoch if line.get(key) is not None]
+        values = [
+            line[key]
+            for line in self.lines
+            if line["epoch"] == self.lines[-1]["epoch"] and line.get(key) is not None
+        ]
         return statistics.fmean(list(filter(math.isfinite, values)) or [math.nan])
 
 

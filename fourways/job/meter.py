@@ -127,7 +127,7 @@ class Meter:
 
     def summary(self) -> dict[str, Any]:
         """Its part of result.json. Each step is timed at its slowest rank."""
-        sending = [("send", *span) for span in list(self.traffic.spans.items())]
+        sending = [("send", *span) for span in self.traffic.spans.items()]
         steps = np.reshape(self.timings, (-1, self.world.world_size, 4))
         summary = {
             "train_loss": self.log.epoch_mean("loss"),

@@ -113,3 +113,14 @@ def test_three_are_kept_and_a_damaged_one_is_passed_over(train, ranks):
     assert (
         "every checkpoint is damaged" in ranks(2)(refusal, "oss", *NOISY, "--resume", "--out", whole.out)[1]
     )
+
+
+def test_a_checkpoint_that_the_user_kept_aside_is_neither_resumed_nor_pruned(train):
+    run = train("ddp", 1, "run", *TABLE, "--max-steps", 1)
+    kept = [run.out / newest(run).name, newest(run).with_stem("step-000000001-mine")]
+    content = newest(run).read_bytes()
+    for path in kept:
+        path.write_bytes(content)
+    train("ddp", 1, "run", *TABLE, "--resume", "--save-every", 1, "--max-steps", 7)
+    assert "at step 7" in train("ddp", 1, "run", *TABLE, "--resume").printed
+    assert all(path.exists() for path in kept)

@@ -118,3 +118,15 @@ def start_from_rank_0_in_channels_last():
 
 def test_weights_in_channels_last_start_from_rank_0(ranks):
     ranks(2)(start_from_rank_0_in_channels_last)
+
+
+def tensor_rates():
+    model = torch.nn.Linear(4, 4)
+    optimizer = ShardedOptimizer(model, torch.optim.SGD, lr=torch.tensor(0.1 + dist.get_rank()))
+    model(torch.ones(4)).sum().backward()
+    with pytest.raises(RuntimeError, match="drifted"):
+        optimizer.step()
+
+
+def test_rates_that_are_tensors_must_agree_too(ranks):
+    ranks(2)(tensor_rates)

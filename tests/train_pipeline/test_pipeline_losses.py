@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch_losses import LOSSES, targets_for
 
+import train_pipeline
 from train_pipeline import Pipeline
 
 WEIGHT = torch.linspace(0.2, 3, 9)
@@ -202,3 +203,20 @@ def learnt_temperature(schedule):
 @pytest.mark.parametrize(("size", "schedule"), [(2, "1f1b"), (4, "zero-bubble")])
 def test_a_loss_with_weights_of_its_own(ranks, size, schedule):
     ranks(size)(learnt_temperature, schedule)
+
+
+def stacked_weights_and_a_column_of_labels():
+    ours, theirs = (nn.Parameter(torch.ones(9).double()) for _ in range(2))
+    pipe = Pipeline(model(), None, micro_batches=2, balance=[2, 2])
+    pipe.loss_scale = 128.0
+    inputs, targets = tokens()[0]
+    gradients(pipe, inputs, targets, lambda outputs, labels: by_token(outputs * torch.cat([ours]), labels))
+    (expected,) = torch.autograd.grad(by_token(model()(inputs) * theirs, targets), theirs)
+    if pipe.last:
+        torch.testing.assert_close(ours.grad, expected, atol=1e-12, rtol=0)
+    column = torch.tensor([[5, 6, 7]])[:, -1]
+    assert train_pipeline._checksum(column) == train_pipeline._checksum(torch.tensor([7]))
+
+
+def test_a_loss_weight_inside_a_list_and_a_strided_label(ranks):
+    ranks(2)(stacked_weights_and_a_column_of_labels)
