@@ -5,7 +5,7 @@ Momentum is applied before the choice, so a late update still carries its own mo
 
     gradient --> velocity = momentum * velocity + gradient
                  residual += velocity --> the k largest --> all-gather --> weights -= lr * mean
-                                          (0.1% to 3%) cleared in the residual
+                                          0.1% to 3%, which are cleared in the residual
 
 Biases, normalisation weights and other small tensors are averaged densely. With SGD the class adds weight
 decay, which has a separate momentum buffer and is not sent. With S bytes of weights on W ranks, it keeps

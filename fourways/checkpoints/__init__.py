@@ -1,3 +1,1 @@
-"""A run's folder and its checkpoints: find the newest on any machine, restore it at any shape, save the next.
-
-Starting weights are here too."""
+"""A run's folder, where the run begins, and loading and saving its checkpoints."""

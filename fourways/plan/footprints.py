@@ -47,15 +47,16 @@ class Sizes(ModelSizes):
         """For the strategies in which each rank has the whole model. A ring leaves each machine once."""
         held, activations = model.worst(gradients, at_step)
         activations += self.batch_bytes(ranks)
-        crossing = sent * (self.machines > 1)
         flops = model.flops * self.args.micro_batches
-        yield Footprint(model.weights, held, state, activations, sent, crossing, flops, ranks)
+        yield Footprint(
+            model.weights, held, state, activations, sent, sent * (self.machines > 1), flops, ranks
+        )
 
     def ddp(self, ranks: int) -> Iterator[Footprint]:
         model = self.model(ranks)
         packing = np.minimum(model.complete / 2, scripts.load("ddp").BUCKET_BYTES[self.kind])
         sent = all_reduce(model.trainable, ranks)
-        at_step = model.trainable + model.widened
+        at_step = model.trainable + 1.5 * model.widened  # with a half-precision copy of the masters
         return self.replicated(model, ranks, model.accumulated + packing, at_step, model.state, sent)
 
     def oss(self, ranks: int) -> Iterator[Footprint]:
@@ -165,6 +166,6 @@ class Sizes(ModelSizes):
             + own.result
         )
         own = own._replace(activations=own.activations + waiting)
-        gradients, activations = own.worst(own.accumulated, own.trainable + max(own.widened, averaged))
+        gradients, activations = own.worst(own.accumulated, own.trainable + max(1.5 * own.widened, averaged))
         activations += self.batch_bytes(replicas) if own.result or not stage else 0
         return Footprint(own.weights, gradients, own.state, activations)
