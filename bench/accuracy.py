@@ -1,7 +1,7 @@
 """DGC's result against dense training's, over three seeds.
 
 python -m bench.accuracy images [flags for the scripts]    top-1; the scripts' default job unless told
-python -m bench.accuracy language                          a byte-level GPT's validation loss, with PowerSGD's
+python -m bench.accuracy language                          a byte-level GPT's validation loss
 """
 
 import argparse
@@ -17,10 +17,9 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import train_dgc
-from bench import data_parallel, harness
+from bench import harness
 from fourways import scripts
 from fourways.models import gpt
 from train_ddp import AllReduceOptimizer
@@ -29,7 +28,6 @@ from train_dgc import DGCOptimizer
 LENGTH, BATCH_SIZE, STEPS = 64, 16, 1000
 ADAMW = {"lr": 2e-3, "weight_decay": 0.01, "fused": True}
 RATIO = train_dgc.SENDS / STEPS  # the script's default
-POWERSGD_RANK = 2  # which sends as much as DGC at that ratio, on two ranks
 
 
 def top1(way, seed, flags, device):
@@ -41,22 +39,16 @@ def top1(way, seed, flags, device):
 
 
 def optimizer_for(way, model):
-    """The model to call, and its optimizer."""
     if way == "ddp":
-        return model, AllReduceOptimizer(model, torch.optim.AdamW, **ADAMW)
-    if way == "dgc":
-        return model, DGCOptimizer(model, torch.optim.AdamW, compress_ratio=RATIO, **ADAMW)
-    wrapped = data_parallel.wrap(model, 100)
-    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=POWERSGD_RANK, start_powerSGD_iter=2)
-    wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    return wrapped, torch.optim.AdamW(model.parameters(), **ADAMW)
+        return AllReduceOptimizer(model, torch.optim.AdamW, **ADAMW)
+    return DGCOptimizer(model, torch.optim.AdamW, compress_ratio=RATIO, **ADAMW)
 
 
 def validation_loss(way, seed, flags, device):
     """On the text of Python's `help()` topics."""
     torch.manual_seed(seed)
     model = gpt.gpt(2, 128, 256, LENGTH).to(device)
-    forward, optimizer = optimizer_for(way, model)
+    optimizer = optimizer_for(way, model)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, ADAMW["lr"], STEPS, pct_start=0.25, cycle_momentum=False
     )
@@ -65,7 +57,7 @@ def validation_loss(way, seed, flags, device):
     runs, order = training.unfold(0, LENGTH + 1, 1), torch.Generator().manual_seed(seed)
     for _ in range(STEPS):
         rows = runs[torch.randint(len(runs), (BATCH_SIZE,), generator=order).chunk(2)[dist.get_rank()]]
-        harness.stepper(forward, optimizer, rows[:, :-1], rows[:, 1:])()
+        harness.stepper(model, optimizer, rows[:, :-1], rows[:, 1:])()
         schedule.step()
     rows = held_out.unfold(0, LENGTH + 1, LENGTH)
     with torch.no_grad():
@@ -73,16 +65,15 @@ def validation_loss(way, seed, flags, device):
 
 
 def main():
-    jobs = {"images": (top1, ["ddp", "dgc"]), "language": (validation_loss, ["ddp", "dgc", "powersgd"])}
+    jobs = {"images": top1, "language": validation_loss}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     args, flags = parser.parse_known_args()
     if "RANK" not in os.environ:
         return harness.launch("bench.accuracy", 2, "none", sys.argv[1:])
     device = harness.join()
-    score, ways = jobs[args.job]
-    for way in ways:
-        scores = [score(way, seed, flags, device) for seed in range(3)]
+    for way in "ddp", "dgc":
+        scores = [jobs[args.job](way, seed, flags, device) for seed in range(3)]
         if dist.get_rank() == 0:
             print(f"{way}: {statistics.fmean(scores):.3f} ({', '.join(f'{one:.3f}' for one in scores)})")
     dist.destroy_process_group()
