@@ -131,7 +131,7 @@ def main(argv: list[str] | None = None) -> None:
 
 BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # "cuda" stands for any accelerator
 FIRST_BUCKET_BYTES = 1 << 18
-BUCKETS_IN_FLIGHT = 6  # bounds the memory of the gradients that are being sent
+BYTES_IN_FLIGHT = 32 << 20  # bounds the memory of the gradients that are being sent
 ALIGNMENT = 16  # bytes; each tensor starts on a multiple, as GPU kernels like
 PATIENCE = timedelta(seconds=30)  # how long state_dict() and load_state_dict() wait for the other ranks
 DRIFT = 1e-5  # the replicas' fingerprints may differ by this much, to allow for rounding
@@ -282,8 +282,8 @@ class ShardedOptimizer(Optimizer):
 
     def _send_bucket(self) -> None:
         """Start the next bucket's reduce-scatter."""
-        self._add_up(keep=BUCKETS_IN_FLIGHT - 1)
         bucket = self._unsent.pop()
+        self._add_up(keep=BYTES_IN_FLIGHT // bucket.weights.nbytes)
         flat = bucket.pack(map(self._take_gradient, bucket.views))
         shards = flat.split(bucket.lengths)
         own = shards[self.rank]

@@ -2,7 +2,8 @@
 
 python -m bench.data_parallel {ddp,oss,dgc} [--link 1gbit]
 python -m bench.data_parallel plain          each class against its `plain_loop`
-python -m bench.data_parallel fast-paths     each class against itself, with one fast path off
+python -m bench.data_parallel oss-paths      ZeRO-1 against itself, with a fast path off
+python -m bench.data_parallel dgc-paths      the same for DGC
 """
 
 import argparse
@@ -121,18 +122,21 @@ def race_plain_loops(args, data, device):
         harness.show(harness.race(steps, args.rounds, device), "floor", cls.__name__)
 
 
-def race_fast_paths(args, data, device):
-    def step_of(cls, **options):
-        model, optimizer = ours(harness.build(args.model, device), cls, **options)
-        return stepper(model, optimizer, *data), optimizer
+def step_of(args, data, device, cls, **options):
+    model, optimizer = ours(harness.build(args.model, device), cls, **options)
+    return stepper(model, optimizer, *data), optimizer
 
-    collectives, optimizer = step_of(ShardedOptimizer)
+
+def race_oss_paths(args, data, device):
+    (sends, _), (collectives, optimizer) = (step_of(args, data, device, ShardedOptimizer) for _ in range(2))
     optimizer._use_sends = False
-    steps = {"oss": step_of(ShardedOptimizer)[0], "the backend's collectives": collectives}
+    steps = {"oss": sends, "the backend's collectives": collectives}
     harness.show(harness.race(steps, args.rounds, device), "oss", "oss")
 
+
+def race_dgc_paths(args, data, device):
     def sparse_step():
-        return step_of(DGCOptimizer, compress_ratio=0.01)[0]
+        return step_of(args, data, device, DGCOptimizer, compress_ratio=0.01)[0]
 
     unfolded = mock.patch.object(train_dgc, "LINES", 1 << 60)
     steps = {"dgc": sparse_step(), "topk of whole tensors": unfolded(sparse_step())}
@@ -158,12 +162,12 @@ def race_peers(args, data, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("race", choices=[*RACES, "plain", "fast-paths"])
+    others = {"plain": race_plain_loops, "oss-paths": race_oss_paths, "dgc-paths": race_dgc_paths}
+    parser.add_argument("race", choices=[*RACES, *others])
     parser.add_argument("--model", default="resnet18")
     args, device = harness.start("bench.data_parallel", parser)
     data = harness.batch(32, 32, device, dist.get_rank())
-    race = {"plain": race_plain_loops, "fast-paths": race_fast_paths}.get(args.race, race_peers)
-    race(args, data, device)
+    others.get(args.race, race_peers)(args, data, device)
     dist.destroy_process_group()
 
 

@@ -1,8 +1,10 @@
 """Peak memory of the worst rank, each contender in processes of its own.
 
 python -m bench.memory oss           ZeRO-1 and its peers: 400 MB of linear layers, Adam, with the set-up
-python -m bench.memory masters       the same with bf16 weights, on bench.transformer's job
+python -m bench.memory masters       the same with bf16 weights, on bench.transformer's GPT
 python -m bench.memory activations   a pipeline's live activations, as the micro-batches go from 4 to 32
+
+With MALLOC_MMAP_THRESHOLD_=131072 in the environment, glibc keeps no holes between large tensors.
 """
 
 import importlib
@@ -36,7 +38,7 @@ def oss(name, device):
 
 
 def masters(name, device):
-    return transformer.step_of(transformer.RACES["masters"][name], device)
+    return transformer.step_of(transformer.RACES["masters"][name], device, length=4)
 
 
 def live_bytes(device, schedule, count):

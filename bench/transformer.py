@@ -2,6 +2,8 @@
 
 python -m bench.transformer masters --link 250mbit    bf16 weights, against FSDP2 and DeepSpeed if installed
 python -m bench.transformer muon --link 250mbit       whole tensors, against ZeroRedundancyOptimizer
+
+A CPU without bf16 instructions needs many seconds for a step. Give it a small `--length`.
 """
 
 import argparse
@@ -102,16 +104,17 @@ if importlib.util.find_spec("deepspeed"):
     RACES["masters"]["DeepSpeed, small buckets"] = lambda model, data: deepspeed(model, data, True, 2e6)
 
 
-def step_of(make, device):
+def step_of(make, device, length):
     torch.manual_seed(0)
-    return make(gpt.gpt(5, 512, 256, LENGTH).to(device), torch.randint(256, (2, ROWS, LENGTH), device=device))
+    return make(gpt.gpt(5, 512, 256, LENGTH).to(device), torch.randint(256, (2, ROWS, length), device=device))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("race", choices=RACES)
+    parser.add_argument("--length", type=int, default=LENGTH, help="of each of a rank's 4 sequences")
     args, device = harness.start("bench.transformer", parser, rounds=10)
-    steps = {name: step_of(make, device) for name, make in RACES[args.race].items()}
+    steps = {name: step_of(make, device, args.length) for name, make in RACES[args.race].items()}
     sent = {}
     for name, step in steps.items():
         before = harness.bytes_on_link()

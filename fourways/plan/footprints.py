@@ -60,10 +60,9 @@ class Sizes(ModelSizes):
         return self.replicated(model, ranks, model.accumulated + packing, at_step, model.state, sent)
 
     def oss(self, ranks: int) -> Iterator[Footprint]:
-        oss = scripts.load("oss")
         model = self.model(ranks)
         widening = 2 if model.widened else 1  # the mean is float32 beside masters
-        in_flight = np.minimum(model.complete, oss.BUCKETS_IN_FLIGHT * oss.BUCKET_BYTES[self.kind])
+        in_flight = np.minimum(model.complete, scripts.load("oss").BYTES_IN_FLIGHT)
         # Of the complete gradients, a rank has its shards' sums, and whole those that are on their way.
         gradients = model.accumulated + in_flight + model.complete * (widening / ranks - 1)
         at_step = model.trainable * widening / ranks

@@ -81,7 +81,7 @@ def pair(cls, rule=SGD, device="cpu", **options):
     """Our model and optimizer, from this rank's own seed, and the reference's, from rank 0's."""
     for module in train_ddp, train_oss:  # many buckets
         mock.patch.object(module, "BUCKET_BYTES", {"cpu": 400, "cuda": 400}).start()
-    mock.patch.object(train_oss, "BUCKETS_IN_FLIGHT", 3).start()
+    mock.patch.object(train_oss, "BYTES_IN_FLIGHT", 800).start()
     model, reference = Net(dist.get_rank(), device), Net(0, device)
     return (
         model,

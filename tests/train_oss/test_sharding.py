@@ -21,8 +21,9 @@ def test_the_collectives_for_nccl(ranks, size):
 
 
 def peaks():
-    """In units of the weights: the constructor's peak, and a step's. There are 40 buckets."""
-    mock.patch.object(train_oss, "BUCKET_BYTES", {"cpu": 1 << 16}).start()
+    """In units of the weights: the constructor's peak, and a step's. Each of the 40 overfills a bucket."""
+    mock.patch.object(train_oss, "BUCKET_BYTES", {"cpu": 1 << 14}).start()
+    mock.patch.object(train_oss, "BYTES_IN_FLIGHT", 1 << 17).start()
     found = {}
     for cls in AllReduceOptimizer, ShardedOptimizer:
         model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(40)))
@@ -38,7 +39,7 @@ def peaks():
 def test_it_needs_less_memory_than_ddp_and_never_a_second_copy_of_the_model(ranks):
     for found in ranks(4)(peaks):
         (built, stepping), (_, ddp) = found["ShardedOptimizer"], found["AllReduceOptimizer"]
-        assert built < 1.1 and stepping < 1.6 and ddp >= 2
+        assert built < 1.1 and stepping < 1.45 and ddp >= 2
 
 
 def taken_gradients():
