@@ -60,7 +60,6 @@ class World:
             else torch.get_device_module(device).get_device_name(),
             "backend": dist.get_backend(),
             "threads": torch.get_num_threads(),
-            "cores": count_cores(),
             "link": os.environ.get("FOURWAYS_LINK", "none"),
         }
 
@@ -116,7 +115,7 @@ class World:
             return tensor if ready else scratch(describe(tensor), device="cpu").copy_(tensor)
 
         seen, *others = self.everyone(set(own))
-        whole = {} if self.rank else each_tensor(keep, dict(own), lists=list)
+        whole = {} if self.rank else each_tensor(keep, own, lists=list)
         for source, keys in enumerate(others, 1):
             if new := keys - seen:
                 whole |= self.transfer({key: own[key] for key in own if key in new}, source, 0, scratch)

@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 from jobs import EVERY, HELPERS, STORED, TABLE, USER, assert_same
-from photos import tree
+from photos import picture, tree
+from ranks import refusal
 
 from fourways import compare
 from fourways.compare import rows
@@ -49,9 +50,36 @@ def test_a_run_of_10e2e0e_continues(train, tmp_path, name, strategy, flags):
     assert_continues(train, stored, strategy, *flags)
 
 
-def test_a_run_on_a_folder_keeps_the_pictures_that_it_held_out(train, tmp_path):
+def folder_job(tmp_path):
     flags = ["--dataset", "folder", "--data-dir", tree(tmp_path / "photos", ["."], count=12)]
-    flags += ["--model", f"{USER}:small_convnet", "--image-size", 8, "--batch-size", 6, "--num-workers", 0]
+    return [
+        *flags,
+        "--model",
+        f"{USER}:small_convnet",
+        "--image-size",
+        8,
+        "--batch-size",
+        6,
+        "--num-workers",
+        0,
+    ]
+
+
+@pytest.mark.parametrize("added", ["cat/new.png", "cow/new.png"])
+@pytest.mark.parametrize("weights", ["model.pt", "checkpoints/step-000000004.pt"])
+def test_more_pictures_cannot_leak_into_an_old_runs_validation(train, ranks, tmp_path, added, weights):
+    flags = [*TABLE, *folder_job(tmp_path), "--max-steps", 1, "--init-from"]
+    stored = stored_run("10e2e0e/folder", tmp_path)
+    tuned = train("ddp", 1, "tuned", *flags, stored / weights).out  # which keeps the old split
+    (tmp_path / "photos" / added).parent.mkdir(exist_ok=True)
+    picture(99).save(tmp_path / "photos" / added)
+    for start in stored / weights, tuned / "model.pt":
+        (why,) = ranks(1)(refusal, "ddp", *flags, start, "--out", tmp_path / "more")
+        assert "only new pictures in val" in why
+
+
+def test_a_run_on_a_folder_keeps_the_pictures_that_it_held_out(train, tmp_path):
+    flags = folder_job(tmp_path)
     stored = stored_run("10e2e0e/folder", tmp_path)
     before = json.loads((stored / "result.json").read_text())["validation"]
     scored = train("ddp", 1, "scored", *TABLE, *flags, "--evaluate", "--init-from", stored / "model.pt")

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fourways.checkpoints import frozen
+from fourways.checkpoints import finding, frozen
 from fourways.errors import UserError, first_line
 from fourways.files import load_mapped
 
-FACTS = ("args", "classes", "corpus", "old_split", "image_size", "seq_length")
+FACTS = ("args", "classes", "corpus", "old_split", "samples", "image_size", "seq_length")
 USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net", "weights", "module")
 WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
@@ -64,7 +64,10 @@ def read(name: str) -> dict[str, Any]:
         return content | {"model": frozen.weights_of(content, path)}
     beside = path.with_name("model.json")
     ours = path.name in ("model.pt", "best.pt") and beside.exists()
-    return (json.loads(beside.read_text()) if ours else {}) | {"model": found[0]}
+    facts = json.loads(beside.read_text()) if ours else {}
+    if facts.get("old_split", ours):  # that depends on the number of samples, which only a checkpoint has
+        facts = next(filter(None, map(finding.read, finding.files_in(path.parent))), {}) | facts
+    return facts | {"model": found[0]}
 
 
 def is_state(value: Any) -> bool:

@@ -39,21 +39,14 @@ def main_table(rows: list[Row]) -> str:
             )
             continue
         figures = [
+            f"{row['world_size']:.0f}",
             "{:,.1f} ({:,.1f}-{:,.1f})".format(row.speed, *row.spread),
             f"{row.speed / alone:.2f}",
             f"{row['wait_seconds'] / row['step_seconds']:.0%}",
             *(size(row[key]) for key in (memory, "optimizer_state_bytes", "bytes_sent_per_step")),
             f"{row['top1']:.2f}%" if by_top1 else f"{row['loss']:.4f}",
         ]
-        name = row.name + (" (in warm-up)" if row.results[0].get("ended_in_warmup") else "")
-        cells.append(
-            [
-                name,
-                row.link,
-                f"{row['world_size']:.0f}",
-                *("-" if "nan" in text else text for text in figures),
-            ]
-        )
+        cells.append([row.name, row.link, *("-" if "nan" in text else text for text in figures)])
     return table(cells)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from fourways.errors import UserError
 from fourways.flags import having, spelling
+from fourways.scripts import STRATEGIES
 
 ALONE = "one-process"
-ORDER = [ALONE, "ddp", "oss", "pipeline", "dgc"]
 # The default job runs on a slow link too, in this folder. A link changes no result, so a few steps do.
 TIMED = "slow-link"
 SLOW_LINK = "200mbit"
@@ -88,7 +88,11 @@ def read(folders: list[Path]) -> list[Row]:
             require_same_job(row.results[0]["args"], result["args"], "one of the repeats", own=True)
     ordered = sorted(
         rows.values(),
-        key=lambda row: (row.name != ALONE, -bits_per_second(row.link), [*ORDER, row.name].index(row.name)),
+        key=lambda row: (
+            row.name != ALONE,
+            -bits_per_second(row.link),
+            [*STRATEGIES, row.name].index(row.name),
+        ),
     )
     timed = folders[0] / TIMED
     return ordered + [

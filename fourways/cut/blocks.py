@@ -81,6 +81,8 @@ class Stub(nn.Module):
 class Shell(nn.Module):
     """A copy of the model with stubs for blocks. It shares the weights, and has them under their names."""
 
+    at_block: Callable[[Any], Tensor]  # a subclass's method: what a stub returns for these arguments
+
     def __init__(self, model: nn.Module, outline: Outline) -> None:
         super().__init__()
         shared: dict[int, Any] = {id(tensor): tensor for tensor in holdings(model).values()}
@@ -104,9 +106,6 @@ class Shell(nn.Module):
     def answer(self, *args: Any, **kwargs: Any) -> Any:
         hidden = self.at_block((args, kwargs))
         return hidden if self.outline.extras is None else (hidden, *[None] * self.outline.extras)
-
-    def at_block(self, call: Any) -> Tensor:
-        raise NotImplementedError
 
     def keep_only(self, wanted: set[Tensor], model: nn.Module) -> None:
         """Drop the other tensors. Then take the model's own modules wherever ours are still the same.
@@ -219,7 +218,6 @@ class Uses(torch.overrides.TorchFunctionMode):
     """Notes each tensor that is asked for more than its dtype or device."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.seen: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

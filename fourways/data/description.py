@@ -18,9 +18,13 @@ def class_names(loader: Loader) -> list[str] | None:
 
 
 def describe(loader: Loader) -> dict[str, Any]:
-    known = {"model": loader.args.model, "num_classes": loader.classes, "classes": class_names(loader)}
-    known["old_split"] = loader.old_split
-    return known | ({} if loader.own_data else getattr(loader.train, "description", {}))
+    return {
+        "model": loader.args.model,
+        "num_classes": loader.classes,
+        "classes": class_names(loader),
+        "old_split": loader.old_split,
+        **({} if loader.own_data else loader.train.description),
+    }
 
 
 def digest(loader: Loader) -> list[float]:

@@ -24,6 +24,11 @@ MEAN = [0.485, 0.456, 0.406]
 DEVIATION = [0.229, 0.224, 0.225]
 MOST_PIXELS = 80_000_000
 MOST_READ = 1000  # a resume knows about this many pictures by their content, and the others by their size
+OTHER_SPLIT = (
+    "the data is not what the earlier run began with. That run's split depends on the number of pictures, so "
+    "validation would now get some that it trained on: restore the folder, or divide it into folders called "
+    "train and val, with only new pictures in val"
+)
 
 
 class Photos:
@@ -135,9 +140,10 @@ def load(root: Path, side: int, size: int | None, origin: dict[str, Any]) -> tup
     found = pictures_in(train_tree, classes)
     train = list(found)
     shuffler = random.Random(0)
-    if origin.get("classes", classes) != classes:  # its weights have learnt another set
-        origin = {}
-    old_split = origin.get("old_split", False)
+    # Weights that have learnt none of these classes need not keep their split.
+    old_split: Any = origin.get("old_split") and not set(classes).isdisjoint(
+        origin.get("classes", classes) or []
+    )
     if validation_tree:  # negative keys keep its pictures apart
         found |= {-key: picture for key, picture in pictures_in(validation_tree, classes).items()}
     elif old_split:  # the first tenth of each class, after a shuffle
@@ -145,6 +151,8 @@ def load(root: Path, side: int, size: int | None, origin: dict[str, Any]) -> tup
         for _, group in itertools.groupby(found, lambda key: found[key][1]):
             shuffler.shuffle(keys := list(group))
             train += keys[max(1, len(keys) // 10) % len(keys) :]
+        if origin.get("samples", size) not in (size, len(train)) and not origin.get("pictures"):
+            raise UserError(OTHER_SPLIT)
     else:  # more pictures never move one into validation, and a small set holds out its lowest key
         highest = max(TENTH, min(found))
         train = [key for key in found if key > highest]
@@ -152,7 +160,8 @@ def load(root: Path, side: int, size: int | None, origin: dict[str, Any]) -> tup
         shuffler.shuffle(train)
     held_out = sorted(found.keys() - train, key=found.__getitem__)
 
-    if saved := origin.get("pictures"):  # a resumed run keeps its order, even if a picture has been removed
+    # A resumed run keeps its order, even if a picture has been removed. `Origin` refuses other classes.
+    if saved := origin.get("classes") == classes and origin.get("pictures"):
         train, held_out = saved[0].tolist(), saved[1].tolist()
     keys = train + held_out
     marks = [

@@ -27,7 +27,6 @@ def library(model: str) -> Iterator[tuple[Any, str]]:
 
 def tokenizer(model: str) -> Any:
     with library(model) as (transformers, name):
-        transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)  # its errors are clearer
         found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(found) <= len(found.all_special_ids):  # without its files, the library makes an empty one
             raise ValueError("it has no tokenizer")

@@ -38,7 +38,7 @@ class Loader:
                 derive_seed(origin.get("args", vars(args))["seed"] if origin.get("old_split") else 0, "data")
             )
             self.train, self.validation = named.load(args, origin)
-            self.old_split = getattr(self.train, "old_split", bool(origin.get("old_split")))
+            self.old_split = getattr(self.train, "old_split", origin.get("old_split"))
             self.collate = Collate(args)
             self.classes = args.num_classes or (len(self.train) and self.count_classes())
         self.samples = min(len(self.train), args.dataset_size or len(self.train))

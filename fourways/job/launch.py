@@ -8,7 +8,6 @@ import platform
 from collections import Counter
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -67,7 +66,7 @@ def join_group(args: argparse.Namespace, cleanup: ExitStack) -> tuple[torch.devi
     store: dist.Store = dist.HashStore()
     rank, world_size = 0, 1
     if borrowed:
-        store = cast(dist.ProcessGroup, dist.group.WORLD).get_group_store()
+        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
         rank, world_size = dist.get_rank(), dist.get_world_size()
     elif "RANK" in os.environ:
         store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
