@@ -19,7 +19,7 @@ from fourways.checkpoints.checkpoints import Checkpoints
 from fourways.job import launch
 
 JOB = "--model resnet18 --dataset fake --batch-size 64 --image-size 64 --max-steps 12 --threads 1"
-ROUNDS = 3
+ROUNDS = 9
 
 
 def train(kind, out):
