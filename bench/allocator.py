@@ -1,6 +1,8 @@
-"""What `keep_freed_pages` buys. A process cannot go back to glibc's defaults, so each run has its own job.
+"""What `keep_freed_pages` buys, on a model with many activations and little arithmetic.
 
 python -m bench.allocator
+
+A process cannot go back to glibc's defaults, so two jobs of one rank run side by side.
 """
 
 import contextlib
@@ -10,6 +12,7 @@ import os
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -18,8 +21,8 @@ from bench import harness
 from fourways.checkpoints.checkpoints import Checkpoints
 from fourways.job import launch
 
-JOB = "--model resnet18 --dataset fake --batch-size 64 --image-size 64 --max-steps 12 --threads 1"
-ROUNDS = 9
+JOB = "--model mobilenet_v2 --dataset fake --batch-size 16 --image-size 96 --max-steps 20 --threads 1"
+ROUNDS = 7
 
 
 def train(kind, out):
@@ -32,12 +35,14 @@ def train(kind, out):
 
 def step_seconds(kind):
     with tempfile.TemporaryDirectory() as out:
-        harness.launch("bench.allocator", 2, "none", [kind, out])
+        harness.launch("bench.allocator", 1, "none", [kind, out])
         return json.loads(Path(out, "result.json").read_text())["step_seconds"]
 
 
 def main():
-    ratios = [step_seconds("default") / step_seconds("kept") for _ in range(ROUNDS)]
+    with ThreadPoolExecutor(2) as pool:
+        pairs = [list(pool.map(step_seconds, ["default", "kept"])) for _ in range(ROUNDS)]
+    ratios = [default / kept for default, kept in pairs]
     print(f"without / with: {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
 
 
