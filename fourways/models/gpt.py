@@ -102,6 +102,6 @@ def require_room(name: str, stages: int) -> None:
     needed = 48 * blocks * width**2 / stages  # bytes
     if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise UserError(
-            "--model has more weights a rank than fit in this machine's memory: "
+            f"--model has {needed / 1e9:,.0f} GB of weights a rank, more than this machine's memory: "
             "see what it needs with `run_all.sh --plan`"
         )

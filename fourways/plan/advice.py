@@ -105,7 +105,7 @@ def settings(
                 )
         if not rows:
             raise ValueError(f"--batch-size cannot feed {ranks} ranks")
-        yield from rows[:1] if min(rows) is rows[0] else [rows[0], min(rows)]
+        yield from (row for row in rows if row in (rows[0], min(rows)))
 
 
 def describe(row: Setting) -> str:
@@ -134,7 +134,7 @@ def answer(rows: list[Setting], memory: float | None, flags: dict[str, list[str]
     fastest = min(rows, key=lambda row: (row.excess, row.seconds))
     if (gain := best.seconds / fastest.seconds) > MUCH_FASTER:
         text += f" {describe(fastest)} could be {gain:.1f} times as fast, but {changes_of(fastest)}."
-    words = [*scripts.program(best.strategy), *flags[best.strategy], *best.flags]
+    words = scripts.program(best.strategy) + flags[best.strategy] + best.flags
     return [text, code(scripts.command(words, best.ranks, best.machines))]
 
 
