@@ -131,7 +131,7 @@ def main(argv: list[str] | None = None) -> None:
 
 BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # "cuda" stands for any accelerator
 FIRST_BUCKET_BYTES = 1 << 18
-BYTES_IN_FLIGHT = 32 << 20  # bounds the memory of the gradients that are being sent
+BYTES_IN_FLIGHT = 16 << 20  # of earlier buckets' gradients, as the next bucket leaves
 ALIGNMENT = 16  # bytes; each tensor starts on a multiple, as GPU kernels like
 PATIENCE = timedelta(seconds=30)  # how long state_dict() and load_state_dict() wait for the other ranks
 DRIFT = 1e-5  # the replicas' fingerprints may differ by this much, to allow for rounding
@@ -283,7 +283,7 @@ class ShardedOptimizer(Optimizer):
     def _send_bucket(self) -> None:
         """Start the next bucket's reduce-scatter."""
         bucket = self._unsent.pop()
-        self._add_up(keep=BYTES_IN_FLIGHT // bucket.weights.nbytes)
+        self._add_up(keep_bytes=BYTES_IN_FLIGHT)
         flat = bucket.pack(map(self._take_gradient, bucket.views))
         shards = flat.split(bucket.lengths)
         own = shards[self.rank]
@@ -312,9 +312,9 @@ class ShardedOptimizer(Optimizer):
         stand_in.added = None
         return grad
 
-    def _add_up(self, keep: int = 0) -> None:
-        """Complete the oldest reductions, until only `keep` are in flight."""
-        while len(self._reducing) > keep:
+    def _add_up(self, keep_bytes: int = 0) -> None:
+        """Complete the oldest reductions, until at most `keep_bytes` of gradients are in flight."""
+        while sum(bucket.weights.nbytes for bucket, _, _ in self._reducing) > keep_bytes:
             bucket, works, terms = self._reducing.popleft()
             self._wait_for(works)
             if bucket not in self._sums:

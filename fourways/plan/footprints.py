@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ class Footprint(NamedTuple):
     crossing: float = 0  # what the busiest machine sends to others in a step
     flops: float = 0  # in a step, with idle time counted as if it computed
     replicas: int = 1
-    flags: tuple[str, ...] = ()  # the script's own, that make this setting
+    flags: Sequence[str] = ()  # the script's own, that make this setting
 
     @property
     def peak(self) -> float:
@@ -46,24 +46,35 @@ class Sizes(ModelSizes):
     ) -> Iterator[Footprint]:
         """For the strategies in which each rank has the whole model. A ring leaves each machine once."""
         held, activations = model.worst(gradients, at_step)
-        activations += self.batch_bytes(ranks)
-        flops = model.flops * self.args.micro_batches
         yield Footprint(
-            model.weights, held, state, activations, sent, sent * (self.machines > 1), flops, ranks
+            model.weights,
+            held,
+            state,
+            activations + self.batch_bytes(ranks),
+            sent,
+            crossing=sent * (self.machines > 1),
+            flops=model.flops * self.args.micro_batches,
+            replicas=ranks,
         )
 
     def ddp(self, ranks: int) -> Iterator[Footprint]:
         model = self.model(ranks)
         packing = np.minimum(model.complete / 2, scripts.load("ddp").BUCKET_BYTES[self.kind])
-        sent = all_reduce(model.trainable, ranks)
         at_step = model.trainable + 1.5 * model.widened  # with a half-precision copy of the masters
-        return self.replicated(model, ranks, model.accumulated + packing, at_step, model.state, sent)
+        return self.replicated(
+            model,
+            ranks,
+            model.accumulated + packing,
+            at_step,
+            model.state,
+            all_reduce(model.trainable, ranks),
+        )
 
     def oss(self, ranks: int) -> Iterator[Footprint]:
         model = self.model(ranks)
         widening = 2 if model.widened else 1  # the mean is float32 beside masters
-        in_flight = np.minimum(model.complete, scripts.load("oss").BYTES_IN_FLIGHT)
-        # Of the complete gradients, a rank has its shards' sums, and whole those that are on their way.
+        in_flight = all_reduce(np.minimum(model.complete, scripts.load("oss").BYTES_IN_FLIGHT), ranks)
+        # Of the complete gradients, a rank has its shards' sums, and the shards that it sends and receives.
         gradients = model.accumulated + in_flight + model.complete * (widening / ranks - 1)
         at_step = model.trainable * widening / ranks
         sent = all_reduce(model.trainable, ranks)
@@ -140,7 +151,7 @@ class Sizes(ModelSizes):
                 crossing=max(self.sent(parts, machine, replicas) for machine in machines),
                 flops=slots * max(part.flops for part in parts),
                 replicas=replicas,
-                flags=tuple(flags),
+                flags=flags,
             )
 
     def sent(self, parts: list[Portion], stages: list[int], replicas: int) -> float:

@@ -54,6 +54,15 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(train, tmp_path, job, s
         assert row["bytes_sent_per_step"] == pytest.approx(result["bytes_sent_per_step"], rel=0.02), row
 
 
+def test_it_counts_zero_1s_gradients_in_flight_when_small_buckets_follow_large_ones(train, tmp_path):
+    flags = ["--model", "resnet18", "--dataset", "fake", "--dataset-size", 16, "--batch-size", 8]
+    flags += ["--device", "cpu"]
+    row = plan(tmp_path, *flags, "--nproc", 4, "--only", "oss")[0]
+    measured = train("oss", 4, "run", *flags, "--max-steps", 2).result["peak_tensor_bytes"]
+    assert row["peak_bytes"] == pytest.approx(measured, rel=0.1)
+    assert measured < 0.85 * 3 * row["weight_bytes"]  # DDP holds the weights, gradients and momentum
+
+
 def test_the_plan_opens_with_a_command_that_fits_or_with_what_must_change(train, tmp_path):
     flags = [*JOBS["gpt"], "--device", "cpu"]
     plain = plan(tmp_path, *flags)[0]["peak_bytes"]
