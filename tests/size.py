@@ -14,7 +14,7 @@ BUDGET = {
     "train_oss.py": 3_400,
     "train_dgc.py": 3_600,
     "train_pipeline.py": 6_250,
-    "common.py": 2_000,
+    "common.py": 1_575,
     "all source": 45_000,
 }
 
