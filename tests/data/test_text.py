@@ -307,6 +307,14 @@ def test_runs_are_never_part_of_the_corpus_and_another_corpus_is_refused(train, 
     assert "the data is not" in ranks(1)(refusal, "ddp", *job, "--resume", "--out", runs[0].out)[0]
 
 
+def test_a_resume_notices_one_changed_token_of_a_long_text(train, ranks, book, tmp_path):
+    (path := tmp_path / "long.txt").write_text(BOOK * 300)
+    job = [*book, "--data-dir", path, "--model", "gpt:1,8", "--max-steps", 1, "--dataset-size", 64]
+    run = train("ddp", 1, "run", *job)
+    path.write_text(BOOK[0] + "?" + (BOOK * 300)[2:])
+    assert "the data is not" in ranks(1)(refusal, "ddp", *job, "--resume", "--out", run.out)[0]
+
+
 def test_when_nothing_is_left_the_files_are_named(tmp_path):
     (tmp_path / "book.pdf").write_text("%PDF")
     with pytest.raises(UserError, match="0 tokens.*book.pdf"):
