@@ -60,7 +60,7 @@ class Setting(NamedTuple):
     changes: tuple[bool, ...]  # which of CHANGES apply
     seconds: float
     strategy: str  # by its name, which puts the simplest first
-    flags: list[str]  # to add to the job's
+    flags: tuple[str, ...]  # to add to the job's
     ranks: int
     machines: int
     network: float  # of the seconds
@@ -96,7 +96,7 @@ def settings(
                         *order,
                         compute + network,
                         name,
-                        [*needs.flags, *flags],
+                        (*needs.flags, *flags),
                         ranks,
                         sizes.machines,
                         network,
@@ -105,7 +105,7 @@ def settings(
                 )
         if not rows:
             raise ValueError(f"--batch-size cannot feed {ranks} ranks")
-        yield from (row for row in rows if row in (rows[0], min(rows)))
+        yield from dict.fromkeys([rows[0], min(rows)])
 
 
 def describe(row: Setting) -> str:
@@ -134,7 +134,7 @@ def answer(rows: list[Setting], memory: float | None, flags: dict[str, list[str]
     fastest = min(rows, key=lambda row: (row.excess, row.seconds))
     if (gain := best.seconds / fastest.seconds) > MUCH_FASTER:
         text += f" {describe(fastest)} could be {gain:.1f} times as fast, but {changes_of(fastest)}."
-    words = scripts.program(best.strategy) + flags[best.strategy] + best.flags
+    words = [*scripts.program(best.strategy), *flags[best.strategy], *best.flags]
     return [text, code(scripts.command(words, best.ranks, best.machines))]
 
 

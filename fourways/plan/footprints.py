@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ class Footprint(NamedTuple):
     crossing: float = 0  # what the busiest machine sends to others in a step
     flops: float = 0  # in a step, with idle time counted as if it computed
     replicas: int = 1
-    flags: Sequence[str] = ()  # the script's own, that make this setting
+    flags: tuple[str, ...] = ()  # the script's own, that make this setting
 
     @property
     def peak(self) -> float:
@@ -151,7 +151,7 @@ class Sizes(ModelSizes):
                 crossing=max(self.sent(parts, machine, replicas) for machine in machines),
                 flops=slots * max(part.flops for part in parts),
                 replicas=replicas,
-                flags=flags,
+                flags=tuple(flags),
             )
 
     def sent(self, parts: list[Portion], stages: list[int], replicas: int) -> float:
