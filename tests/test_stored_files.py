@@ -14,6 +14,19 @@ from fourways.compare import rows
 
 FROZEN = ["--model", f"{HELPERS}/odd_jobs.py:mostly_frozen"]
 MASTERS = ["--precision", "bf16-weights", "--optimizer", "adamw"]
+JOB = STORED / "23a7db0/job.py"
+PHOTOS = ["--dataset", "folder", "--data-dir", STORED / "23a7db0/photos", "--model", f"{USER}:small_convnet"]
+PHOTOS += ["--image-size", 8, "--batch-size", 8, "--num-workers", 0]
+TEXTS = ["--dataset", "text", "--data-dir", STORED / "23a7db0/texts", "--model", "gpt:1,8"]
+TEXTS += ["--seq-length", 16, "--batch-size", 12]
+# The runs whose validation samples the release chose by itself, and their flags.
+SPLIT_BY_THE_RELEASE = {
+    "23a7db0/folder": PHOTOS,  # 8 of the 48 pictures are held out by their names
+    "23a7db0/old-folder": PHOTOS,  # 10e2e0e took the first two steps, and held out a picture of each class
+    "23a7db0/text": TEXTS,  # parts 3 and 8 are held out by their names, and so is the end of the largest part
+    "10e2e0e/text-files": TEXTS,  # the end of all the parts together is held out
+    "23a7db0/random-split": ["--dataset", f"{JOB}:split_at_random", "--dataset-size", 110, "--seed", 3],
+}
 
 
 def stored_run(path, tmp_path):
@@ -48,6 +61,40 @@ def test_a_run_of_10e2e0e_continues(train, tmp_path, name, strategy, flags):
         strategy, 2, "stored", *TABLE, *flags, "--resume", "--max-steps", 7
     )  # its defaults outlast a resume
     assert_continues(train, stored, strategy, *flags)
+
+
+@pytest.mark.parametrize(("strategy", "flags"), [
+    ("ddp", []),
+    ("oss", ["--optimizer", "adamw"]),
+    ("pipeline", []),
+    ("dgc", ["--dataset", f"{USER}:doubles", "--model", f"{JOB}:wide_mlp", "--dataset-size", 110]),
+])  # fmt: skip
+def test_a_run_of_23a7db0_continues(train, tmp_path, strategy, flags):
+    stored = stored_run(f"23a7db0/{strategy}", tmp_path)
+    # The second resume reads today's checkpoint, which must hand down the settings of the stored one.
+    train(strategy, 2, "stored", *TABLE, *flags, "--resume", "--max-steps", 7)
+    assert_continues(train, stored, strategy, *flags)
+
+
+@pytest.mark.parametrize("path", SPLIT_BY_THE_RELEASE)
+def test_a_resumed_run_keeps_its_training_and_validation_samples(train, tmp_path, path):
+    flags = [*SPLIT_BY_THE_RELEASE[path], "--max-steps", 10]
+    stored = stored_run(path, tmp_path)
+    before = json.loads((stored / "result.json").read_text())["validation"]
+    resumed = train("ddp", 2, "stored", *TABLE, *flags, "--resume", "--max-steps", 7)
+    assert resumed.result["validation"]["samples"] == before["samples"]
+    assert_continues(train, stored, "ddp", *flags)
+
+
+@pytest.mark.parametrize("weights", ["model.pt", "checkpoints/step-000000004.pt"])
+@pytest.mark.parametrize("path", SPLIT_BY_THE_RELEASE)
+def test_stored_weights_are_scored_on_the_samples_that_their_run_held_out(train, tmp_path, path, weights):
+    stored = stored_run(path, tmp_path)
+    before = json.loads((stored / "result.json").read_text())["validation"]
+    flags = [*TABLE, *SPLIT_BY_THE_RELEASE[path], "--evaluate", "--init-from", stored / weights]
+    after = train("ddp", 1, "scored", *flags).result["validation"]
+    assert after["samples"] == before["samples"]
+    assert after["loss"] == pytest.approx(before["loss"], rel=1e-5)
 
 
 def folder_job(tmp_path):
@@ -112,7 +159,7 @@ def test_masters_load_bit_for_bit(train, tmp_path, strategy):
     assert_same(new["model"], old["model"])
 
 
-@pytest.mark.parametrize("release", ["91d1286", "10e2e0e"])
+@pytest.mark.parametrize("release", ["91d1286", "10e2e0e", "23a7db0"])
 def test_a_plan_keeps_the_keys_and_the_sizes_of_a_stored_one(tmp_path, release):
     compare.main(["--plan", *map(str, TABLE), "--memory", "1MB", "--out", str(tmp_path)])
     old = json.loads((STORED / release / "plan.json").read_text())

@@ -1,4 +1,4 @@
-"""Programs that follow the docs of release 10e2e0e still work. stored/ has them unchanged: do not edit."""
+"""Programs that follow the docs of a release still work. stored/ has them unchanged: do not edit."""
 
 import contextlib
 import io
@@ -24,22 +24,62 @@ def test_the_readmes_loop_trains_as_one_process_does(tmp_path):
     assert_same(torch.load(tmp_path / "model.pt", weights_only=True), expected, 1e-5)
 
 
-def run_the_copy(*flags):
+def run_the_copy(script, *flags):
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(str(PROGRAMS / "train_ddp.py"))["main"]([str(flag) for flag in flags])
+        runpy.run_path(str(script))["main"]([str(flag) for flag in flags])
     return output.getvalue()
 
 
 def test_a_copy_of_train_ddp_trains_and_resumes_as_the_script_does(ranks, train, tmp_path):
+    script = PROGRAMS / "train_ddp.py"
     flags = [*NOISY, "--clip-grad", 1, "--no-decay-norm", "--threads", 1]
-    ranks(2)(run_the_copy, *flags, "--out", tmp_path / "copy", "--max-steps", 4)
-    printed, _ = ranks(2)(run_the_copy, *flags, "--out", tmp_path / "copy", "--resume")
-    ranks(2)(run_the_copy, *flags, "--out", tmp_path / "whole")
+    ranks(2)(run_the_copy, script, *flags, "--out", tmp_path / "copy", "--max-steps", 4)
+    printed, _ = ranks(2)(run_the_copy, script, *flags, "--out", tmp_path / "copy", "--resume")
+    ranks(2)(run_the_copy, script, *flags, "--out", tmp_path / "whole")
     old, new = read_run(tmp_path / "copy"), train("ddp", 2, "current", *flags)
     assert "at step 4" in printed
     assert_same(old.weights, read_run(tmp_path / "whole").weights)
     assert_same(old.weights, new.weights, 1e-6)  # the two classes round the clipped gradient differently
     assert old.result["validation"] == pytest.approx(new.result["validation"])
+
+
+def last_checkpoint(out):
+    return torch.load(max(out.glob("checkpoints/step-*.pt")), weights_only=True)
+
+
+def masters_in(checkpoint):
+    return {name: state["master"] for name, state in checkpoint["optimizer"].items() if "master" in state}
+
+
+@pytest.mark.parametrize(("strategy", "own_flags"), [
+    ("ddp", []),
+    ("oss", ["--optimizer", "adamw"]),
+    ("oss", ["--optimizer", "adamw", "--precision", "bf16-weights"]),
+    ("dgc", []),
+    ("dgc", ["--optimizer", "adamw"]),
+])  # fmt: skip
+def test_a_script_of_23a7db0_trains_saves_and_resumes_bit_for_bit(
+    ranks, train, tmp_path, strategy, own_flags
+):
+    script = STORED / "23a7db0" / "programs" / f"train_{strategy}.py"
+    flags = [*NOISY, *own_flags, "--clip-grad", 1, "--threads", 1]
+    ranks(2)(run_the_copy, script, *flags, "--out", tmp_path / "resumed", "--max-steps", 4)
+    printed, _ = ranks(2)(run_the_copy, script, *flags, "--out", tmp_path / "resumed", "--resume")
+    ranks(2)(run_the_copy, script, *flags, "--out", tmp_path / "whole")
+    resumed = read_run(tmp_path / "resumed")
+    whole = read_run(tmp_path / "whole")
+    assert "at step 4" in printed
+    assert [line["step"] for line in resumed.steps] == [*range(1, 11)]
+    assert_same(resumed.weights, whole.weights)
+    assert_same(resumed.weights, train(strategy, 2, "current", *flags).weights)
+
+    if "bf16-weights" in own_flags:
+        masters = masters_in(last_checkpoint(resumed.out))
+        assert_same(masters, masters_in(last_checkpoint(whole.out)))
+        assert len(masters) == 6
+        for master in masters.values():  # each has digits that its bfloat16 weight lacks
+            assert master.dtype == torch.float32
+            assert not torch.equal(master, master.bfloat16().float())
 
 
 def test_the_example_job_learns_the_same_on_any_number_of_ranks(train):
