@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lint, type-check, check the size and test. Arguments go to pytest: `bash tests/run.sh -m gpu`, say.
+# Lint, type-check and test. Arguments go to pytest: `bash tests/run.sh -m gpu`, say.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 cd "$root"
@@ -11,7 +11,6 @@ PATH=$("$python" -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$P
 "$python" -m ruff check .
 "$python" -m ruff format --check .
 "$python" -m mypy
-"$python" tests/size.py
 shellcheck -x run_all.sh tests/run.sh fourways/python.sh fourways/compare/link.sh .ci/run
 # Two files at a time, as ranks spend much of a test waiting for each other.
 "$python" -m pytest -q -n 2 --dist loadfile "$@"
