@@ -43,6 +43,8 @@ def build():
 @functools.cache
 def install():
     """Make the stand-in this process's accelerator. Returns the library, which has the counters."""
+    # torch 2.16 attaches its flight recorder to each new group, which fails for one written in Python.
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     torch.utils.rename_privateuse1_backend(NAME)
     library = ctypes.CDLL(build())
 

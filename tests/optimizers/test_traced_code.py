@@ -98,6 +98,8 @@ def train(cls, kind, frozen_ends=False):
     "kind", ["compile-in-place", "compile-blocks", "script-module", "script-function", "extension"]
 )
 def test_compiled_and_scripted_code_gets_current_weights(ranks, kind):
+    if kind.startswith("script") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     ranks(2)(train, ShardedOptimizer, kind)
 
 

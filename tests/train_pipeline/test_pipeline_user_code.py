@@ -103,8 +103,9 @@ def compiled(schedule):
 
     whole = functools.partial(torch.compile, backend="aot_eager")
     warnings.simplefilter("ignore")  # TorchScript's deprecation, and the compiler's remarks
+    scripted = [(blocks(torch.jit.script), None)] if hasattr(torch.jit, "script") else []  # torch 2.16 has none
     for before, after in [
-        (blocks(torch.jit.script), None),
+        *scripted,
         (blocks(whole), None),
         (blocks(in_place), None),
         (in_place, None),
