@@ -103,7 +103,7 @@ def compiled(schedule):
 
     whole = functools.partial(torch.compile, backend="aot_eager")
     warnings.simplefilter("ignore")  # TorchScript's deprecation, and the compiler's remarks
-    scripted = [(blocks(torch.jit.script), None)] if hasattr(torch.jit, "script") else []  # torch 2.16 has none
+    scripted = [(blocks(torch.jit.script), None)] if hasattr(torch.jit, "script") else []  # not in 2.16
     for before, after in [
         *scripted,
         (blocks(whole), None),
