@@ -31,6 +31,11 @@ from fourways.world import CPU, World
 ROWS = (2, 4)  # a tensor's size at any batch lies on the line through its sizes at these
 CUDA_AUTOCAST = 1.28  # at most, times the CPU's activations, as it leaves norms and softmax in float32
 SCAN_SECONDS = 5  # at most, are spent in looking for the longest sample
+# The step time leaves attention out. torch has FLOP formulas for these kernels only in its newer versions.
+ATTENTION = (
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward,
+)
 
 
 class Portion(NamedTuple):
@@ -96,8 +101,9 @@ class Trace(Tensors):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = super().__torch_dispatch__(func, types, args, kwargs)
-        if formula := flop_registry.get(getattr(func, "overloadpacket", None)):
-            self.sizes[self.layer, 4] += formula(*args, out_val=results)
+        operator = getattr(func, "overloadpacket", None)
+        if operator in flop_registry and operator not in ATTENTION:
+            self.sizes[self.layer, 4] += flop_registry[operator](*args, out_val=results)
         return results
 
     def follows(self, tensor: Tensor) -> bool:
