@@ -25,10 +25,11 @@ The class needs only torch 2.11 or later. In your own loop, after `dist.init_pro
 from __future__ import annotations
 
 import math
+import pickle
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -87,14 +88,16 @@ def main(argv: list[str] | None = None) -> None:
 
     with common.open_job("ddp", make_parser(), argv) as job:
         model = job.build_model(cast=True)
-        optimizer = (_StepForTorchDDP if job.args.stock else AllReduceOptimizer)(
+        strategy = StepForTorchDDP if job.args.stock else AllReduceOptimizer
+        optimizer = strategy(
             job.param_groups(model),
             job.optimizer_class,
             model=model,
             max_grad_norm=job.args.clip_grad,
             **job.optimizer_options,
         )
-        forward, no_sync = model, optimizer.no_sync
+        forward = model
+        no_sync = optimizer.no_sync
         if job.args.stock:
             optimizer.close()  # its hooks would average a second time
             forward = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -114,21 +117,39 @@ def main(argv: list[str] | None = None) -> None:
 # ------------------------------------------ The class -------------------------------------------
 
 
-BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # "cuda" stands for any accelerator
-FIRST_BUCKET_BYTES = 1 << 19
-DRIFT = 1e-5  # the replicas' fingerprints may differ by this much, to allow for rounding
-DRIFTED = (
-    "the ranks' weights have drifted apart: give every rank the same learning rate, as many "
-    "backwards, and the same edits of weights and gradients; "
-    "if a rank can skip backward, clip with max_grad_norm= and not with clip_grad_norm_"
-)
+class Bucket:
+    """Parameters whose gradients travel as one flat tensor."""
 
-# These methods of the class are the inner optimizer's own, if it has them.
-_DELEGATED = (
-    "train eval state_dict register_state_dict_pre_hook register_state_dict_post_hook "
-    "register_load_state_dict_pre_hook register_load_state_dict_post_hook"
-)
-_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params = params
+        self.ids = {id(param) for param in params}  # an id is quicker to look up than a tensor
+        self.places: list[Place] = []
+        self.size = 0
+        for param in params:
+            self.places.append(Place(param.shape, dense_strides(param), self.size))
+            self.size += param.numel()
+
+
+class Place(NamedTuple):
+    """Where a gradient lies in its bucket's flat tensor."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    start: int
+
+
+class Reduction:
+    """The state of one backward's all-reduces. It knows each parameter by its id."""
+
+    def __init__(self, buckets: list[Bucket]) -> None:
+        self.unsent = list(buckets)  # they leave from the end of this list
+        self.ready: set[int] = set()  # the parameters whose gradient is complete
+        self.unused: dict[int, Tensor] = {}  # those that had no gradient on this rank, which sent zeros
+        self.flats: list[Tensor] = []  # the flat tensor of each bucket that was sent
+        self.views: dict[int, Tensor | None] = {}  # each parameter's part of those
+        self.works: list[dist.Work] = []
+        self.drift = torch.zeros(())  # between the ranks' weights
+        self.finished = False
 
 
 class AllReduceOptimizer(Optimizer):
@@ -165,11 +186,13 @@ class AllReduceOptimizer(Optimizer):
         **options: Any,
     ) -> None:
         if isinstance(params, nn.Module):
-            model, params = params, params.parameters()
+            model = params
+            params = model.parameters()
         self.inner = optimizer_class(params, **options)
         if isinstance(self.inner, torch.optim.LBFGS):
             raise ValueError("LBFGS would search on each rank's own loss: use another optimizer")
         self.group = group
+        self.rank = dist.get_rank(group)
         self.world_size = dist.get_world_size(group)
         self.max_grad_norm = max_grad_norm
         self.loss_scale = 1.0
@@ -181,21 +204,20 @@ class AllReduceOptimizer(Optimizer):
 
         self._params: list[Tensor] = []  # the frozen ones too
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self._buckets: list[_Bucket] = []
+        self._buckets: list[Bucket] = []
         self._layout: list[tuple[bool, int]] = []  # each parameter's requires_grad and address, as bucketed
         self._sync = True  # false inside `no_sync`
-        self._reduction: _Reduction | None = None  # in flight, or finished and not yet stepped
-        self._fingerprint = torch.zeros(())  # of the weights as the last step left them
-        super().__init__(self.inner.param_groups, self.inner.defaults)  # calls add_param_group
-        # They are the same objects, so a scheduler's changes reach the inner optimizer.
-        self.param_groups, self.state = self.inner.param_groups, self.inner.state
-        for name in _DELEGATED.split():
-            if hasattr(self.inner, name):
-                setattr(self, name, getattr(self.inner, name))
-        if model is not None:
-            _broadcast_from_rank_0(list(model.parameters()), list(model.buffers()), group)
+        self._reduction: Reduction | None = None  # in flight, or finished and not yet stepped
+        self._columns: list[list[Tensor]] = []  # what the drift check reads of the weights
+        self._fingerprints = torch.zeros(self.world_size)  # of the weights, as the last step left them
 
-    # One step, in running order.
+        # This calls `add_param_group`, which makes backward call `_on_gradient` for each parameter.
+        super().__init__(self.inner.param_groups, self.inner.defaults)
+        self._share_with_inner()
+        if model is not None:
+            copy_from_rank_0(list(model.parameters()), list(model.buffers()), group)
+
+    # One step, in running order. First, during backward, the gradients are averaged.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._reduction = None
@@ -209,143 +231,149 @@ class AllReduceOptimizer(Optimizer):
             self._reduction = None  # param.grad has changed, so any earlier average is stale
             return
         reduction = self._reduction
-        if not reduction or reduction.finished:  # this is the first gradient of a backward
-            reduction = self._reduction = _Reduction(self._current_buckets())
-            _after_backward(lambda: self._finish_reduction(reduction))
-            _after_backward(self._queue_check_for_torch_ddp)
-        if id(param) in reduction.sent_grads:
-            raise RuntimeError(
-                "a gradient accumulated after it was sent: checkpoint with use_reentrant=False"
-            )
+        if reduction is None or reduction.finished:  # this is the first gradient of a backward
+            reduction = Reduction(self._current_buckets())
+            self._reduction = reduction
+            after_backward(lambda: self._finish_reduction(reduction))
+            after_backward(lambda: refuse_later_edits(self._params))
+        if id(param) in reduction.views:
+            raise RuntimeError("a gradient grew after it was sent: checkpoint with use_reentrant=False")
         reduction.ready.add(id(param))
-        # All ranks must send in the same order, so a full bucket may wait its turn.
-        while reduction.unsent and reduction.unsent[-1].members.keys() <= reduction.ready:
+        # All ranks must send in the same order, so a full bucket may have to wait for its turn.
+        while reduction.unsent and reduction.unsent[-1].ids <= reduction.ready:
             self._send_bucket(reduction)
 
-    def _send_bucket(self, reduction: _Reduction) -> None:
-        """Pack the next bucket's gradients, make them views of the pack, and start to average it."""
+    def _send_bucket(self, reduction: Reduction) -> None:
+        """Move the next bucket's gradients into one flat tensor, and start to average that."""
         bucket = reduction.unsent.pop()
-        flat, grads, views = bucket.columns[0].new_empty(bucket.size), [], []
-        for key, (param, place) in bucket.members.items():
-            if (grad := param.grad) is None:
-                reduction.unused[key] = param
+        flat = bucket.params[0].new_empty(bucket.size)
+        grads = []
+        views = []
+        for param, place in zip(bucket.params, bucket.places, strict=True):
+            grad = param.grad
+            if grad is None:
+                reduction.unused[id(param)] = param
                 grad = torch.zeros_like(param)
+            view = flat.as_strided(*place)
+            param.grad = view  # so the mean will arrive in `param.grad`
+            reduction.views[id(param)] = view
             grads.append(grad)
-            param.grad = reduction.sent_grads[key] = view = flat.as_strided(*place)
             views.append(view)
         torch._foreach_copy_(views, grads)
-        reduction.flat_grads.append(flat.div_(self.world_size))
-        self._all_reduce(reduction, flat, dist.ReduceOp.SUM)
+        flat /= self.world_size
+        reduction.flats.append(flat)
+        reduction.works.append(self._all_reduce(flat))
 
-    def _all_reduce(self, reduction: _Reduction, tensor: Tensor, op: dist.ReduceOp.RedOpType) -> None:
-        reduction.works.append(dist.all_reduce(tensor, op, group=self.group, async_op=True))
+    def _all_reduce(self, tensor: Tensor) -> dist.Work:
         self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
+        return dist.all_reduce(tensor, group=self.group, async_op=True)
 
-    def _finish_reduction(self, reduction: _Reduction) -> None:
+    def _finish_reduction(self, reduction: Reduction) -> None:
         """When backward ends, send the buckets that it left incomplete, and wait for all of them."""
         while reduction.unsent:
             self._send_bucket(reduction)
-        # With this rank's fingerprint f, a MAX all-reduce of [f, -f, used] gives max(f), -min(f), and
-        # whether any rank used each parameter.
-        used = torch.tensor([key not in reduction.unused for key in reduction.sent_grads])
-        fingerprint = self._fingerprint.to(self._params[0].device)
-        step_info = torch.hstack([fingerprint, -fingerprint, used.to(fingerprint, non_blocking=True)])
-        self._all_reduce(reduction, step_info, dist.ReduceOp.MAX)
+
+        # One more message collects the ranks' fingerprints, and counts the ranks that used each parameter.
+        device = self._params[0].device
+        used_here = torch.tensor([key not in reduction.unused for key in reduction.views])
+        step_info = torch.cat([self._fingerprints.to(device), used_here.to(device, non_blocking=True)])
+        reduction.works.append(self._all_reduce(step_info))
         with self.timer("wait"):
             for work in reduction.works:
                 work.wait()
         reduction.finished = True
-        reduction.drift = step_info[:2].sum()  # max(f) - min(f)
-        if reduction.unused:  # `tolist` waits for the device, so we read the flags only if we must
-            for key, used_anywhere in zip(reduction.sent_grads, step_info[2:].tolist(), strict=True):
-                if not used_anywhere:  # None, as in one process, so that weight decay leaves it alone
-                    reduction.unused[key].grad = reduction.sent_grads[key] = None
+
+        fingerprints, users = step_info.tensor_split([self.world_size])
+        reduction.drift = drift_of(fingerprints)
+        if reduction.unused:  # `tolist` waits for the device, so we read the counts only if we must
+            for key, count in zip(reduction.views, users.tolist(), strict=True):
+                if count == 0:  # as in one process, it has no gradient, so weight decay leaves it alone
+                    reduction.unused[key].grad = None
+                    reduction.views[key] = None
+
+    # Then every rank takes the same step.
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
-        if closure:  # the inner optimizer decides at which weights to call it, and how often
-            loss = self.inner.step(lambda: self._evaluate(closure))
-        elif self._unscale_and_clip():
-            self.inner.step()
-        if buckets := self._current_buckets():
-            self._fingerprint = _fingerprint(buckets)
+        if closure is None:
+            self._unscale_and_clip()
+            if not self.step_skipped:
+                self.inner.step()
+        else:  # the inner optimizer decides at which weights to call the closure, and how often
+            loss = self.inner.step(lambda: self._run_closure(closure))
+        if self._current_buckets():
+            self._fingerprints = fingerprint_row(self._columns, self.rank, self.world_size)
         return loss
 
-    def _unscale_and_clip(self) -> bool:
-        """Make the averaged gradients ready for the update, and return whether they are finite."""
-        reduction = self._reduction or _Reduction(self._current_buckets())
+    def _unscale_and_clip(self) -> None:
+        """Make the averaged gradients ready for the update, or set `step_skipped`."""
+        reduction = self._reduction or Reduction(self._current_buckets())
         self._reduction = None
-        if not reduction.finished:  # no backward has averaged them
+        if not reduction.finished:  # after `no_sync`, or on a rank that ran no backward
             self._finish_reduction(reduction)
-        grads = reduction.flat_grads  # the same memory as each `param.grad`, unless one has been replaced
-        if any(param.grad is not reduction.sent_grads.get(id(param)) for param in self._params):
+        if all(param.grad is reduction.views.get(id(param)) for param in self._params):
+            grads = reduction.flats  # the same memory as each `param.grad`, in far fewer tensors
+        else:  # the loop has replaced a gradient
             grads = [param.grad for param in self._params if param.grad is not None]
 
         # Every rank holds the same gradients, so all get the same norm without communicating.
-        norms = [grad.norm(dtype=torch.promote_types(grad.dtype, torch.float32)) for grad in grads]
-        total = nn.utils.get_total_norm(norms) / self.loss_scale
+        total = nn.utils.get_total_norm([wide_norm(grad) for grad in grads]) / self.loss_scale
         with self.timer("wait"):  # an ordinary step's only wait for the device
             norm, drift = torch.stack([total, reduction.drift.to(total)]).tolist()
         if drift > DRIFT:
             raise RuntimeError(DRIFTED)
-        self.step_skipped = not math.isfinite(norm)
-        divisor = self.loss_scale
         if self.max_grad_norm is not None:
             self.grad_norm = norm
-            divisor *= max(1, (norm + 1e-6) / self.max_grad_norm)
+        self.step_skipped = not math.isfinite(norm)
+        if self.step_skipped:
+            return
+        divisor = self.loss_scale / clip_factor(norm, self.max_grad_norm)
         if grads and divisor != 1:
             torch._foreach_div_(grads, divisor)
-        return not self.step_skipped
 
-    def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        loss = closure()
-        if not self._unscale_and_clip():
-            self.zero_grad()  # an optimizer leaves a parameter alone if it has no gradient
-        return loss
+    # ==============================================================================================
+    # That was an ordinary step, and you can stop reading here. The rest of the file is optional:
+    # the other calls, setting up, and then appendices that can each be read alone.
+    # ==============================================================================================
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Accumulate gradients without communicating."""
-        before, self._sync = self._sync, False
+        before = self._sync
+        self._sync = False
         try:
             yield
         finally:
             self._sync = before
 
-    # Guards.
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        self._unscale_and_clip()
+        if self.step_skipped:
+            self.zero_grad()  # an optimizer leaves a parameter alone if it has no gradient
+        return loss
 
-    def _queue_check_for_torch_ddp(self) -> None:
-        """Raise if a later callback of this backward, as DistributedDataParallel's, rewrites a gradient."""
+    def sync_buffers(self, model: nn.Module) -> None:
+        """Average the model's BatchNorm statistics. Every rank calls this."""
+        average_statistics(model, self.group)
 
-        def versions() -> list[tuple[int, int]]:
-            return [(id(grad), grad._version) for param in self._params if (grad := param.grad) is not None]
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """This and `state_dict()` do not communicate. The dict is the inner optimizer's."""
+        self.inner.load_state_dict(state_dict)
+        self._share_with_inner()
 
-        before = versions()
+    def close(self) -> None:
+        """Remove the hooks from the parameters."""
+        for hook in self._hooks:
+            hook.remove()
 
-        def check() -> None:
-            if versions() != before:
-                raise RuntimeError(
-                    "the model is wrapped in DistributedDataParallel, or has a second optimizer that "
-                    "averages its gradients: use the model unwrapped, and close() the other optimizer"
-                )
-
-        _after_backward(check)  # queued from within a callback, it runs after all the others
-
-    # Setting up, saving and loading.
-
-    def _current_buckets(self) -> list[_Bucket]:
-        """The buckets, made anew if a parameter has been frozen, unfrozen or moved."""
-        now = [(param.requires_grad, param.data_ptr()) for param in self._params]
-        if now != self._layout:
-            self._layout = now
-            self._buckets = _make_buckets([param for param in self._params if param.requires_grad])
-        return self._buckets
+    # Setting up.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Every rank calls this: the new parameters take rank 0's values."""
+        """Every rank calls this, and the new parameters take rank 0's values."""
         super().add_param_group(param_group)
-        _broadcast_from_rank_0(param_group["params"], [], self.group)
+        copy_from_rank_0(param_group["params"], [], self.group)
         owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 
         def hook(param: Tensor) -> None:
@@ -360,115 +388,199 @@ class AllReduceOptimizer(Optimizer):
                 param.requires_grad_(trainable)
                 self._params.append(param)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """This and `state_dict()` do not communicate. The dict is the inner optimizer's."""
-        self.inner.load_state_dict(state_dict)
-        self.param_groups, self.state = self.inner.param_groups, self.inner.state
+    def _share_with_inner(self) -> None:
+        """Use the inner optimizer's own groups and state, so that a scheduler's changes reach it."""
+        self.param_groups = self.inner.param_groups
+        self.state = self.inner.state
+        for name in INNER_METHODS:
+            if hasattr(self.inner, name):
+                setattr(self, name, getattr(self.inner, name))
 
-    def sync_buffers(self, model: nn.Module) -> None:
-        """Average the model's BatchNorm statistics. Every rank calls this."""
-        for name, buffer in model.named_buffers():
-            if name.endswith(("running_mean", "running_var")):
-                dist.all_reduce(buffer.div_(self.world_size), group=self.group)
-
-    def close(self) -> None:
-        """Remove the hooks from the parameters."""
-        for hook in self._hooks:
-            hook.remove()
-
-
-class _Reduction:
-    """The state of one backward's all-reduces. A parameter's key is its `id`, which is quicker to hash."""
-
-    def __init__(self, buckets: list[_Bucket]) -> None:
-        self.unsent = list(buckets)  # they leave from the end of this list
-        self.ready: set[int] = set()  # parameters whose gradient is complete
-        self.unused: dict[int, Tensor] = {}  # parameters that this rank sent as zeros, for lack of a gradient
-        self.sent_grads: dict[int, Tensor | None] = {}  # each sent parameter's part of `flat_grads`
-        self.flat_grads: list[Tensor] = []  # the flat gradients of each sent bucket
-        self.drift = torch.zeros(())  # the largest difference between two ranks' fingerprints
-        self.works: list[dist.Work] = []
-        self.finished = False
+    def _current_buckets(self) -> list[Bucket]:
+        """The buckets, made anew if a parameter has been frozen, unfrozen or moved."""
+        layout = [(param.requires_grad, param.data_ptr()) for param in self._params]
+        if layout != self._layout:
+            self._layout = layout
+            trainable = [param for param in self._params if param.requires_grad]
+            self._buckets = make_buckets(trainable)
+            self._columns = columns_of(trainable)
+        return self._buckets
 
 
-class _StepForTorchDDP(AllReduceOptimizer):
+# The class offers these methods of the inner optimizer as its own. A schedule-free one has the first two.
+INNER_METHODS = (
+    "train",
+    "eval",
+    "state_dict",
+    "register_state_dict_pre_hook",
+    "register_state_dict_post_hook",
+    "register_load_state_dict_pre_hook",
+    "register_load_state_dict_post_hook",
+)
+
+
+class StepForTorchDDP(AllReduceOptimizer):
     """For --stock. DistributedDataParallel averages the gradients, so this only clips, skips and steps."""
 
-    def _finish_reduction(self, reduction: _Reduction) -> None:
+    def _finish_reduction(self, reduction: Reduction) -> None:
         size = sum(param.nbytes for param in self._params if param.requires_grad)
         self.bytes_sent += 2 * size * (self.world_size - 1) / self.world_size
 
 
-# ------------------------------------------ Buckets ------------------------------------------
+# ----------------------------------- Appendix: sizing the buckets -----------------------------------
+
+FIRST_BUCKET_BYTES = 1 << 19
+BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # at most; "cuda" stands for any accelerator
 
 
-class _Bucket:
-    """Parameters whose gradients travel as one flat tensor."""
-
-    def __init__(self, params: list[Tensor]) -> None:
-        self.columns = list(map(_middle_column, params))  # for the fingerprint, and for their dtype
-        self.members = {}  # by its `id`: each parameter, and its gradient's place in the flat tensor
-        self.size = 0
-        for param in params:  # fused optimizers need a gradient in its parameter's memory order
-            place = param.shape, torch.empty_like(param, device="meta").stride(), self.size
-            self.members[id(param)] = param, place
-            self.size += param.numel()
-
-
-def _make_buckets(params: list[Tensor]) -> list[_Bucket]:
-    """Group the parameters: biases and norms first, and then the rest in the order of forward."""
-    # Buckets are reduced in reverse order, so bucket 0 leaves when backward ends and overlaps nothing.
-    # Hence the first buckets are small. Biases and norms go into them too: they come from every layer,
-    # so their bucket fills last, and anywhere else it would hold up the rest.
-    buckets: list[list[Tensor]] = []
-    # They grow fourfold, up to BUCKET_BYTES, or to about an eighth of the model so that there are several.
+def make_buckets(params: list[Tensor]) -> list[Bucket]:
+    """A bucket holds at most about an eighth of the model, so that even a small model has several."""
     eighth = FIRST_BUCKET_BYTES + sum(param.nbytes for param in params) // 8
+    kind = "cpu" if all(param.is_cpu for param in params) else "cuda"
+    groups = fill_buckets(params, FIRST_BUCKET_BYTES, growth=4, most_bytes=min(eighth, BUCKET_BYTES[kind]))
+    return [Bucket(members) for members in groups]
+
+
+def fill_buckets(params: list[Tensor], first_bytes: int, growth: int, most_bytes: int) -> list[list[Tensor]]:
+    """Put the parameters into buckets, each `growth` times as large as the one before, up to `most_bytes`.
+
+    Buckets leave in reverse order, so bucket 0 leaves when backward ends, and overlaps nothing. That is why
+    the first buckets are small. Biases and norms go into them too. They come from every layer, so their
+    bucket fills last, and anywhere else it would hold up the rest.
+    """
+    buckets: list[list[Tensor]] = []
     bytes_left = 0
     kind = None
     for param in sorted(params, key=lambda param: (param.dim() > 1, str(param.dtype))):
-        if param.nbytes > bytes_left or kind != (param.dtype, param.device):
-            bytes_left = min(
-                FIRST_BUCKET_BYTES * 4 ** len(buckets),
-                eighth,
-                BUCKET_BYTES["cpu" if param.is_cpu else "cuda"],
-            )
-            kind = param.dtype, param.device
+        if param.nbytes > bytes_left or (param.dtype, param.device) != kind:
+            bytes_left = min(first_bytes * growth ** len(buckets), most_bytes)
+            kind = (param.dtype, param.device)
             buckets.append([])
         buckets[-1].append(param)
         bytes_left -= param.nbytes
-    return list(map(_Bucket, buckets))
+    return buckets
 
 
-# ---------------------------------- Keeping the replicas equal ----------------------------------
+def dense_strides(param: Tensor) -> tuple[int, ...]:
+    """The strides of a tensor in the parameter's memory order, which fused optimizers rely on."""
+    return torch.empty_like(param, device="meta").stride()
+
+
+# ------------------------------- Appendix: keeping the replicas equal -------------------------------
+
+DRIFTED = (
+    "the ranks' weights have drifted apart: give every rank the same learning rate, as many "
+    "backwards, and the same edits of weights and gradients; "
+    "if a rank can skip backward, clip with max_grad_norm= and not with clip_grad_norm_"
+)
+DRIFT = 1e-5  # the fingerprints of equal weights may differ by this much, to allow for rounding
+
+
+def columns_of(params: Iterable[Tensor]) -> list[list[Tensor]]:
+    """A view of the middle column of each weight, grouped by kind. The drift check reads only these."""
+    columns = []
+    for param in params:
+        column = param
+        while column.dim() > 1 and column.numel():
+            column = column.select(1, column.shape[1] // 2)
+        columns.append(column if column.dim() == 1 else column.flatten())
+    return group_by_kind(columns)
 
 
 @torch.no_grad()
-def _broadcast_from_rank_0(
-    params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None
-) -> None:
+def fingerprint_row(columns: list[list[Tensor]], rank: int, world_size: int) -> Tensor:
+    """A checksum of the weights in this rank's place, and zeros elsewhere. An all-reduce fills the row."""
+    device = columns[0][0].device
+    sample = torch.cat([torch.cat(same).real.to(device, torch.float32) for same in columns])
+    projection = torch.arange(len(sample), device=device).cos()  # changes often cancel in a plain sum
+    row = sample.new_zeros(world_size)
+    row[rank] = (sample * projection).sum() / (sample.norm() + 1e-30)
+    return row
+
+
+def drift_of(fingerprints: Tensor) -> Tensor:
+    return fingerprints.max() - fingerprints.min()
+
+
+def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Group tensors by dtype and device, as a GPU can then work on a whole group in one launch."""
+    groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    return list(groups.values())
+
+
+@torch.no_grad()
+def copy_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
     for param in params:
         value = param.contiguous()
         dist.broadcast(value, group=group, group_src=0)
         param.copy_(value)
-    if buffers:  # pickled, because a backend cannot send every dtype and layout
-        values = [buffer.cpu() for buffer in buffers]
-        dist.broadcast_object_list(values, group=group, group_src=0)
-        for buffer, value in zip(buffers, values, strict=True):
-            buffer.copy_(value)
+    for buffer in buffers:  # pickled, because a backend cannot send every dtype and layout
+        buffer.copy_(broadcast_object(buffer.to("cpu", copy=True), 0, params[0].device, group))
 
 
-def _fingerprint(buckets: list[_Bucket]) -> Tensor:
-    """A checksum of the weights, apart from their scale. To be cheap, it reads one column of each tensor."""
-    device = buckets[0].columns[0].device
-    sample = torch.cat([torch.cat(bucket.columns).to(device) for bucket in buckets]).real.float()
-    projection = torch.ones_like(sample).cumsum(0).cos()  # in a plain sum, changes often cancel
-    return (sample * projection).sum() / (sample.norm() + 1e-30)
+def average_statistics(model: nn.Module, group: dist.ProcessGroup | None) -> None:
+    for name, buffer in model.named_buffers():
+        if name.endswith(("running_mean", "running_var")):
+            buffer /= dist.get_world_size(group)
+            dist.all_reduce(buffer, group=group)
 
 
-def _middle_column(param: Tensor) -> Tensor:
-    while param.dim() > 1 and param.numel():
-        param = param.select(1, param.shape[1] // 2)
-    return param.flatten()
+def broadcast_object(value: Any, source: int, device: torch.device, group: dist.ProcessGroup | None) -> Any:
+    """A copy of the source rank's value. torch's own call for this needs numpy."""
+    is_source = dist.get_rank(group) == source
+    data = bytearray(pickle.dumps(value) if is_source else b"")
+    length = torch.tensor([len(data)], device=device)
+    dist.broadcast(length, group=group, group_src=source)
+    if not is_source:
+        data = bytearray(int(length))
+    on_host = torch.frombuffer(data, dtype=torch.uint8)  # it shares the memory of `data`
+    message = on_host.to(device)
+    dist.broadcast(message, group=group, group_src=source)
+    on_host.copy_(message)
+    return pickle.loads(data)
+
+
+def refuse_later_edits(params: list[Tensor]) -> None:
+    """Raise if a later callback of this backward, such as DistributedDataParallel's, rewrites a gradient."""
+
+    def versions() -> list[tuple[int, int]]:
+        grads = [param.grad for param in params]
+        return [(id(grad), grad._version) for grad in grads if grad is not None]
+
+    before = versions()
+
+    def check() -> None:
+        if versions() != before:
+            raise RuntimeError(
+                "the model is wrapped in DistributedDataParallel, or has a second optimizer that "
+                "averages its gradients: use the model unwrapped, and close() the other optimizer"
+            )
+
+    after_backward(check)  # queued from within a callback, it runs after all the others
+
+
+# ------------------------------------- Appendix: small helpers --------------------------------------
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward ends. torch has no public name for that."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def wide_norm(tensor: Tensor) -> Tensor:
+    """The norm in at least float32. In float16 it could overflow although every entry is finite."""
+    return tensor.norm(dtype=torch.promote_types(tensor.dtype, torch.float32))
+
+
+def clip_factor(norm: float, max_norm: float | None) -> float:
+    """What to multiply gradients of this norm by. It is the rule of torch's `clip_grad_norm_`."""
+    if max_norm is None:
+        return 1.0
+    if max_norm <= 0:
+        raise ValueError(f"gradients cannot be clipped to a norm of {max_norm}: pass None for no clipping")
+    return min(1.0, max_norm / (norm + 1e-6))
 
 
 if __name__ == "__main__":

@@ -29,14 +29,16 @@ The class needs only torch 2.11 or later. In your own loop, after `dist.init_pro
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import math
+import pickle
 import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -103,7 +105,8 @@ def make_parser() -> Parser:
     from fourways import flags  # imported here, so that this file alone needs only torch
 
     parser, own = flags.make_parser("dgc", __doc__)
-    fraction, epochs = flags.number(float, above=0, most=1), flags.number(float, least=0)
+    fraction = flags.number(float, above=0, most=1)
+    epochs = flags.number(float, least=0)
     own.add_argument(
         "--compress-ratio",
         type=fraction,
@@ -139,11 +142,12 @@ def main(argv: list[str] | None = None) -> None:
         model = job.build_model()
         fill_defaults(args, args.epochs * job.steps_per_epoch)
         # For --clip-grad C, the paper clips g / W at C / √W. We do not divide g by W, so our bound is C √W.
+        local_grad_norm = args.clip_grad * math.sqrt(job.world_size) if args.clip_grad else None
         optimizer = DGCOptimizer(
             job.param_groups(model),
             job.optimizer_class,
             model=model,
-            local_grad_norm=args.clip_grad and args.clip_grad * math.sqrt(job.world_size),
+            local_grad_norm=local_grad_norm,
             compress_ratio=args.compress_ratio,
             warmup_steps=round((args.compress_warmup_epochs or 0) * job.steps_per_epoch),
             selection=args.selection,
@@ -173,18 +177,6 @@ def main(argv: list[str] | None = None) -> None:
         job.finish(ended_in_warmup=warming)
 
 
-def fill_defaults(args: argparse.Namespace, steps: int) -> None:
-    """For the flags that were not given, and that no resumed run has handed down."""
-    if args.sample_ratio != 0.01 and args.selection == "exact":
-        raise ValueError("--sample-ratio needs --selection sampled")
-    most = MOST_RATIO["sgd" if args.optimizer == "sgd" else "adam"]
-    args.compress_ratio = args.compress_ratio or min(max(SENDS / steps, LEAST_RATIO), most)
-    args.dense_below = DENSE_BELOW if args.dense_below is None else args.dense_below
-
-
-# ------------------------------------------ The class -------------------------------------------
-
-
 # Our defaults depart from the paper's, which are for runs of 100,000 steps. In a shorter run its ratio of
 # 0.001 keeps a weight waiting too long, above all in a small tensor. At a higher ratio, masking throws most
 # of the momentum away, and a warm-up is not needed. So both are off.
@@ -193,13 +185,39 @@ LEAST_RATIO = 0.001
 MOST_RATIO = {"sgd": 0.028, "adam": 0.02}  # the class takes these, as it cannot know the run's length
 DENSE_BELOW = 2000
 
-LINES = 8  # into which `select_exact` folds a tensor
-BLOCK = LINES**2  # entries; a tensor is padded to a multiple, so that it can be folded twice
-BUCKET_ENTRIES = 1 << 22  # a bucket has about this many weights, or a third of them all if that is more
+
+def fill_defaults(args: argparse.Namespace, steps: int) -> None:
+    """Fill in the flags that were not given, and that no resumed run has handed down."""
+    if args.sample_ratio != 0.01 and args.selection == "exact":
+        raise ValueError("--sample-ratio needs --selection sampled")
+    if args.compress_ratio is None:
+        most = MOST_RATIO["sgd" if args.optimizer == "sgd" else "adam"]
+        args.compress_ratio = min(max(SENDS / steps, LEAST_RATIO), most)
+    if args.dense_below is None:
+        args.dense_below = DENSE_BELOW
+
+
+# ------------------------------------------ The class -------------------------------------------
+
 WARMUP_PHASES = 4
-PATIENCE = timedelta(seconds=30)  # how long state_dict() and load_state_dict() wait for the other ranks
-DRIFT = 1e-5  # the replicas' fingerprints may differ by this much, to allow for rounding
 LARGEST_HALF = torch.finfo(torch.float16).max
+
+
+class Bucket(NamedTuple):
+    """Compressed tensors that share a message. Their w, u and v each lie end to end in a flat tensor."""
+
+    weights: Tensor
+    velocity: Tensor  # it is empty under Adam
+    residual: Tensor
+    starts: dict[Tensor, int]  # of each parameter, in those three
+    group_index: int  # into `param_groups`
+
+
+class Message(NamedTuple):
+    """A message on its way."""
+
+    work: dist.Work
+    apply: Callable[[], object]  # this updates the weights, once the work is done
 
 
 class DGCOptimizer(Optimizer):
@@ -207,8 +225,8 @@ class DGCOptimizer(Optimizer):
 
     It is `plain_loop` with these changes:
 
-    - Buckets. A `Bucket` has many tensors' weights, velocities and residuals in three flat tensors, so
-      one index names an entry of any of them. It sends one message, and updates only the entries sent.
+    - Buckets. Many tensors lie in one `Bucket`, so one index names an entry of any of them. A bucket
+      sends one message, and updates only the entries that were sent.
     - `select_exact` finds the same k entries without sorting through the whole tensor.
     - Overlap. Each message travels while the next is chosen.
     - The rest of the paper: local clipping, Nesterov's momentum, weight decay, and a ratio that falls to
@@ -235,8 +253,8 @@ class DGCOptimizer(Optimizer):
     rank's gradient is not finite, `step` updates nothing and sets `step_skipped`.
     """
 
+    gathers_state = True  # only rank 0 gets the whole state from `state_dict`, and needs it for loading
     _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
-    _empty_like: Any = torch.empty_like  # for `state_dict()`; a caller may set one that is backed by a file
 
     def __init__(
         self,
@@ -256,14 +274,16 @@ class DGCOptimizer(Optimizer):
         **options: Any,
     ) -> None:
         if isinstance(params, nn.Module):
-            model, params = params, params.parameters()
+            model = params
+            params = model.parameters()
         if optimizer_class not in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
             raise ValueError(f"DGC has rules for SGD, Adam and AdamW only, not {optimizer_class}")
-        stock = optimizer_class(params, **options)
+        stock = optimizer_class(params, **options)  # it checks the options, and fills in their defaults
         super().__init__(stock.param_groups, stock.defaults)
         self._is_adam = optimizer_class is not torch.optim.SGD
-        usual = MOST_RATIO["adam" if self._is_adam else "sgd"]
-        self.compress_ratio = usual if compress_ratio is None else compress_ratio
+        if compress_ratio is None:
+            compress_ratio = MOST_RATIO["adam" if self._is_adam else "sgd"]
+        self.compress_ratio = compress_ratio
         self.warmup_steps = warmup_steps
         self.selection = selection
         self.sample_ratio = sample_ratio
@@ -282,39 +302,23 @@ class DGCOptimizer(Optimizer):
         # Each wait runs inside `timer("wait")`, for a loop that wants to time it.
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
-        self._params = [param for param in self._all_params() if param.requires_grad]
+        self._params = [param for param in params_in(self.param_groups) if param.requires_grad]
         self._check_arguments()
-        model = nn.Module() if model is None else model
-        everything = dict.fromkeys([*self._all_params(), *model.parameters()])
-        _require_untied(everything)
-        _broadcast_from_rank_0(everything, [*model.buffers()], group)
-        self._buckets: list[Bucket]
-        self._flat_views: dict[Tensor, Tensor]  # each compressed parameter's place in its bucket
-        self._uncompressed: list[Tensor]
-        self._zeros: dict[Tensor, Tensor]  # a gradient of zeros for each compressed one, for `_decay`
-        self._columns: list[Tensor]  # of the compressed weights, for the fingerprint
-        self._lay_out()
+        start_from_rank_0(params_in(self.param_groups), model, group)
+        self._buckets: list[Bucket] = []
+        self._views: dict[Tensor, Tensor] = {}  # each compressed parameter's part of its bucket's weights
+        self._dense: list[Tensor] = []  # the parameters that are sent whole
+        self._zeros: dict[Tensor, Tensor] = {}  # a gradient of zeros for each compressed one, for `_decay`
+        self._columns: list[list[Tensor]] = []  # what the drift check reads of the compressed ones
+        self._lay_out()  # which fills those five, and the state
         self._has_decayed = False  # whether weight decay has ever been on; its momentum outlasts it
-        # By its id: each parameter, and the `_version_of` its gradient as backward left it.
-        self._grad_versions: dict[int, tuple[Tensor, object]] = {}
-        owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
-
-        def hook(param: Tensor) -> None:
-            """Backward calls this as it completes a gradient, so that `step` can tell if it was edited."""
-            if (optimizer := owner()) and (grad := param.grad) is not None:
-                if torch.is_grad_enabled():
-                    raise RuntimeError(
-                        "create_graph=True would differentiate one rank's gradient: use autograd.grad"
-                    )
-                grad.__class__ = WatchedGradient
-                optimizer._grad_versions[id(param)] = param, _version_of(grad)
-
-        self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in self._params]
+        self._watched: dict[int, Watched] = {}  # by the parameter's id
+        self._hooks = self._watch_gradients()
 
     # One step, in running order.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._grad_versions = {}
+        self._watched = {}
         super().zero_grad(set_to_none)
 
     @torch.no_grad()
@@ -322,74 +326,73 @@ class DGCOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._check_before_step()
-        self._grad_versions = {}
+        self._watched = {}
         norm, self.step_skipped, used = self._all_reduce_step_info()
-        scale = 1 / self.loss_scale
         if self.local_grad_norm is not None:
             self.grad_norm = norm
-            scale *= min(1.0, self.local_grad_norm / (norm + 1e-6))
         if self.step_skipped:
             return loss
+        scale = 1 / self.loss_scale * clip_factor(norm, self.local_grad_norm)
 
-        accumulate = self._accumulate_adam if self._is_adam else self._accumulate
-        # Each send returns its work, and the function that applies what arrives to the weights.
-        in_flight = [self._send_uncompressed(used, scale)]
+        messages = []
+        if dense := [param for param in self._dense if param in used]:
+            messages.append(self._send_dense(dense, scale))
         for bucket in self._buckets:
             if params := [param for param in bucket.starts if param in used]:
-                accumulate(self.param_groups[bucket.group_index], params, scale)
-                in_flight.append(self._send_sparse(bucket, *self._select(bucket, used)))
+                self._accumulate(params, self.param_groups[bucket.group_index], scale)
+                indices, length = self._select(bucket, used)
+                messages.append(self._send_sparse(bucket, indices, length))
         self._decay(used)
-        for work, apply in filter(None, in_flight):
+        for message in messages:
             with self.timer("wait"):
-                work.wait()
-            apply()
-        torch.autograd.graph.increment_version(self._params)
+                message.work.wait()
+            message.apply()
+        torch.autograd.graph.increment_version(self._params)  # tell autograd that the weights have changed
         self.steps += 1
         return loss
 
     def _all_reduce_step_info(self) -> tuple[float, bool, set[Tensor]]:
         """This rank's norm, whether any rank's overflowed, and the parameters that any rank used."""
         grads = [param.grad for param in self._params if param.grad is not None]
-        norm = torch.stack(torch._foreach_norm(grads or [self._params[0].new_zeros(1)])).norm()
-        fingerprint = _fingerprint([*self._columns, *map(_middle_column, self._uncompressed)])
-        used = torch.tensor([param.grad is not None for param in self._params]).to(norm, non_blocking=True)
-        # MAX turns a flag into "on any rank", and (f, -f) into the highest f and minus the lowest.
-        step_info = torch.hstack([~norm.isfinite(), fingerprint, -fingerprint, used])
-        with self.timer("wait"):  # the only wait for the device, under exact selection
-            self._all_reduce(step_info, dist.ReduceOp.MAX).wait()
-            own_norm, overflow, highest, minus_lowest, *users = torch.hstack([norm, step_info]).tolist()
-        if highest + minus_lowest > DRIFT:
+        norm = torch.stack(torch._foreach_norm(grads)).norm() if grads else self._params[0].new_zeros(())
+        fingerprints = fingerprint_row(self._columns + columns_of(self._dense), self.rank, self.world_size)
+        used_here = torch.tensor([param.grad is not None for param in self._params])
+        step_info = torch.hstack([~norm.isfinite(), fingerprints, used_here.to(norm, non_blocking=True)])
+        with self.timer("wait"):  # the step's only wait for the device, under exact selection
+            self._all_reduce(step_info).wait()
+            on_host = torch.hstack([norm, step_info]).cpu()
+        norm, overflows, fingerprints, users = on_host.split([1, 1, self.world_size, len(self._params)])
+        if drift_of(fingerprints) > DRIFT:
             raise RuntimeError(DRIFTED)
-        return own_norm / self.loss_scale, bool(overflow), set(itertools.compress(self._params, users))
+        used = set(itertools.compress(self._params, users.tolist()))
+        return norm.item() / self.loss_scale, overflows.item() > 0, used
 
-    def _all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> dist.Work:
+    def _all_reduce(self, tensor: Tensor) -> dist.Work:
         self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
-        return dist.all_reduce(tensor, op, group=self.group, async_op=True)
+        return dist.all_reduce(tensor, group=self.group, async_op=True)
 
-    def _send_uncompressed(self, used: set[Tensor], scale: float) -> tuple[dist.Work, Callable] | None:
-        """Start to average the uncompressed gradients."""
-        params = [param for param in self._uncompressed if param in used]
-        if not params:  # an empty message can hang gloo
-            return None
-        flat = _flatten_dense_tensors(list(map(self._gradient, params)))
-        work = self._all_reduce(flat.mul_(scale / self.world_size))
+    def _send_dense(self, params: list[Tensor], scale: float) -> Message:
+        """Start to average these gradients whole. The stock optimizer's rule then applies them."""
+        flat = _flatten_dense_tensors([gradient_of(param) for param in params])
+        flat *= scale / self.world_size
 
         def apply() -> None:
-            means = map(_laid_out_like, _unflatten_dense_tensors(flat, params), params)
-            self._stock_step(dict(zip(params, means, strict=True)))
+            means = zip(params, _unflatten_dense_tensors(flat, params), strict=True)
+            self._stock_step({param: laid_out_like(mean, param) for param, mean in means})
 
-        return work, apply
+        return Message(self._all_reduce(flat), apply)
 
-    def _accumulate(self, settings: dict[str, Any], params: list[Tensor], scale: float) -> None:
-        """u = momentum * u + g, then v = v + u. Fused SGD does both, with v as the weight and lr = -1."""
-        residuals = [self.state[param]["residual"] for param in params]
-        velocities = [{"momentum_buffer": self.state[param]["velocity"]} for param in params]
-        settings = settings | {"lr": -1.0, "weight_decay": 0.0}
-        _fused_sgd(residuals, list(map(self._gradient, params)), velocities, settings, scale)
-
-    def _gradient(self, param: Tensor) -> Tensor:
-        """The parameter's gradient, or zeros."""
-        return torch.zeros_like(param) if param.grad is None else _laid_out_like(param.grad, param)
+    def _accumulate(self, params: list[Tensor], settings: dict[str, Any], scale: float) -> None:
+        """u = momentum * u + g, and then v = v + u."""
+        grads = [gradient_of(param) for param in params]
+        states = [self.state[param] for param in params]
+        if self._is_adam:  # which has a rule of its own, in an appendix
+            accumulate_adam(params, grads, states, settings, scale, self.world_size)
+            return
+        # These two equations are a step of SGD on v at the rate -1, which torch fuses into one pass.
+        residuals = [state["residual"] for state in states]
+        velocities = [state["velocity"] for state in states]
+        fused_sgd(residuals, grads, velocities, settings | {"lr": -1.0, "weight_decay": 0.0}, scale)
 
     @property
     def ratio(self) -> float:
@@ -400,19 +403,20 @@ class DGCOptimizer(Optimizer):
         return self.compress_ratio ** ((phase + 1) / (WARMUP_PHASES + 1))
 
     def _select(self, bucket: Bucket, used: set[Tensor]) -> tuple[Tensor, int]:
-        """I: where in the bucket each tensor's k largest |v| are. Also the message's length in entries.
-
-        Adjacent tensors of equal size are searched in one call, as the rows of a matrix.
-        """
-        chosen, length = [], 0
-        for (size, is_used), same in itertools.groupby(bucket.starts, lambda p: (p.numel(), p in used)):
+        """I: where in the bucket each tensor's k largest |v| are. Also the sum of those tensors' k."""
+        chosen = []
+        length = 0
+        # Neighbouring tensors of one size are searched in one call, as the rows of a matrix.
+        runs = itertools.groupby(bucket.starts, key=lambda param: (param.numel(), param in used))
+        for (size, is_used), params in runs:
             if not is_used:
                 continue
-            starts = [bucket.starts[param] for param in same]
-            rows = bucket.residual[starts[0] : starts[-1] + _padded(size)].view(len(starts), -1)
-            k = math.ceil(round(size * self.ratio, 9))  # 100 * 0.07 is just above 7 in floats
+            starts = [bucket.starts[param] for param in params]
+            stop = starts[-1] + padded(size)
+            rows = bucket.residual[starts[0] : stop].view(len(starts), -1)
+            k = math.ceil(round(size * self.ratio, 9))  # in floats, 100 * 0.07 is just above 7
             if self.selection == "exact":
-                offsets = torch.arange(starts[0], starts[-1] + 1, rows.shape[1], device=rows.device)
+                offsets = torch.arange(starts[0], stop, padded(size), device=rows.device)
                 chosen.append((select_exact(rows, k) + offsets[:, None]).flatten())
             else:  # this may find fewer than k
                 for row, start in zip(rows, starts, strict=True):
@@ -420,8 +424,8 @@ class DGCOptimizer(Optimizer):
             length += k * len(rows)
         return torch.cat(chosen), length
 
-    def _send_sparse(self, bucket: Bucket, indices: Tensor, length: int) -> tuple[dist.Work, Callable]:
-        """Take v[I] out, and start to send it."""
+    def _send_sparse(self, bucket: Bucket, indices: Tensor, length: int) -> Message:
+        """Take v[I] out of the residual, and start to send it in a message of `length` entries."""
         unrounded = bucket.residual[indices]
         values = unrounded.clamp(-LARGEST_HALF, LARGEST_HALF).half() if self.half_values else unrounded
         bucket.residual[indices] = unrounded - values  # v[I] = 0, or the rounding error
@@ -430,14 +434,18 @@ class DGCOptimizer(Optimizer):
 
         weights = bucket.weights
         step_size = -self.param_groups[bucket.group_index]["lr"] / self.world_size
-        indices = indices.int() if len(weights) < 2**31 else indices  # 4 bytes each, if they fit
+        if len(weights) < 2**31:
+            indices = indices.int()  # 4 bytes each
         # All ranks' messages must be equally long. A short one is filled with "add 0 to entry 0".
-        indices, values = (nn.functional.pad(part, (0, length - len(part))) for part in (indices, values))
+        indices = nn.functional.pad(indices, (0, length - len(indices)))
+        values = nn.functional.pad(values, (0, length - len(values)))
         payload = torch.cat([indices.view(torch.uint8), values.view(torch.uint8)])
+
         if self.world_size * len(payload) > 2 * weights.nbytes:
-            # Early in the warm-up or on many ranks, an all-reduce gives the same sum for fewer bytes.
+            # Early in the warm-up, or on many ranks, an all-reduce gives the same sum for fewer bytes.
             total = torch.zeros_like(weights).index_add_(0, indices, values.to(weights))
-            return self._all_reduce(total), lambda: weights.add_(total, alpha=step_size)
+            return Message(self._all_reduce(total), functools.partial(weights.add_, total, alpha=step_size))
+
         payloads = [torch.empty_like(payload) for _ in range(self.world_size)]
         work = dist.all_gather(payloads, payload, group=self.group, async_op=True)
         self.bytes_sent += payload.nbytes * (self.world_size - 1)
@@ -445,53 +453,51 @@ class DGCOptimizer(Optimizer):
         def apply() -> None:
             for received in payloads:  # rank by rank, so that a GPU rounds alike on all replicas
                 their_indices = received[: indices.nbytes].view(indices.dtype)
-                their_values = received[indices.nbytes :].clone().view(values.dtype)  # aligned by the copy
+                their_values = received[indices.nbytes :].clone().view(values.dtype)  # the copy is aligned
                 # w[I] = w[I] - lr * v[I] / W
                 weights.index_add_(0, their_indices, their_values.to(weights), alpha=step_size)
 
-        return work, apply
+        return Message(work, apply)
 
     def _decay(self, used: set[Tensor]) -> None:
         """SGD's weight decay of the compressed tensors is the same on all ranks, so it is not sent."""
-        self._has_decayed |= any(settings["weight_decay"] for settings in self.param_groups)
+        if any(settings["weight_decay"] for settings in self.param_groups):
+            self._has_decayed = True
         if self._has_decayed and not self._is_adam:
-            # With zero gradients, SGD applies only the decay and its momentum.
+            # With gradients of zero, SGD applies only the decay and its momentum.
             self._stock_step({param: zeros for param, zeros in self._zeros.items() if param in used})
 
-    def _stock_step(self, grads: dict[Tensor, Tensor]) -> None:
-        """What the stock optimizer would do with these gradients."""
+    def _stock_step(self, grad_of: dict[Tensor, Tensor]) -> None:
+        """Do what the stock optimizer would do with these gradients."""
         for settings in self.param_groups:
-            if params := [param for param in settings["params"] if param in grads]:
-                fused_step = _fused_adam if self._is_adam else _fused_sgd
-                fused_step(params, [grads[p] for p in params], [self.state[p] for p in params], settings)
+            params = [param for param in settings["params"] if param in grad_of]
+            if not params:
+                continue
+            grads = [grad_of[param] for param in params]
+            states = [self.state[param] for param in params]
+            if self._is_adam:
+                fused_adam(params, grads, [state["exp_avg"] for state in states], states, settings)
+            else:
+                fused_sgd(params, grads, [state["momentum_buffer"] for state in states], settings)
+
+    # ==============================================================================================
+    # That was an ordinary step, and you can stop reading here. The rest of the file is optional:
+    # the other calls, guards, setting up, saving, and then appendices that can each be read alone.
+    # ==============================================================================================
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """This does nothing, as only `step()` communicates. It lets a loop switch between strategies."""
         yield
 
-    # With Adam.
+    def sync_buffers(self, model: nn.Module) -> None:
+        """Average the model's BatchNorm statistics. Every rank calls this."""
+        average_statistics(model, self.group)
 
-    def _accumulate_adam(self, settings: dict[str, Any], params: list[Tensor], scale: float) -> None:
-        """s = β2 * s + (1 - β2) * g² / W, then v = v + g / (√s + ε), with Adam's bias correction of s.
-
-        So each rank saves up its own Adam update. If the ranks' gradients are mostly independent noise,
-        g² / W estimates the square of their mean. There is no first moment: v already sums g over the
-        steps between two sends, and a second delay on top of that one trains worse.
-        """
-        sqrt_world_size = math.sqrt(self.world_size)
-        grads = list(map(self._gradient, params))
-        torch._foreach_mul_(grads, scale / sqrt_world_size)
-        decay = settings["weight_decay"]
-        if decay and settings["decoupled_weight_decay"]:  # AdamW's is the same on all ranks, and is not sent
-            torch._foreach_mul_(params, 1 - settings["lr"] * decay)
-        elif decay:
-            torch._foreach_add_(grads, params, alpha=decay / sqrt_world_size)
-        # That is torch's Adam step on v, with β1 = 0 and g / √W as the gradient. The rate undoes that √W.
-        settings = settings | {"lr": -sqrt_world_size, "betas": (0, settings["betas"][1]), "weight_decay": 0}
-        # With β1 = 0, the first moment is the gradient.
-        states = [self.state[param] | {"exp_avg": grad} for param, grad in zip(params, grads, strict=True)]
-        _fused_adam([state["residual"] for state in states], grads, states, settings)
+    def close(self) -> None:
+        """Remove the hooks from the parameters."""
+        for hook in self._hooks:
+            hook.remove()
 
     # Guards.
 
@@ -510,66 +516,64 @@ class DGCOptimizer(Optimizer):
             if any(settings.get(key) for settings in self.param_groups):
                 raise ValueError(f"DGC's equations have no {key}: leave it out")
 
+    def _watch_gradients(self) -> list[torch.utils.hooks.RemovableHandle]:
+        """Note each gradient as backward completes it, so that `step` can tell if it was edited."""
+        owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
+
+        def hook(param: Tensor) -> None:
+            optimizer = owner()
+            grad = param.grad
+            if optimizer is None or grad is None:
+                return
+            if torch.is_grad_enabled():
+                raise RuntimeError(
+                    "create_graph=True would differentiate one rank's gradient: use autograd.grad"
+                )
+            grad.__class__ = WatchedGradient
+            optimizer._watched[id(param)] = (param, id(grad), grad._version)
+
+        return [param.register_post_accumulate_grad_hook(hook) for param in self._params]
+
     def _check_before_step(self) -> None:
         if hasattr(self, "found_inf"):  # GradScaler sets it
             raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
-        if any(
-            p.grad is not None and _version_of(p.grad) != version
-            for p, version in self._grad_versions.values()
-        ):
-            raise RuntimeError(
-                "this rank's gradients were edited after backward: clip with local_grad_norm=, "
-                "unscale with optimizer.loss_scale, and do not let the model be wrapped in "
-                "DistributedDataParallel"
-            )
-        if any(param.requires_grad and param not in self.state for param in self._all_params()):
+        for param, identity, version in self._watched.values():
+            grad = param.grad
+            if grad is not None and (id(grad) != identity or grad._version != version):
+                raise RuntimeError(
+                    "this rank's gradients were edited after backward: clip with local_grad_norm=, "
+                    "unscale with optimizer.loss_scale, and do not let the model be wrapped in "
+                    "DistributedDataParallel"
+                )
+        if any(param.requires_grad and param not in self.state for param in params_in(self.param_groups)):
             raise RuntimeError("parameters were unfrozen: build a new DGCOptimizer")
-        _require_untied(self._params)
-        for param, view in self._flat_views.items():
-            _rebind_to_flat(param, view)
+        require_untied(self._params)
+        for param, view in self._views.items():
+            move_into(view, param)
 
     # Setting up.
 
-    def _all_params(self) -> list[Tensor]:
-        return [param for settings in self.param_groups for param in settings["params"]]
-
-    def _make_buckets(self) -> list[Bucket]:
-        """Each holds compressed tensors of one parameter group, in the order of their sizes."""
-        least = math.inf if self.compress_ratio == 1 else max(1, self.dense_below)  # elements
-        most = max(BUCKET_ENTRIES, sum(map(Tensor.numel, self._params)) // 3)
-        members: dict[tuple[int, int], list[Tensor]] = {}  # by their group, and their third of the weights
-        entries = 0
-        for group, settings in enumerate(self.param_groups):
-            for param in sorted(settings["params"], key=Tensor.numel, reverse=True):
-                if param.requires_grad and param.dim() > 1 and param.numel() >= least:
-                    members.setdefault((group, entries // most), []).append(param)
-                    entries += param.numel()
-        return [Bucket(group, params, self._is_adam) for (group, _), params in members.items()]
-
     def _lay_out(self) -> None:
         """Move the compressed weights into their buckets, and make every parameter's state."""
-        self._buckets = self._make_buckets()
-        self._flat_views = {}
+        least_size = math.inf if self.compress_ratio == 1 else max(1, self.dense_below)
+        self._buckets = make_buckets(self.param_groups, least_size, with_velocity=not self._is_adam)
+        self._views = {}
         self.state.clear()
         for bucket in self._buckets:
             for param, start in bucket.starts.items():
-                self._flat_views[param] = _view_in_flat(bucket.weights, start, param)
-                _rebind_to_flat(param, self._flat_views[param])
+                self._views[param] = view_in_flat(bucket.weights, start, param)
+                move_into(self._views[param], param)
                 if not self._is_adam:
-                    self.state[param]["velocity"] = _view_like(bucket.velocity[start:], param)
-                self.state[param]["residual"] = _view_like(bucket.residual[start:], param)
+                    self.state[param]["velocity"] = view_like(bucket.velocity[start:], param)
+                self.state[param]["residual"] = view_like(bucket.residual[start:], param)
         for param in self._params:
-            keys = ["momentum_buffer"]  # for a compressed tensor, it is the momentum of weight decay alone
-            if self._is_adam:
-                self.state[param]["step"] = torch.zeros((), device=param.device, dtype=torch.float32)
-                keys = ["exp_avg_sq"] if param in self._flat_views else ["exp_avg", "exp_avg_sq"]
-            self.state[param].update({key: torch.zeros_like(param) for key in keys})
-        self._uncompressed = [p for p in self._params if p not in self._flat_views and p.numel()]
-        zeros = self._params[0].new_zeros(max(map(Tensor.numel, self._flat_views), default=0))
-        self._zeros = {param: _view_like(zeros, param) for param in self._flat_views}
-        self._columns = list(
-            map(_middle_column, self._flat_views.values())
-        )  # views, which follow the weights
+            self.state[param] |= stock_state(param, self._is_adam, is_compressed=param in self._views)
+
+        self._dense = [param for param in self._params if param not in self._views and param.numel()]
+        largest = max((param.numel() for param in self._views), default=0)
+        zeros = self._params[0].new_zeros(largest)
+        self._zeros = {param: view_like(zeros, param) for param in self._views}
+        self._columns = columns_of(self._views.values())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_buckets"):
@@ -578,108 +582,61 @@ class DGCOptimizer(Optimizer):
 
     # Saving and loading.
 
-    def state_dict(self) -> dict[str, Any]:
-        """All ranks call this. Rank 0 gets the whole state, on the CPU; the others get {}.
+    def state_dict(self, empty_like: Callable[..., Tensor] = torch.empty_like) -> dict[str, Any]:
+        """Every rank calls this. Rank 0 gets the whole state, on the CPU, and the others get {}.
 
         It is the stock optimizer's dict, with `steps`. A compressed tensor has a row for each rank
-        in `residual`, and in `velocity` or `exp_avg_sq`.
+        in `residual`, and in `velocity` or `exp_avg_sq`. `empty_like` allocates the dict's tensors, so
+        it can put them into a file.
         """
-        _barrier_with_timeout(self.group, "state_dict")
-        whole = super().state_dict()
-        for number, state in whole["state"].items():
-            whole["state"][number] = saved = {}
+        require_all_ranks("state_dict", self.group)
+        own = super().state_dict()
+        states: dict[int, dict[str, Tensor | None]] = {}
+        for number, state in own["state"].items():
+            states[number] = {}
             for key, value in state.items():
                 if "residual" in state and key in ("residual", "velocity", "exp_avg_sq"):
-                    saved[key] = self._gather(value)
+                    states[number][key] = gather_rows(value, empty_like, self.group)
                 elif self.rank == 0:
-                    saved[key] = self._empty_like(value, device="cpu").copy_(value)
-        return {} if self.rank else whole | {"steps": self.steps}
-
-    def _gather(self, value: Tensor) -> Tensor:
-        """Every rank's `value`, stacked on rank 0's CPU. They come in turn, so a device holds only one."""
-        rows = self._empty_like(
-            value.expand(self.world_size, *value.shape), device="meta" if self.rank else "cpu"
-        )
-        for source in range(self.world_size):
-            row = (value if source == self.rank else torch.empty_like(value)).contiguous()
-            if source:
-                dist.broadcast(row, group=self.group, group_src=source)
-            rows[source] = row
-        return rows
+                    states[number][key] = empty_like(value, device="cpu").copy_(value)
+        return own | {"state": states, "steps": self.steps} if self.rank == 0 else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """All ranks call this, and take rank 0's dict: DGC's, or the stock optimizer's.
+        """Every rank calls this, and all load rank 0's dict: DGC's, or the stock optimizer's.
 
         At another world size every rank gets the mean residual and velocity, so nothing is lost. A
         compressed tensor has no use for a stock Adam's first moment. `dense_below` is lowered if need be.
         """
-        _barrier_with_timeout(self.group, "load_state_dict")
-        saved = {"state": {}} if self.rank else state_dict
+        require_all_ranks("load_state_dict", self.group)
+        saved = state_dict if self.rank == 0 else {"state": {}}
         states = saved["state"]
-        # A tensor that has a residual must stay compressed, however small it is.
         sizes = [state["residual"][0].numel() for state in states.values() if "residual" in state]
-        head: list[Any] = [saved.get("param_groups"), saved.get("steps", 0), min(sizes, default=math.inf)]
-        dist.broadcast_object_list(head, group=self.group, group_src=0)
-        groups, steps, smallest = head
-        if self.compress_ratio == 1 and smallest < math.inf:
-            raise ValueError(
-                "this state has unsent residuals, which would be lost: keep compress_ratio below 1"
-            )
-        if smallest < self.dense_below:
-            self.dense_below = smallest
+        outline = (saved.get("param_groups"), saved.get("steps", 0), sizes)
+        groups, steps, sizes = broadcast_object(outline, 0, self._params[0].device, self.group)
+
+        # A tensor that has a residual must stay compressed, however small it is.
+        if sizes and self.compress_ratio == 1:
+            raise ValueError("this state's unsent residuals would be lost: keep compress_ratio below 1")
+        if sizes and min(sizes) < self.dense_below:
+            self.dense_below = min(sizes)
             self._lay_out()
-        numbers = [number for settings in groups for number in settings["params"]]
-        own = self.state  # it holds views of the flat buffers, which torch's loading would replace
+
+        own = self.state  # it holds views of the flat tensors, which torch's loading would replace
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state = own
         self._check_arguments()
         self.steps = steps
         self._has_decayed = True  # the loaded momentum of weight decay may not be zero
-        for number, param in zip(numbers, self._all_params(), strict=True):
+        numbers = params_in(groups)  # a saved group has each parameter's number in its place
+        zero = torch.zeros(())  # for state that is missing, and for the ranks that have no dict
+        for number, param in zip(numbers, params_in(self.param_groups), strict=True):
             for key, value in own.get(param, {}).items():
-                # Missing state becomes 0. The other ranks have none, and pass only that placeholder.
-                self._scatter(states.get(number, {}).get(key, torch.zeros(())), value)
-
-    def _scatter(self, saved: Tensor, value: Tensor) -> None:
-        """Fill `value` from rank 0's `saved`: with this rank's row, or else with the mean row."""
-        if saved.dim() > value.dim() and len(saved) != self.world_size:
-            saved = saved.mean(0)
-        for destination, row in enumerate(saved.expand(self.world_size, *value.shape)):
-            row = row.to(value, copy=True).contiguous()
-            dist.broadcast(row, group=self.group, group_src=0)
-            if destination == self.rank:
-                value.copy_(row)
-
-    def sync_buffers(self, model: nn.Module) -> None:
-        """Average the model's BatchNorm statistics. Every rank calls this."""
-        for name, buffer in model.named_buffers():
-            if name.endswith(("running_mean", "running_var")):
-                dist.all_reduce(buffer.div_(self.world_size), group=self.group)
-
-    def close(self) -> None:
-        """Remove the hooks from the parameters."""
-        for hook in self._hooks:
-            hook.remove()
+                scatter_rows(states.get(number, {}).get(key, zero), value, self.group)
 
 
-class Bucket:
-    """The compressed tensors that share a message. Their w, u and v each lie end to end in a flat tensor."""
+# ------------------------------ Appendix: finding the k largest quickly ------------------------------
 
-    def __init__(self, group_index: int, params: list[Tensor], is_adam: bool) -> None:
-        self.group_index = group_index  # into `param_groups`
-        *starts, size = itertools.accumulate([_padded(param.numel()) for param in params], initial=0)
-        self.starts = dict(zip(params, starts, strict=True))
-        self.weights = params[0].new_zeros(size)
-        self.residual = torch.zeros_like(self.weights)
-        self.velocity = self.weights.new_zeros(0 if is_adam else size)
-
-
-def _padded(size: int) -> int:
-    """A tensor takes whole blocks of its bucket."""
-    return math.ceil(size / BLOCK) * BLOCK
-
-
-# ------------------------------- Finding the k largest quickly -------------------------------
+LINES = 8  # into which `select_exact` folds a row
 
 
 def select_exact(rows: Tensor, k: int) -> Tensor:
@@ -690,11 +647,14 @@ def select_exact(rows: Tensor, k: int) -> Tensor:
     """
     if 2 * k * LINES > rows.shape[1] or rows.shape[1] % LINES:
         return rows.abs().topk(k, sorted=False).indices
-    folded = rows.view(len(rows), LINES, -1)
-    columns = select_exact(folded.amax(1).maximum(folded.amin(1).neg_()), k)
-    candidates = folded.gather(2, columns[:, None].expand(-1, LINES, -1)).flatten(1)
-    chosen = candidates.abs_().topk(k, sorted=False).indices  # in a grid of 8 lines and k columns
-    return chosen // k * folded.shape[2] + columns.gather(1, chosen % k)
+    grids = rows.view(len(rows), LINES, -1)
+    maxima = torch.maximum(grids.amax(1), grids.amin(1).neg_())  # of |v|, without a copy of all of v
+    columns = select_exact(maxima, k)
+    candidates = grids.gather(2, columns[:, None].expand(-1, LINES, -1))  # grids of 8 lines and k columns
+    chosen = candidates.flatten(1).abs_().topk(k, sorted=False).indices
+    line = chosen // k
+    column = columns.gather(1, chosen % k)
+    return line * grids.shape[2] + column
 
 
 def select_sampled(values: Tensor, k: int, sample_ratio: float, seed: int) -> Tensor:
@@ -711,64 +671,313 @@ def select_sampled(values: Tensor, k: int, sample_ratio: float, seed: int) -> Te
     return found[magnitudes[found].topk(min(k, len(found)), sorted=False).indices]
 
 
-# ------------------------------- Fused steps on flat buffers ---------------------------------
+# ------------------------------- Appendix: Adam, and the fused steps -------------------------------
 
 
-def _fused_sgd(
+def accumulate_adam(
     params: list[Tensor],
     grads: list[Tensor],
     states: list[dict[str, Any]],
     settings: dict[str, Any],
+    scale: float,
+    world_size: int,
+) -> None:
+    """s = β2 * s + (1 - β2) * g² / W, and then v = v + g / (√s + ε), with Adam's bias correction of s.
+
+    So each rank saves up its own Adam update. If the ranks' gradients are mostly independent noise,
+    g² / W estimates the square of their mean. There is no first moment: v already sums g over the
+    steps between two sends, and a second delay on top of that one trains worse.
+    """
+    root = math.sqrt(world_size)
+    torch._foreach_mul_(grads, scale / root)
+    decay = settings["weight_decay"]
+    if decay and settings["decoupled_weight_decay"]:  # AdamW's is the same on all ranks, and is not sent
+        torch._foreach_mul_(params, 1 - settings["lr"] * decay)
+    elif decay:
+        torch._foreach_add_(grads, params, alpha=decay / root)
+
+    # The equations are a step of Adam on v, with g / √W as the gradient, and a rate that undoes that √W.
+    # With β1 = 0 the first moment is the gradient itself, and needs no memory of its own.
+    _, beta2 = settings["betas"]
+    residuals = [state["residual"] for state in states]
+    settings = settings | {"lr": -root, "betas": (0, beta2), "weight_decay": 0}
+    fused_adam(residuals, grads, grads, states, settings)
+
+
+def fused_sgd(
+    params: list[Tensor],
+    grads: list[Tensor],
+    velocities: list[Tensor],
+    settings: dict[str, Any],
     scale: float = 1.0,
 ) -> None:
-    """Torch's fused SGD step on `scale * grads`. A parameter, its gradient and its state share a layout."""
-    divisor = None if scale == 1 else params[0].new_full((), 1 / scale, dtype=torch.float32)
-    options = {key: settings[key] for key in ("lr", "momentum", "weight_decay", "nesterov")}
-    buffers = [state["momentum_buffer"] for state in states if settings["momentum"]]
-    sgd(params, grads, buffers, fused=True, grad_scale=divisor, dampening=0, maximize=False, **options)
+    """torch's fused step on `scale * grads`. A parameter, its gradient and its state must share a layout."""
+    sgd(
+        params,
+        grads,
+        list(velocities) if settings["momentum"] else [],
+        fused=True,
+        grad_scale=None if scale == 1 else params[0].new_full((), 1 / scale, dtype=torch.float32),
+        lr=settings["lr"],
+        momentum=settings["momentum"],
+        nesterov=settings["nesterov"],
+        weight_decay=settings["weight_decay"],
+        dampening=0,
+        maximize=False,
+    )
 
 
-def _fused_adam(
-    params: list[Tensor], grads: list[Tensor], states: list[dict[str, Any]], settings: dict[str, Any]
+def fused_adam(
+    params: list[Tensor],
+    grads: list[Tensor],
+    first_moments: list[Tensor],
+    states: list[dict[str, Any]],
+    settings: dict[str, Any],
 ) -> None:
-    """Torch's fused Adam step."""
-    means, squares, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
-    options = {key: settings[key] for key in ("lr", "weight_decay", "eps", "decoupled_weight_decay")}
-    options["beta1"], options["beta2"] = settings["betas"]
-    adam(params, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)
+    beta1, beta2 = settings["betas"]
+    adam(
+        params,
+        grads,
+        first_moments,
+        exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+        max_exp_avg_sqs=[],
+        state_steps=[state["step"] for state in states],
+        fused=True,
+        lr=settings["lr"],
+        beta1=beta1,
+        beta2=beta2,
+        eps=settings["eps"],
+        weight_decay=settings["weight_decay"],
+        decoupled_weight_decay=settings["decoupled_weight_decay"],
+        amsgrad=False,
+        maximize=False,
+    )
 
 
-def _view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
-    """A view of `flat` through a separate storage object, so that `torch.save` writes only this part."""
-    offset = start * flat.element_size()
-    storage = flat.untyped_storage()[offset : offset + param.nbytes]
-    return flat.new_empty(0).set_(storage, 0, param.shape, torch.empty_like(param, device="meta").stride())
+def stock_state(param: Tensor, is_adam: bool, is_compressed: bool) -> dict[str, Tensor]:
+    """What the stock rule keeps for a parameter, before its first step."""
+    if not is_adam:  # for a compressed tensor, this is the momentum of weight decay alone
+        return {"momentum_buffer": torch.zeros_like(param)}
+    state = {"step": torch.zeros((), device=param.device, dtype=torch.float32)}
+    if not is_compressed:
+        state["exp_avg"] = torch.zeros_like(param)
+    state["exp_avg_sq"] = torch.zeros_like(param)
+    return state
 
 
-def _rebind_to_flat(param: Tensor, view: Tensor) -> None:
-    """Move the parameter into `view`, if it is not there. Assigning to `param.data` moves it out."""
-    if param.data_ptr() != view.data_ptr():
-        if (param.shape, param.dtype, param.device) != (view.shape, view.dtype, view.device):
-            raise RuntimeError("parameters were moved, cast or resized: build a new optimizer")
-        param.data = view.copy_(param.detach())
+def gradient_of(param: Tensor) -> Tensor:
+    """The parameter's gradient, or zeros if it has none."""
+    grad = param.grad
+    return torch.zeros_like(param) if grad is None else laid_out_like(grad, param)
 
 
-def _view_like(flat: Tensor, param: Tensor) -> Tensor:
-    """A view of the start of `flat` with the shape and memory order of a parameter in the flat buffer."""
-    return flat.as_strided(param.shape, param.stride())
-
-
-def _laid_out_like(tensor: Tensor, param: Tensor) -> Tensor:
-    """`tensor` in the parameter's memory order, which fused steps rely on."""
+def laid_out_like(tensor: Tensor, param: Tensor) -> Tensor:
+    """`tensor` in the parameter's memory order, which the fused steps rely on."""
     return tensor if tensor.stride() == param.stride() else torch.empty_like(param).copy_(tensor)
 
 
-# ------------------------------------------ Guards -------------------------------------------
+# -------------------------------- Appendix: laying out the buckets --------------------------------
+
+BUCKET_ENTRIES = 1 << 22  # a bucket has about this many weights, or a third of them all if that is more
+BLOCK = LINES**2  # entries; a tensor takes whole blocks, so that `select_exact` can fold it twice
+
+
+def make_buckets(param_groups: list[dict[str, Any]], least_size: float, with_velocity: bool) -> list[Bucket]:
+    """Each bucket holds matrices and kernels of one parameter group, in the order of their sizes."""
+    trainable = sum(param.numel() for param in params_in(param_groups) if param.requires_grad)
+    bucket_entries = max(BUCKET_ENTRIES, trainable // 3)
+    members: dict[tuple[int, int], list[Tensor]] = {}  # by their group, and by their third of the weights
+    entries = 0
+    for group_index, settings in enumerate(param_groups):
+        for param in sorted(settings["params"], key=Tensor.numel, reverse=True):
+            if param.requires_grad and param.dim() > 1 and param.numel() >= least_size:
+                members.setdefault((group_index, entries // bucket_entries), []).append(param)
+                entries += param.numel()
+
+    buckets = []
+    for (group_index, _), params in members.items():
+        starts = {}
+        size = 0
+        for param in params:
+            starts[param] = size
+            size += padded(param.numel())
+        weights = params[0].new_zeros(size)
+        velocity = weights.new_zeros(size if with_velocity else 0)
+        buckets.append(Bucket(weights, velocity, torch.zeros_like(weights), starts, group_index))
+    return buckets
+
+
+def padded(size: int) -> int:
+    return math.ceil(size / BLOCK) * BLOCK
+
+
+def view_like(flat: Tensor, param: Tensor) -> Tensor:
+    """A view of the start of `flat`, with the parameter's shape and memory order."""
+    return flat.as_strided(param.shape, param.stride())
+
+
+def view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
+    """A view of `flat` through a separate storage object, so that `torch.save` writes only this part."""
+    offset = start * flat.element_size()
+    storage = flat.untyped_storage()[offset : offset + param.nbytes]
+    return flat.new_empty(0).set_(storage, 0, param.shape, dense_strides(param))
+
+
+def move_into(view: Tensor, param: Tensor) -> None:
+    """Move the parameter into `view`, if it is not there. Assigning to `param.data` moves it out."""
+    if param.data_ptr() == view.data_ptr():
+        return
+    if (param.shape, param.dtype, param.device) != (view.shape, view.dtype, view.device):
+        raise RuntimeError("parameters were moved, cast or resized: build a new optimizer")
+    view.copy_(param.detach())
+    param.data = view
+
+
+def dense_strides(param: Tensor) -> tuple[int, ...]:
+    """The strides of a tensor in the parameter's memory order, which fused optimizers rely on."""
+    return torch.empty_like(param, device="meta").stride()
+
+
+# ----------------------------------- Appendix: saving and loading -----------------------------------
+
+PATIENCE = timedelta(seconds=30)  # how long state_dict() and load_state_dict() wait for the other ranks
+
+
+def require_all_ranks(call: str, group: dist.ProcessGroup | None) -> None:
+    """Raise if only some ranks make `call`. Unlike a collective's timeout, this leaves the group usable."""
+    group = group or dist.group.WORLD
+    assert group is not None
+    store = group.get_group_store()
+    arrivals = store.add("arrivals", 1)  # at this meeting and at all earlier ones
+    meeting = f"meeting {(arrivals - 1) // group.size()}"
+    if arrivals % group.size() == 0:  # this rank is the last to arrive
+        store.set(meeting, "")
+    try:
+        store.wait([meeting], PATIENCE)
+    except RuntimeError:
+        store.add("arrivals", -1)
+        raise RuntimeError(f"every rank must call {call}(): some had not after {PATIENCE}") from None
+
+
+def gather_rows(
+    value: Tensor, empty_like: Callable[..., Tensor], group: dist.ProcessGroup | None
+) -> Tensor | None:
+    """Every rank's `value`, stacked on rank 0's CPU. They come in turn, so that a device holds only one."""
+    rank, world_size = dist.get_rank(group), dist.get_world_size(group)
+    rows = empty_like(value.expand(world_size, *value.shape), device="cpu") if rank == 0 else None
+    for source in range(world_size):
+        row = value.contiguous() if source == rank else value.new_empty(value.shape)
+        if source != 0:
+            dist.broadcast(row, group=group, group_src=source)
+        if rows is not None:
+            rows[source] = row
+    return rows
+
+
+def scatter_rows(saved: Tensor, value: Tensor, group: dist.ProcessGroup | None) -> None:
+    """Fill `value` from rank 0's `saved`: with this rank's row, or with the mean row if it has no own."""
+    rank, world_size = dist.get_rank(group), dist.get_world_size(group)
+    has_rows = saved.dim() > value.dim()
+    if has_rows and len(saved) != world_size:
+        saved = saved.mean(0)
+    for destination, row in enumerate(saved.expand(world_size, *value.shape)):
+        row = row.to(value, copy=True).contiguous()
+        dist.broadcast(row, group=group, group_src=0)
+        if destination == rank:
+            value.copy_(row)
+
+
+def broadcast_object(value: Any, source: int, device: torch.device, group: dist.ProcessGroup | None) -> Any:
+    """A copy of the source rank's value. torch's own call for this needs numpy."""
+    is_source = dist.get_rank(group) == source
+    data = bytearray(pickle.dumps(value) if is_source else b"")
+    length = torch.tensor([len(data)], device=device)
+    dist.broadcast(length, group=group, group_src=source)
+    if not is_source:
+        data = bytearray(int(length))
+    on_host = torch.frombuffer(data, dtype=torch.uint8)  # it shares the memory of `data`
+    message = on_host.to(device)
+    dist.broadcast(message, group=group, group_src=source)
+    on_host.copy_(message)
+    return pickle.loads(data)
+
+
+# ------------------------------- Appendix: keeping the replicas equal -------------------------------
 
 DRIFTED = (
     "the ranks' weights have drifted apart: give every rank the same learning rate (schedule "
     "it by an all-reduced loss), and the same edits of weights"
 )
+DRIFT = 1e-5  # the fingerprints of equal weights may differ by this much, to allow for rounding
+
+
+def columns_of(params: Iterable[Tensor]) -> list[list[Tensor]]:
+    """A view of the middle column of each weight, grouped by kind. The drift check reads only these."""
+    columns = []
+    for param in params:
+        column = param
+        while column.dim() > 1 and column.numel():
+            column = column.select(1, column.shape[1] // 2)
+        columns.append(column if column.dim() == 1 else column.flatten())
+    return group_by_kind(columns)
+
+
+@torch.no_grad()
+def fingerprint_row(columns: list[list[Tensor]], rank: int, world_size: int) -> Tensor:
+    """A checksum of the weights in this rank's place, and zeros elsewhere. An all-reduce fills the row."""
+    device = columns[0][0].device
+    sample = torch.cat([torch.cat(same).real.to(device, torch.float32) for same in columns])
+    projection = torch.arange(len(sample), device=device).cos()  # changes often cancel in a plain sum
+    row = sample.new_zeros(world_size)
+    row[rank] = (sample * projection).sum() / (sample.norm() + 1e-30)
+    return row
+
+
+def drift_of(fingerprints: Tensor) -> Tensor:
+    return fingerprints.max() - fingerprints.min()
+
+
+def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Group tensors by dtype and device, as a GPU can then work on a whole group in one launch."""
+    groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    return list(groups.values())
+
+
+def start_from_rank_0(params: list[Tensor], model: nn.Module | None, group: dist.ProcessGroup | None) -> None:
+    buffers = []
+    if model is not None:
+        params = list(dict.fromkeys([*params, *model.parameters()]))
+        buffers = list(model.buffers())
+    require_untied(params)
+    copy_from_rank_0(params, buffers, group)
+
+
+def require_untied(params: list[Tensor]) -> None:
+    addresses = [param.data_ptr() for param in params if param.numel()]
+    if len(set(addresses)) < len(addresses):
+        raise ValueError("two parameters are tied through `.data`, which is not kept: share one Parameter")
+
+
+@torch.no_grad()
+def copy_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
+    for param in params:
+        value = param.contiguous()
+        dist.broadcast(value, group=group, group_src=0)
+        param.copy_(value)
+    for buffer in buffers:  # pickled, because a backend cannot send every dtype and layout
+        buffer.copy_(broadcast_object(buffer.to("cpu", copy=True), 0, params[0].device, group))
+
+
+def average_statistics(model: nn.Module, group: dist.ProcessGroup | None) -> None:
+    for name, buffer in model.named_buffers():
+        if name.endswith(("running_mean", "running_var")):
+            buffer /= dist.get_world_size(group)
+            dist.all_reduce(buffer, group=group)
+
+
+Watched = tuple[Tensor, int, int]  # a parameter, and its gradient's id and version as backward left it
 
 
 class WatchedGradient(Tensor):
@@ -778,58 +987,20 @@ class WatchedGradient(Tensor):
     data = property(Tensor.detach, Tensor.copy_)  # type: ignore[assignment, arg-type]
 
 
-def _require_untied(params: Iterable[Tensor]) -> None:
-    addresses = list(filter(None, map(Tensor.data_ptr, params)))  # an empty tensor has the address 0
-    if len(set(addresses)) < len(addresses):
-        raise ValueError(
-            "two parameters are tied through `.data`, which would part them: share one Parameter"
-        )
+# ------------------------------------- Appendix: small helpers --------------------------------------
 
 
-def _version_of(grad: Tensor) -> tuple[int, int]:
-    """This changes when a gradient is replaced, or edited in place."""
-    return id(grad), grad._version
+def params_in(param_groups: list[dict[str, Any]]) -> list[Tensor]:
+    return [param for settings in param_groups for param in settings["params"]]
 
 
-def _fingerprint(columns: list[Tensor]) -> Tensor:
-    """A checksum of the weights, apart from their scale. To be cheap, it reads one column of each tensor."""
-    sample = torch.cat(columns)
-    projection = torch.ones_like(sample).cumsum(0).cos()  # changes often cancel in a plain sum
-    return sample.dot(projection) / (sample.norm() + 1e-30)
-
-
-def _middle_column(param: Tensor) -> Tensor:
-    while param.dim() > 1 and param.numel():
-        param = param.select(1, param.shape[1] // 2)
-    return param.flatten()
-
-
-@torch.no_grad()
-def _broadcast_from_rank_0(
-    params: Iterable[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None
-) -> None:
-    for param in params:
-        value = param.contiguous()
-        dist.broadcast(value, group=group, group_src=0)
-        param.copy_(value)
-    if buffers:  # pickled, because a backend cannot send every dtype and layout
-        values = [buffer.cpu() for buffer in buffers]
-        dist.broadcast_object_list(values, group=group, group_src=0)
-        for buffer, value in zip(buffers, values, strict=True):
-            buffer.copy_(value)
-
-
-def _barrier_with_timeout(group: dist.ProcessGroup | None, call: str) -> None:
-    """Raise if only some ranks make `call`. Unlike a collective's timeout, this leaves the group usable."""
-    store = (group or dist.group.WORLD).get_group_store()  # type: ignore[union-attr]
-    meeting, still_to_come = divmod(-store.add("arrivals", 1), dist.get_world_size(group))
-    if not still_to_come:
-        store.set(f"meeting {meeting}", "")
-    try:
-        store.wait([f"meeting {meeting}"], PATIENCE)
-    except RuntimeError:
-        store.add("arrivals", -1)
-        raise RuntimeError(f"every rank must call {call}(): some had not after {PATIENCE}") from None
+def clip_factor(norm: float, max_norm: float | None) -> float:
+    """What to multiply gradients of this norm by. It is the rule of torch's `clip_grad_norm_`."""
+    if max_norm is None:
+        return 1.0
+    if max_norm <= 0:
+        raise ValueError(f"gradients cannot be clipped to a norm of {max_norm}: pass None for no clipping")
+    return min(1.0, max_norm / (norm + 1e-6))
 
 
 if __name__ == "__main__":

@@ -42,14 +42,14 @@ import functools
 import io
 import itertools
 import math
-import operator
 import pickle
 import sys
 import threading
 import time
 import weakref
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
@@ -58,7 +58,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.graph import Node
+from torch._utils import _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
@@ -74,8 +74,9 @@ def plain_loop(
     lr: float,
     momentum: float = 0.9,
     micro_batches: int = 4,
+    schedule: str = "1f1b",
 ) -> None:
-    """GPipe. Every rank passes the same model and whole batches, and trains its own run of layers.
+    """The whole algorithm. Every rank passes the same model and whole batches, and trains its own layers.
 
     The model is a chain of stages f_s with weights w_s. Micro-batch i has n_i of the n samples, and
     the mean loss L_i. A rank's other layers stay as they were, so each must save its own.
@@ -83,37 +84,44 @@ def plain_loop(
     rank, world_size = dist.get_rank(), dist.get_world_size()
     first, last = rank == 0, rank == world_size - 1
     stage = model[len(model) * rank // world_size : len(model) * (rank + 1) // world_size]
-    optimizer = torch.optim.SGD(
-        [{"params": stage.parameters()}], lr=lr, momentum=momentum
-    )  # it may have none
+    optimizer = torch.optim.SGD([{"params": stage.parameters()}], lr=lr, momentum=momentum)
+    # Under 1F1B two neighbours send to each other at once. To avoid a deadlock, gradients have their
+    # own channel, and their sender does not wait.
+    backward_channel: Any = dist.new_group()
 
     for inputs, targets in batches:
         count = min(micro_batches, len(inputs))
-        held = []
-        for x, labels in zip(inputs.tensor_split(count), targets.tensor_split(count), strict=True):
-            if not first:
-                header: list[Any] = [None, None]  # a receiver must know what to allocate
-                dist.recv_object_list(header, rank - 1)
-                x = torch.empty(header[0], dtype=header[1], device=inputs.device)
-                dist.recv(x, rank - 1)  # x_s = y_(s-1)
-                x.requires_grad_()  # this rank's graph starts here
-            y = stage(x.clone())  # y_s = f_s(x_s; w_s), on a copy, as a layer may work in place
-            if last:
-                y = loss_fn(y, labels) * len(labels) / len(targets)  # L = Σ_i (n_i / n) L_i
-            else:
-                dist.send_object_list([y.shape, y.dtype], rank + 1)
-                dist.send(y.detach().contiguous(), rank + 1)
-            held.append((x, y))
-
+        held = {}  # the input and the output of each micro-batch, from its forward to its backward
+        sends: list[Any] = []
         optimizer.zero_grad()
-        for x, y in held:
-            gradient = y.new_ones(y.shape)  # ∂L/∂y_s is 1 for a term of the loss
-            if not last:
-                dist.recv(gradient, rank + 1)  # ∂L/∂y_s = ∂L/∂x_(s+1)
-            if y.requires_grad:
-                y.backward(gradient)  # ∂L/∂w_s += ∂L/∂y_s · ∂y_s/∂w_s, and ∂L/∂x_s likewise
-            if not first:
-                dist.send(x.grad.contiguous(), rank - 1)  # type: ignore[union-attr]
+        for kind, i in SCHEDULES[schedule](rank, world_size, count):  # such as F0 F1 B0 F2 B1 B2
+            if kind == "F":
+                x = inputs.tensor_split(count)[i]
+                if not first:
+                    header: list[Any] = [None, None]  # a receiver must know the shape and the dtype
+                    dist.recv_object_list(header, rank - 1)
+                    x = torch.empty(header[0], dtype=header[1], device=inputs.device, requires_grad=True)
+                    dist.recv(x.detach(), rank - 1)  # x_s = y_(s-1)
+                y = stage(x.clone())  # y_s = f_s(x_s; w_s), on a copy, as a layer may work in place
+                if last:
+                    labels = targets.tensor_split(count)[i]
+                    y = loss_fn(y, labels) * len(labels) / len(targets)  # L = Σ_i (n_i / n) L_i
+                else:
+                    dist.send_object_list([y.shape, y.dtype], rank + 1)
+                    dist.send(y.detach().contiguous(), rank + 1)
+                held[i] = (x, y)
+            elif kind == "B":
+                x, y = held.pop(i)
+                gradient = y.new_ones(y.shape)  # ∂L/∂y_s is 1 for a term of the loss
+                if not last:
+                    dist.recv(gradient, rank + 1, backward_channel)  # ∂L/∂y_s = ∂L/∂x_(s+1)
+                if y.requires_grad:
+                    y.backward(gradient)  # ∂L/∂w_s += ∂L/∂y_s · ∂y_s/∂w_s, and ∂L/∂x_s likewise
+                if not first:
+                    assert x.grad is not None
+                    sends.append(dist.isend(x.grad.contiguous(), rank - 1, backward_channel))
+        for send in sends:
+            send.wait()
         optimizer.step()  # the sum over micro-batches is the batch's gradient, so this is plain SGD
 
 
@@ -145,22 +153,24 @@ def main(argv: list[str] | None = None) -> None:
     with common.open_job("pipeline", make_parser(), argv) as job:
         args = job.args
         stages = args.stages or job.world_size
-        saved = job.saved_layout.get("balance", [])
-        keep_saved = len(saved) == stages and not isinstance(args.balance, list)
+        balance = args.balance
+        saved_balance = job.saved_layout.get("balance", [])
+        if len(saved_balance) == stages and not isinstance(balance, list):
+            balance = saved_balance  # a resumed run keeps its cuts
         with job.autocast():
             pipe = Pipeline(
                 job.build_layers(stages),
                 job.sample(replicas=max(1, job.world_size // stages)),
                 micro_batches=args.micro_batches,
                 schedule=args.schedule,
-                balance=saved if keep_saved else args.balance,
+                balance=balance,
                 recompute=args.recompute,
                 device=job.device,
                 max_grad_norm=args.clip_grad,
                 stages=stages,
                 deferred_batch_norm=args.deferred_batch_norm,
                 timeout=timedelta(seconds=args.timeout),
-                _cast=job.cast,
+                cast=job.cast,
             )
         optimizer = job.optimizer_class(job.param_groups(pipe.module), **job.optimizer_options)
         job.start(
@@ -180,25 +190,317 @@ def main(argv: list[str] | None = None) -> None:
         job.finish(balance=pipe.balance)
 
 
-# ------------------------------------------ The class -------------------------------------------
+# -------------------------------- Schedules: what each stage computes --------------------------------
 
+Action = tuple[str, int]  # "F", "B" or "G", and the number of a micro-batch
+Schedule = Callable[[int, int, int], list[Action]]  # from a stage, the stages and the count of micro-batches
+
+
+def gpipe(stage: int, stages: int, count: int) -> list[Action]:
+    """All forwards, and then all backwards."""
+    return [("F", i) for i in range(count)] + [("B", i) for i in range(count)]
+
+
+def one_f_one_b(stage: int, stages: int, count: int) -> list[Action]:
+    """Warm up with a forward for each later stage, then alternate, and then drain."""
+    warmup = min(stages - 1 - stage, count)
+    actions = [("F", i) for i in range(warmup)]
+    for i in range(count - warmup):
+        actions += [("F", i + warmup), ("B", i)]
+    return actions + [("B", i) for i in range(count - warmup, count)]
+
+
+def zero_bubble(stage: int, stages: int, count: int) -> list[Action]:
+    """1F1B, with the weight gradients put off by as many micro-batches as there are stages upstream."""
+    if stage == 0:  # no stage waits for its B, which therefore stays whole
+        return one_f_one_b(stage, stages, count)
+    actions = []
+    for kind, i in one_f_one_b(stage, stages, count):
+        actions.append((kind, i))
+        if kind == "B" and i >= stage:
+            actions.append(("G", i - stage))
+    return actions + [("G", i) for i in range(max(0, count - stage), count)]
+
+
+def zero_bubble_h2(stage: int, stages: int, count: int) -> list[Action]:
+    """ZB-H2: twice the warm-up, for less idle time. A stage holds up to 2 * stages - 1 micro-batches."""
+    return zero_bubble(2 * stage, 2 * stages - 1, count)  # as if another stage lay between each two
+
+
+def forward_only(stage: int, stages: int, count: int) -> list[Action]:
+    return [("F", i) for i in range(count)]
+
+
+SCHEDULES: dict[str, Schedule] = {
+    "gpipe": gpipe,
+    "1f1b": one_f_one_b,
+    "zero-bubble": zero_bubble,
+    "zero-bubble-h2": zero_bubble_h2,
+}
+
+
+# ------------------------------ The plan: a schedule with its messages ------------------------------
+
+DIRECTION = {"F": 1, "B": -1}  # in which the result travels; G has none to send
+RECEIVE_LEAD_TICKS = 3
+
+
+class Task(NamedTuple):
+    verb: str  # "compute", "send" or "receive"
+    kind: str  # "F", "B" or "G"
+    micro_batch: int
+
+
+@functools.lru_cache
+def plan(schedule: Schedule, stages: int, count: int, receive_early: bool) -> list[list[Task]]:
+    """Each stage's actions, with its sends and receives put in.
+
+    We play the schedule at one action a tick. In a tick every stage first computes, and then the results
+    travel, in the order of their senders. Say that stage 0 computes F2 while stage 1 computes B0:
+
+        stage 0:  compute F2, send F2, receive B0
+        stage 1:  compute B0, receive F2, send B0
+
+    All ranks thus post their messages in one order. So none can deadlock, even if a pending message blocks
+    that rank's later ones, as under NCCL. Under gloo it blocks nothing, so there we `receive_early`.
+    """
+    queues = [deque(schedule(stage, stages, count)) for stage in range(stages)]
+    if schedule is not forward_only:
+        require_complete(queues, count)
+    lead = RECEIVE_LEAD_TICKS if receive_early else 0
+    timed: list[list[tuple[int, int, Task]]] = [
+        [] for _ in range(stages)
+    ]  # the tick, the turn in it, the task
+    arrived: set[tuple[int, str, int]] = set()  # a stage has got the input for this kind and micro-batch
+
+    def can_start(stage: int, kind: str, i: int) -> bool:
+        needs_message = kind in DIRECTION and stage - DIRECTION[kind] in range(stages)
+        return not needs_message or (stage, kind, i) in arrived
+
+    tick = 0
+    while any(queues):
+        ready = [stage for stage, queue in enumerate(queues) if queue and can_start(stage, *queue[0])]
+        if not ready:
+            raise ValueError("the schedule deadlocks: every stage waits for another, so reorder its actions")
+        for stage in ready:
+            kind, i = queues[stage].popleft()
+            timed[stage].append((tick, 0, Task("compute", kind, i)))
+            if kind in DIRECTION and (peer := stage + DIRECTION[kind]) in range(stages):
+                turn = 1 + stage
+                timed[stage].append((tick, turn, Task("send", kind, i)))
+                timed[peer].append((tick - lead, turn, Task("receive", kind, i)))
+                arrived.add((peer, kind, i))
+        tick += 1
+    return [[task for _, _, task in sorted(tasks)] for tasks in timed]
+
+
+# -------------------------------- Messages between neighbouring stages --------------------------------
 
 Values = Any  # a tensor, or tensors and plain values inside tuples, lists, mappings and dataclasses
-Loss = Callable[[Values, Values], Tensor | tuple[Tensor, Tensor | float]]  # a mean, or (mean, count)
+Timer = Callable[[str], AbstractContextManager[object]]
+
+HEADER_BYTES = 1 << 10  # a header is padded to this length, and the rest of a longer one follows apart
+SENDS_IN_FLIGHT = 2  # at most, as each keeps its tensors alive
+
+
+class Groups(NamedTuple):
+    """The process groups over which the stages talk."""
+
+    cpu: dist.ProcessGroup | None  # for headers and Python values, which always go by gloo
+    tensors: dist.ProcessGroup | None
+    device: torch.device  # where a tensor must lie to be sent; gloo sends only from the CPU
+    uses_gloo: bool  # for the tensors too
+
+
+class Link:
+    """The traffic with one neighbour: activations in one direction, and gradients in the other.
+
+    A message is a header, which goes from host to host, and then the tensors that it describes. So
+    shapes may differ each time, and learning them never waits for a device.
+    """
+
+    def __init__(self, groups: Groups, device: torch.device, peer: int, timer: Timer) -> None:
+        self.groups = groups
+        self.device = device
+        self.peer = peer
+        self.timer = timer
+        self.bytes_sent = 0
+        self.leaving: deque[list[dist.Work]] = deque()
+        self.arriving: dict[int, Future[tuple[Values, list[dist.Work]]]] = {}
+
+    def send(self, i: int, values: Values) -> None:
+        """Start to send micro-batch i's values."""
+        header = write_header(values)
+        tensors = [tensor.to(self.groups.device).contiguous() for tensor in tensors_in(values)]
+        works = self.post(dist.isend, header.tensor_split([HEADER_BYTES]), self.groups.cpu, i)
+        works += self.post(dist.isend, tensors, self.groups.tensors, i)
+        self.leaving.append(works)
+        self.bytes_sent += sum(tensor.nbytes for tensor in tensors)
+        self.finish_sends(keep=SENDS_IN_FLIGHT)
+
+    def finish_sends(self, keep: int = 0) -> None:
+        while len(self.leaving) > keep:
+            with self.timer("wait"):
+                wait_for(self.leaving.popleft())
+
+    def start_receive(self, i: int) -> None:
+        """Under gloo a thread waits for the header. NCCL needs the plan's order, so there this call waits."""
+        if self.groups.uses_gloo:
+            self.arriving[i] = in_background(lambda: self.receive(i))
+        else:
+            self.arriving[i] = Future()
+            with self.timer("wait"):
+                self.arriving[i].set_result(self.receive(i))
+
+    def receive(self, i: int) -> tuple[Values, list[dist.Work]]:
+        """Read the header, allocate what it describes, and start to receive into that."""
+
+        def read(buffer: Tensor) -> None:
+            wait_for(self.post(dist.irecv, [buffer], self.groups.cpu, i))
+
+        values = allocate_from_header(read, self.groups.device)
+        return values, self.post(dist.irecv, tensors_in(values), self.groups.tensors, i)
+
+    def finish_receive(self, i: int) -> Values:
+        with self.timer("wait"):
+            values, works = self.arriving.pop(i).result()
+            wait_for(works)
+        return as_leaves(values, self.device)  # this rank's graph starts at them
+
+    def post(self, call: Any, tensors: Sequence[Tensor], group: Any, i: int) -> list[dist.Work]:
+        """gloo matches messages by their tags, and NCCL by their order. An empty one could hang gloo."""
+        batch = [
+            dist.P2POp(call, tensor.detach(), group=group, tag=i, group_peer=self.peer)
+            for tensor in tensors
+            if tensor.numel()
+        ]
+        return dist.batch_isend_irecv(batch) if batch else []
+
+
+# ------------------------------- A stage's work, and its executor --------------------------------
+
+
+@dataclasses.dataclass
+class Stage:
+    """This rank's layers during one batch, and what they hold of each micro-batch from its F to its B."""
+
+    module: nn.Module
+    device: torch.device
+    timer: Timer
+    loss: Callable[[int, Values], Any] | None  # of micro-batch i's outputs; only the last stage has one
+    recomputed: Collection[int] = ()  # of these micro-batches it holds only the inputs, to save memory
+
+    def __post_init__(self) -> None:
+        self.inputs: dict[int, Values] = {}
+        self.roots: dict[int, Values] = {}  # where backward starts: at the outputs, or at the loss
+        self.snapshots: dict[int, Snapshot] = {}  # of the random state and the buffers, for recomputing
+        self.postponed: dict[int, deque[Callable[[], None]]] = {}  # the work that B has left for G
+
+    def run_layers(self, inputs: Values) -> Values:
+        return self.module(map_nested(Tensor.clone, inputs))  # on a copy, as a layer may work in place
+
+    def forward(self, i: int, inputs: Values) -> Values:
+        """F: run micro-batch i through the layers, and return what the next stage needs."""
+        if i in self.recomputed:
+            self.snapshots[i] = Snapshot(self.module, self.device)
+        with self.timer("F"):
+            outputs = self.run_layers(inputs)
+            if i not in self.recomputed:
+                self.hold(i, outputs)
+        if torch.is_grad_enabled():
+            self.inputs[i] = inputs
+        return None if self.loss else outputs
+
+    def hold(self, i: int, outputs: Values) -> None:
+        roots = self.loss(i, outputs) if self.loss else outputs
+        if torch.is_grad_enabled():
+            self.roots[i] = roots
+
+    def recompute(self, i: int) -> None:
+        """If forward dropped its graph, run it again, just as it ran then."""
+        if i in self.recomputed:
+            with self.timer("F"):
+                with self.snapshots.pop(i).restored():
+                    outputs = self.run_layers(self.inputs[i])
+                self.hold(i, outputs)
+
+    def backward(self, i: int, grads: list[Tensor | None] | None, split: bool) -> list[Tensor | None]:
+        """B: carry the gradients of micro-batch i's outputs back, and return those of its inputs."""
+        outputs = tensors_in(self.roots.pop(i))
+        if grads is None:  # the last stage starts from the loss
+            grads = [torch.ones_like(outputs[0])]
+        roots = []
+        root_grads = []
+        for output, grad in zip(outputs, grads, strict=True):
+            if output.requires_grad and grad is not None:
+                roots.append(output)
+                root_grads.append(grad)
+        with self.timer("B"), no_autocast(self.device):
+            if split:
+                self.postponed[i] = backward_for_inputs(roots, root_grads)
+            else:
+                torch.autograd.backward(roots, root_grads)
+        return [tensor.grad if tensor.is_leaf else None for tensor in tensors_in(self.inputs.pop(i))]
+
+    def weight_gradients(self, i: int) -> None:
+        """G: compute what a split B has left out."""
+        calls = self.postponed.pop(i)
+        with self.timer("G"), no_autocast(self.device):
+            while calls:
+                calls.popleft()()  # which frees that call's tensors
+
+
+def execute(
+    tasks: list[Task], stage: Stage, inputs: list[Values], upstream: Link | None, downstream: Link | None
+) -> None:
+    """Carry out one stage's plan. The first stage has `inputs` in place of an `upstream` link."""
+    split = {task.micro_batch for task in tasks if task.kind == "G"}
+    results = {}  # of each computation, until it is sent
+    for verb, kind, i in tasks:
+        match verb, kind:
+            case "receive", "F" if upstream:
+                upstream.start_receive(i)
+            case "compute", "F" if upstream:
+                results[i] = stage.forward(i, upstream.finish_receive(i))
+            case "compute", "F":
+                results[i] = stage.forward(i, move(inputs[i], stage.device))
+            case "send", "F" if downstream:
+                downstream.send(i, results.pop(i))
+
+            case "receive", "B" if downstream:
+                downstream.start_receive(i)
+            case "compute", "B" if downstream:
+                stage.recompute(i)  # while the gradient is still on its way
+                results[i] = stage.backward(i, downstream.finish_receive(i), split=i in split)
+            case "compute", "B":
+                stage.recompute(i)
+                results[i] = stage.backward(i, None, split=i in split)
+            case "send", "B" if upstream:
+                upstream.send(i, results.pop(i))
+
+            case "compute", "G":
+                stage.weight_gradients(i)
+    for link in downstream, upstream:
+        if link:
+            link.finish_sends()
+
+
+# ------------------------------------------ The class -------------------------------------------
+
+LossFunction = Callable[[Values, Values], Tensor | tuple[Tensor, Tensor | float]]  # a mean, or (mean, count)
+RECOMPUTE = ["never", "always", "except-last"]
 
 
 class Pipeline:
     """This rank's stage of `layers`. Every rank makes each call. It is `plain_loop` with these changes:
 
-    1. Schedules (`SCHEDULES`, run by `_Run`). 1F1B starts the backwards early, so that a stage holds
-       few micro-batches. Zero-bubble puts off the weight gradients (`_backward_for_inputs`).
-    2. Messages travel while the stages compute (`_Link`), in an order that cannot deadlock (`plan`).
-    3. The cuts even out the stages' measured time (`measure`, `partition`). `balance` may instead be
-       "size", to even out memory, or the number of layers in each stage.
-    4. Less memory: `recompute` keeps only a stage's input (`_replay`), and a layer on the meta device
-       is built only where it is needed (`_materialize`). Drop your own reference to `layers`.
-    5. A weight may have copies (`_SyncGroup`): on stages that share it, and on the replicas that
-       consecutive ranks form when `stages` is below the world size. Each replica takes its own batch.
+    1. Messages travel while the stages compute, and zero-bubble puts off the weight gradients.
+    2. The cuts even out the stages' measured time. `balance` may instead be "size", to even out memory,
+       or the number of layers in each stage.
+    3. Less memory: `recompute` keeps only a stage's input, and a layer on the meta device is built only
+       where it is needed. `cast` may change each layer before it moves. Drop your own reference to `layers`.
+    4. A weight may have copies: on stages that share it, and on the replicas that consecutive ranks form
+       when `stages` is below the world size. Each replica takes its own batch.
 
     Training matches one process on the whole batch if the loss is a sum over samples or tokens divided by
     their count, the layers treat each sample on its own, and the optimizer treats each tensor on its own.
@@ -210,6 +512,172 @@ class Pipeline:
     before clipping. If a gradient is not finite, it changes nothing and sets `step_skipped`. `loss_scale`
     never changes by itself, so lower it then, on every rank.
     """
+
+    module: nn.Module  # this rank's layers; the constructor, which cuts them out, is further down
+    grad_norm: float | None
+
+    # One step, in running order.
+
+    def train_step(
+        self, inputs: Values, targets: Values, loss_fn: LossFunction, optimizer: Optimizer
+    ) -> Tensor:
+        """Train on one batch, and return its mean loss on every rank. `optimizer` has this stage's weights.
+
+        Only the first stage needs `inputs`, and only the last `targets`: the others may pass None. A tensor
+        as long as the batch is split by rows, and any other goes whole to each micro-batch. `loss_fn` returns
+        one of torch's mean losses, any other mean over samples, or `(mean, count)`. What the loss itself
+        learns must be an `nn.Parameter`. To edit the gradients, give the optimizer a step pre-hook.
+        """
+        batch = self._split(inputs, targets, optimizer)
+        self._steps += 1
+        self._clear_gradients()
+        buffers = copy_buffers(self.module)
+
+        # The micro-batches' losses are weighted so that their gradients add up to the batch's.
+        loss = WeightedLoss(loss_fn, batch, self.device, self.loss_scale, self._steps)
+        recomputed = choose_recomputed(self.recompute, len(batch.sizes))
+        stage = Stage(self.module, self.device, self.timer, loss if self.last else None, recomputed)
+        with (
+            torch.enable_grad(),
+            defer_statistics(self.module) if self.deferred_batch_norm else nullcontext(),
+        ):
+            self._run(SCHEDULES[self.schedule], stage, batch)
+        torch.clear_autocast_cache()  # its copies of the weights are about to be stale
+
+        with no_autocast(self.device):
+            mean_loss = self._finish_gradients(loss, targets)
+            if self.step_skipped:
+                self._clear_gradients()
+                restore_buffers(buffers)
+            else:
+                optimizer.step()
+        optimizer.zero_grad()
+        return mean_loss
+
+    def _run(self, schedule: Schedule, stage: Stage, batch: MicroBatches) -> None:
+        tasks = plan(schedule, self.stages, len(batch.sizes), self._groups.uses_gloo)[self.stage]
+        upstream = None if self.first else Link(self._groups, self.device, self.rank - 1, self.timer)
+        downstream = None if self.last else Link(self._groups, self.device, self.rank + 1, self.timer)
+        execute(tasks, stage, batch.inputs, upstream, downstream)
+        self.bytes_sent += sum(link.bytes_sent for link in (upstream, downstream) if link)
+
+    @torch.no_grad()
+    def _finish_gradients(self, loss: WeightedLoss, targets: Values) -> Tensor:
+        """Make the gradients those of the batch's mean loss, unscaled and clipped, and return that loss."""
+        totals = self._sum_over_ranks(loss, targets)
+        share = totals.share or 1  # a batch of nothing but padding has the loss 0
+        scale = 1 / (share * self.loss_scale)
+        norm = math.sqrt(totals.square) * scale
+        if self.max_grad_norm is not None:
+            self.grad_norm = norm
+        self.step_skipped = not math.isfinite(norm + totals.loss_square)
+        if not self.step_skipped:
+            scale_gradients(self._params, scale * clip_factor(norm, self.max_grad_norm))
+            scale_gradients(self._loss_params, scale)  # the loss's own parameters are not clipped
+        return torch.full((), totals.loss / share, device=self.device)
+
+    # ==============================================================================================
+    # That was an ordinary step, and you can stop reading here. The rest of the file is optional:
+    # the step's bookkeeping, the other calls, setting up, and appendices that can each be read alone.
+    # ==============================================================================================
+
+    def _split(self, inputs: Values, targets: Values, optimizer: Optimizer | None) -> MicroBatches:
+        """Agree on the batch with the other ranks, and cut it up. Without an optimizer, it is to evaluate."""
+        training = optimizer is not None
+        settings = (training, self.schedule, self.micro_batches, float(self.loss_scale), self.balance)
+        own = BatchInfo(
+            settings=zlib.crc32(repr(settings).encode()),
+            inputs=count_rows(inputs),
+            targets=count_rows(targets),
+            labels=count_entries(targets) if self.last else 0,
+            rate=float(optimizer.param_groups[0]["lr"] or 0) if optimizer else 0.0,
+        )
+        with self.timer("wait"):
+            everyone = gather_batch_info(own, self._groups.cpu)
+        check_batch(everyone, self.stages, self.micro_batches, training)
+        if optimizer:
+            rates = [info.rate for info in everyone]
+            check_rates(self._rates.get(id(optimizer), rates), rates)
+            self._rates[id(optimizer)] = rates
+
+        rows = [info.inputs for info in everyone[:: self.stages]]  # of each replica
+        sizes = split_sizes(rows[self.replica], self.micro_batches)
+        return MicroBatches(
+            inputs=self._input_splitter.split(inputs, sizes) if self.first else [],
+            targets=self._target_splitter.split(targets, sizes) if self.last else [],
+            sizes=sizes,
+            all_rows=sum(rows),
+            all_labels=sum(info.labels for info in everyone) or 1,
+        )
+
+    def _clear_gradients(self) -> None:
+        for param in *self._params, *self._loss_params, *self._foreign.values():
+            param.grad = None
+
+    def _sum_over_ranks(self, loss: WeightedLoss, targets: Values) -> Sums:
+        """Add up the copies' gradients. Then one all-reduce gives the loss, the norm and any faults."""
+        if loss.params:
+            known = {*self._params, *self._loss_params, *self._foreign.values()}
+            self._loss_params += [param for param in loss.params if param not in known]
+        square: Tensor | float = 0.0
+        drift: Tensor | float = 0.0
+        for holders, params in self._copies.items():
+            drift += self._sum_copies(params, holders)
+            square += squared_norm(params) / holders.ranks  # as each holder adds it to the sum
+        drift += self._sum_copies(self._loss_params, self._replicas)
+        own = Sums(
+            loss=loss.total,
+            share=loss.share,
+            square=square,
+            loss_square=squared_norm(self._loss_params),
+            by_rows=loss.by_rows,
+            not_by_rows=loss.not_by_rows,
+            drift=drift,
+            foreign_gradients=len(gradients_of(self._foreign.values())),
+        )
+        with self.timer("wait"):  # in an ordinary step under NCCL, the only wait for the device
+            totals, checksums = all_reduce_sums(own, checksum_of(targets), self._groups, self.device)
+        check_step(totals, checksums, self.stages)
+        return totals
+
+    def _sum_copies(self, params: list[nn.Parameter], holders: Holders) -> Tensor | float:
+        """Return whether the copies have drifted apart, as a number."""
+        params = [param for param in params if param.requires_grad]
+        if holders.ranks == 1 or not params:
+            return 0.0
+        drift, size = sum_copies(params, holders, self._groups.device, self.timer)
+        self.bytes_sent += 2 * size * (holders.ranks - 1) / holders.ranks
+        return (drift > DRIFT).double()
+
+    # The other calls.
+
+    @torch.no_grad()
+    def evaluate(self, inputs: Values, targets: Values, function: Callable[[Values, Values], Any]) -> None:
+        """In eval mode, call `function(outputs, targets)` on the last stage for each micro-batch."""
+        batch = self._split(inputs, targets, None)
+
+        def score(i: int, outputs: Values) -> None:
+            function(outputs, move(batch.targets[i], self.device))
+
+        with eval_mode(self.module):
+            self._run(
+                forward_only, Stage(self.module, self.device, self.timer, score if self.last else None), batch
+            )
+
+    def predict(self, inputs: Values) -> Values:
+        """The model's outputs in eval mode on the last stage, and None on the others."""
+        pieces: list[Values] = []
+        self.evaluate(inputs, None, lambda outputs, _: pieces.append(outputs))
+        return join_rows(pieces) if self.last else None
+
+    def parameters(self) -> list[nn.Parameter]:
+        """This stage's parameters, or a placeholder, as an optimizer refuses an empty list."""
+        return list(self.module.parameters()) or [nn.Parameter(torch.zeros(1, device=self.device))]
+
+    def describe(self) -> list[str]:
+        return [f"layers in each stage: {self.balance}"]
+
+    # Setting up.
 
     def __init__(
         self,
@@ -226,7 +694,7 @@ class Pipeline:
         stages: int | None = None,
         deferred_batch_norm: bool = False,
         timeout: timedelta | None = None,  # for the process groups that the pipeline makes
-        _cast: Callable[[nn.Module], nn.Module] = lambda layer: layer,  # the script's way to cast a layer
+        cast: Callable[[nn.Module], object] | None = None,  # it changes a layer's dtypes in place
     ) -> None:
         self.micro_batches = micro_batches
         self.schedule = schedule
@@ -235,808 +703,592 @@ class Pipeline:
         self.deferred_batch_norm = deferred_batch_norm
         self.loss_scale = 1.0
         self.step_skipped = False
-        self.grad_norm: float | None = None
+        self.grad_norm = None
         self.bytes_sent = 0.0
         # Each wait runs inside `timer("wait")`, and each action inside `timer("F")` and so on.
-        self.timer: Callable[[str], AbstractContextManager[object]] = nullcontext
+        self.timer: Timer = nullcontext
 
         self.group = group
         self.rank = dist.get_rank(group)
         world_size = dist.get_world_size(group)
         self.stages = stages or world_size
-        _check_arguments(self, layers, world_size)
+        check_arguments(layers, schedule, recompute, micro_batches, self.stages, world_size)
         self.replicas = world_size // self.stages
         self.replica, self.stage = divmod(self.rank, self.stages)
         self.first = self.stage == 0
         self.last = self.stage == self.stages - 1
-        self._ranks = range(world_size)
+        self.device = default_device(layers, group) if device is None else torch.device(device)
+        self._groups = make_groups(group, self.device, timeout)
 
-        self._timeout = timeout
-        # `get_backend` would say "undefined" after a bare `init_process_group()`.
-        backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        self.device = torch.device(_default_device(layers, backends) if device is None else device)
-        # gloo sends only from the CPU. Headers and other Python values always go by gloo.
-        self._uses_gloo = self.device.type == "cpu" or backends.get(self.device.type, "gloo") == "gloo"
-        self._comm_device = torch.device("cpu") if self._uses_gloo else self.device
-        self._cpu_group = group if backends.get("cpu") == "gloo" else self._new_group(self._ranks, "gloo")
-        self._tensor_group = self._cpu_group if self._uses_gloo else group
-        self._sum(torch.zeros(1), self._tensor_group)  # under NCCL, a group's first call must be everyone's
-
-        self._split_inputs, self._split_targets = _Splitter(), _Splitter()
-        sample = self._split_inputs(sample, _split_sizes(_count_rows(sample) or 1, micro_batches))[0]
+        self._input_splitter = Splitter()
+        self._target_splitter = Splitter()
+        micro_batch = self._input_splitter.split(sample, split_sizes(count_rows(sample) or 1, micro_batches))[
+            0
+        ]
         if balance is None or balance == "size":
-            balance = _find_balance(self, layers, sample, by_size=balance == "size")
-        self.balance = _check_balance(balance, self.stages, len(layers))
-        stage_modules = _cut_stages(layers, self.balance, sample)
-        self._shapes = _shapes(layers.state_dict())  # of the whole model, to check a state that is loaded
-        self.module: nn.Module = stage_modules[self.stage]
-        _materialize(self.module, self.device, sum(self.balance[: self.stage]), _cast)
+            balance = self._find_balance(layers, micro_batch, by_size=balance == "size")
+        self.balance = check_balance(balance, self.stages, len(layers))
+        stage_modules = cut_stages(layers, self.balance, micro_batch)
+        self._shapes = shapes_of(layers.state_dict())  # of the whole model, to check a state that is loaded
+        self.module = stage_modules[self.stage]
+        materialize(stage_modules[self.stage], self.device, sum(self.balance[: self.stage]), cast)
 
-        self._params: Any = set(self.module.parameters())
+        self._params = list(self.module.parameters())
         self._loss_params: list[nn.Parameter] = []  # the loss's own, such as a learnt temperature
-        self._sync_groups = _find_sync_groups(self, stage_modules)
+        self._copies, self._replicas = find_copies(stage_modules, group, self._groups, timeout)
         # The other stages' weights, to catch a gradient that lands on one here. Weak, so that they are freed.
-        self._foreign = weakref.WeakValueDictionary(enumerate(set(layers.parameters()) - self._params))
+        self._foreign = weakref.WeakValueDictionary(enumerate(set(layers.parameters()) - set(self._params)))
         self._steps = 0  # the calls of `train_step`
-        self._rates: dict[int, Any] = {}  # every rank's last learning rate, by the optimizer's id
+        self._rates: dict[int, list[float]] = {}  # every rank's last learning rate, by the optimizer's id
 
-    def train_step(self, inputs: Values, targets: Values, loss_fn: Loss, optimizer: Optimizer) -> Tensor:
-        """Train on one batch, and return its mean loss on every rank. `optimizer` has this stage's weights.
+    def _find_balance(self, layers: nn.Sequential, sample: Values, by_size: bool) -> list[int]:
+        """Rank 0 measures each layer, and all ranks cut where the costliest stage is cheapest."""
+        if self.stages == 1:
+            return [len(layers)]
+        passes = 1 if by_size else 3  # a time is noisy, so we take the best of three
+        costs = self._broadcast(lowest_costs(layers, sample, self.device, passes) if self.rank == 0 else None)
+        if not by_size:
+            return partition([[cost.seconds for cost in costs]] * self.stages)
+        sizes = []
+        for stage in range(self.stages):
+            actions = SCHEDULES[self.schedule](stage, self.stages, self.micro_batches)
+            held = most_held(actions) if self.recompute == "never" else 1
+            # A weight also has a gradient and, mostly, a momentum.
+            sizes.append([3.0 * cost.weight_bytes + held * cost.activation_bytes for cost in costs])
+        return partition(sizes)
 
-        Only the first stage needs `inputs`, and only the last `targets`: the others may pass None. A tensor
-        as long as the batch is split by rows, and any other goes whole to each micro-batch. `loss_fn` returns
-        one of torch's mean losses, any other mean over samples, or `(mean, count)`. What the loss itself
-        learns must be an `nn.Parameter`. To edit the gradients, give the optimizer a step pre-hook.
-        """
-        self._steps += 1
-        self._clear_gradients()
-        buffers = _copy_buffers(self.module)
-        run = _Run(self, inputs, targets, loss_fn, optimizer)
-        with ExitStack() as deferred:
-            for module in self.module.modules() if self.deferred_batch_norm else []:
-                if isinstance(module, _BatchNorm) and module.training and module.track_running_stats:
-                    deferred.enter_context(_defer_statistics(module))
-            run.execute()
-        torch.clear_autocast_cache()  # its copies of the weights are about to be stale
-
-        with _no_autocast(self.device):
-            loss = self._finish_gradients(run, targets)
-            if self.step_skipped:
-                self._clear_gradients()
-                for place, value in buffers:  # its forward may have left NaN in BatchNorm's statistics
-                    getattr(*place).data = value
-            else:
-                optimizer.step()
-        optimizer.zero_grad()
-        return loss
-
-    def _known_params(self) -> list[nn.Parameter]:
-        return [*self._params, *self._loss_params, *self._foreign.values()]
-
-    def _clear_gradients(self) -> None:
-        for param in self._known_params():
-            param.grad = None
-
-    @torch.no_grad()
-    def _finish_gradients(self, run: _Run, targets: Values) -> Tensor:
-        """Make the gradients those of the batch's mean loss, unscaled and clipped, and return that loss."""
-        sums = run.sums
-        for params, holders, group in self._sync_groups:
-            if holders > 1:
-                sums["drift"] += _sum_copies(self, params, holders, group)
-            # The loss's own parameters are not clipped. 0 * inf is NaN, so their overflow still shows.
-            sums["square"] += _squared_norm(params) * (params is not self._loss_params) / holders
-        sums["foreign gradients"] += len(_gradients(self._foreign.values()))
-        sums[self.rank] += _checksum(targets)  # in this rank's own slot, to compare the two ends' targets
-        # One all-reduce adds up the loss and the norm, and tells every rank of any fault that one has seen.
-        with self.timer("wait"):  # in an ordinary step under NCCL, the only wait for the device
-            totals = dict(zip(sums, self._sum(run.all_sums, self._tensor_group).tolist(), strict=True))
-        _check_step(self, totals)
-
-        share = totals["share"] or 1  # a batch of nothing but padding has the loss 0
-        scale = 1 / (share * self.loss_scale)
-        norm = math.sqrt(totals["square"]) * scale
-        self.step_skipped = not math.isfinite(norm)
-        clip = 1.0
-        if self.max_grad_norm is not None:
-            self.grad_norm = norm
-            clip = min(1.0, self.max_grad_norm / (norm + 1e-6))
-        for params, factor in (self._params, scale * clip), (self._loss_params, scale):
-            for grads in _by_dtype(_gradients(params)) if factor != 1 else []:
-                torch._foreach_mul_(grads, factor)
-        return torch.full((), totals["loss"] / share, device=self.device)
-
-    @torch.no_grad()
-    def evaluate(self, inputs: Values, targets: Values, function: Callable[[Values, Values], Any]) -> None:
-        """In eval mode, call `function(outputs, targets)` on the last stage for each micro-batch."""
-        with ExitStack() as undo:
-            for module in self.module.modules():
-                undo.callback(setattr, module, "training", module.training)
-            self.module.eval()
-            _Run(self, inputs, targets, function, None).execute()
-
-    def predict(self, inputs: Values) -> Values:
-        """The model's outputs in eval mode on the last stage, and None on the others."""
-        pieces: list[Values] = []
-        self.evaluate(inputs, None, lambda outputs, _: pieces.append(outputs))
-        return _join(pieces) if self.last else None
-
-    def parameters(self) -> list[nn.Parameter]:
-        """This stage's parameters, or a placeholder, as an optimizer refuses an empty list."""
-        return list(self.module.parameters()) or [nn.Parameter(torch.zeros(1, device=self.device))]
-
-    def describe(self) -> list[str]:
-        return [f"layers in each stage: {self.balance}"]
-
-    # Collectives.
-
-    def _sum(self, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        dist.all_reduce(tensor := tensor.to(self._comm_device), group=group)
-        return tensor
-
-    def _broadcast(self, value: Any, source: int = 0) -> Any:
-        """A copy of the source rank's value, on the CPU."""
-        box = [_map(lambda tensor: tensor.to("cpu", copy=True), value)]
-        dist.broadcast_object_list(box, group=self._cpu_group, group_src=source)
-        return box[0]
-
-    def _new_group(self, members: Sequence[int], backend: str | None) -> Any:
-        ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
-        local = self.group is not None  # other ranks of the world may not be here to join in
-        if local and backend is None and dist.group.WORLD.bound_device_id:  # type: ignore[union-attr]
-            raise ValueError(SPLIT_FROM_WORLD)
-        # torch names a group by how many this rank has made, so a rank that is left out makes one too.
-        members = [self.rank] if local and self.rank not in members else members
-        return dist.new_group(
-            [ranks[m] for m in members], self._timeout, backend, use_local_synchronization=local
-        )
-
-    # Saving and loading.
+    # Saving and loading. Both go a tensor at a time, so that no device holds the whole model.
 
     def gather_state_dict(self) -> dict[str, Tensor]:
         """The first replica's whole state on rank 0's CPU, and {} on the other ranks."""
-        own, whole = self.module.state_dict(), {}
+        own = self.module.state_dict()
+        whole = {}
         for stage in range(self.stages):
-            for key in self._broadcast(list(own), stage):  # one at a time, so that no device holds the whole
-                value = self._broadcast(own.get(key), stage)
+            for key in self._broadcast(list(own), source=stage):
+                value = self._broadcast(own.get(key), source=stage)
                 if self.rank == 0:
                     whole[key] = value
         return whole
 
     def load_state_dict(self, weights: dict[str, Tensor]) -> None:
         """Load the whole model's state, as rank 0 passes it."""
-        weights = {} if self.rank else weights
-        if differences := self._shapes.items() ^ self._broadcast(_shapes(weights)).items():
+        if self.rank != 0:
+            weights = {}
+        if differences := self._shapes.items() ^ self._broadcast(shapes_of(weights)).items():
             raise ValueError(
                 f"the state is another model's: only one of them has {min(differences, key=str)}"
             )
         own = self.module.state_dict()
-        owners = dict(self.module.named_modules(remove_duplicate=False))
-        for key, shape in self._shapes.items():
+        modules = dict(self.module.named_modules(remove_duplicate=False))
+        for key in self._shapes:
             value = self._broadcast(weights.get(key))
-            if key in own and shape is None:
-                owners[key.rpartition(".")[0]].set_extra_state(value)
+            if key in own and key.endswith("_extra_state"):
+                modules[key.rpartition(".")[0]].set_extra_state(value)
             elif key in own:
                 own[key].copy_(value)
 
-
-# ---------------------------------- Schedules and their executor ----------------------------------
-
-# A schedule lists only what a stage computes. `plan` adds "send F", "receive B" and so on.
-Action = tuple[str, int]  # "F", "B" or "G", and a micro-batch
-Schedule = Callable[[int, int, int], list[Action]]
+    def _broadcast(self, value: Any, source: int = 0) -> Any:
+        """A copy of the source rank's value, on the CPU."""
+        on_cpu = map_nested(lambda tensor: tensor.to("cpu", copy=True), value)
+        return broadcast_object(on_cpu, source, CPU, self._groups.cpu)
 
 
-def gpipe(stage: int, stages: int, count: int) -> list[Action]:
-    return [(kind, i) for kind in "FB" for i in range(count)]
+# ----------------------------------- Appendix: a message's header -----------------------------------
 
-
-def one_f_one_b(stage: int, stages: int, count: int) -> list[Action]:
-    """Warm up with a forward for each later stage, alternate, then drain."""
-    warmup = min(stages - 1 - stage, count)
-    actions = [("F", i) for i in range(warmup)]
-    for i in range(count - warmup):
-        actions += [("F", i + warmup), ("B", i)]
-    return actions + [("B", i) for i in range(count - warmup, count)]
-
-
-def zero_bubble(stage: int, stages: int, count: int) -> list[Action]:
-    """1F1B with the weight gradients `stage` micro-batches late. Stage 0 needs no split."""
-    actions = []
-    for kind, i in one_f_one_b(stage, stages, count):
-        actions.append((kind, i))
-        if kind == "B" and 0 < stage <= i:
-            actions.append(("G", i - stage))
-    return actions + [("G", i) for i in range(max(0, count - stage), count)]
-
-
-def zero_bubble_h2(stage: int, stages: int, count: int) -> list[Action]:
-    """ZB-H2: twice the warm-up, for less idle time. A stage holds up to 2 * stages - 1 micro-batches."""
-    return zero_bubble(2 * stage, 2 * stages - 1, count)  # as if another stage lay between each two
-
-
-def forward_only(stage: int, stages: int, count: int) -> list[Action]:
-    return [("F", i) for i in range(count)]
-
-
-def _most_held(actions: list[Action]) -> int:
-    """The most micro-batches whose activations a stage holds at once."""
-    last = "G" if any(kind == "G" for kind, _ in actions) else "B"
-    return max(itertools.accumulate((kind == "F") - (kind == last) for kind, _ in actions))
-
-
-SCHEDULES: dict[str, Schedule] = {
-    "gpipe": gpipe,
-    "1f1b": one_f_one_b,
-    "zero-bubble": zero_bubble,
-    "zero-bubble-h2": zero_bubble_h2,
-}
-RECOMPUTE = ["never", "always", "except-last"]
-DIRECTION = {"F": 1, "B": -1}
-SUMS = [
-    "loss",  # of the micro-batches, each times its share
-    "share",  # their shares, by which that sum and the gradients must be divided
-    "square",  # of the gradients' norm
-    "by rows",  # the micro-batches that were weighted by their rows, for lack of a count
-    "not by rows",  # those whose loss divides by something else: it has a count, or it failed the check
-    "drift",  # the sampled weights that differ between their copies
-    "foreign gradients",  # the weights of other stages that got a gradient here
-]
-
-
-class _Run:
-    """One pass of a batch through this stage: the executor of every schedule.
-
-    Without an optimizer it only evaluates.
-    """
-
-    def __init__(
-        self, pipe: Pipeline, inputs: Values, targets: Values, loss_fn: Loss, optimizer: Optimizer | None
-    ) -> None:
-        self.pipe = pipe
-        self.loss_fn = loss_fn
-        self.training = optimizer is not None
-        rows, self.all_rows, self.all_labels = _agree_on_batch(pipe, inputs, targets, optimizer)
-        self.sizes = _split_sizes(rows, pipe.micro_batches)
-        self.inputs = pipe._split_inputs(inputs, self.sizes) if pipe.first else []
-        self.targets = pipe._split_targets(targets, self.sizes) if pipe.last else []
-        schedule = SCHEDULES[pipe.schedule] if self.training else forward_only
-        self.actions = plan(schedule, pipe.stages, len(self.sizes), pipe._uses_gloo)[pipe.stage]
-        self.links = {kind: _Link(pipe, kind) for kind in DIRECTION}
-        self.held: dict[int, tuple[Values, Callable[[], Values]]] = {}  # inputs; how to get the outputs
-        self.postponed: dict[int, list[Callable[[], None]]] = {}  # from each B to its G
-        # What the step's all-reduce adds up. Each entry of `sums` is a view of one element of `all_sums`.
-        names = [*SUMS, *pipe._ranks]  # under its rank's number, each has a checksum of its targets
-        self.all_sums = torch.zeros(len(names), dtype=torch.float64, device=pipe.device)
-        self.sums: dict[Any, Any] = dict(zip(names, self.all_sums, strict=True))
-        self.earlier: list[Values] = []  # for `is_mean_over_rows`: some rows of the micro-batch before
-
-    def execute(self) -> None:
-        outgoing = None
-        for action, i in self.actions:
-            match action.split():
-                case ["F"]:
-                    outgoing = self.forward(i)
-                case ["B"]:
-                    outgoing = self.backward(i)
-                case ["G"]:
-                    with self.pipe.timer("G"), _no_autocast(self.pipe.device):
-                        while self.postponed[i]:  # each call's tensors are freed once it is done
-                            self.postponed[i].pop(0)()
-                case ["send", kind]:
-                    self.links[kind].send(i, outgoing)
-                    outgoing = None
-                case ["receive", kind]:
-                    self.links[kind].post_receive(i)
-        for link in self.links.values():
-            link.flush()
-
-    def forward(self, i: int) -> Values:
-        """Run micro-batch i through the stage, and return what the next stage needs."""
-        pipe = self.pipe
-        inputs = _move(self.inputs[i], pipe.device) if pipe.first else self.links["F"].wait_receive(i)
-
-        def call() -> Values:
-            with pipe.timer("F"):
-                return pipe.module(_map(Tensor.clone, inputs))  # a first layer may work in place
-
-        keeps_graph = pipe.recompute == "except-last" and i == len(self.sizes) - 1
-        # False, or a function that will repeat `call` from the random state and the buffers as they are now.
-        replay = self.training and pipe.recompute != "never" and not keeps_graph and _replay(pipe, call)
-        outputs = call()
-        if self.training:
-            self.held[i] = inputs, replay or (lambda: outputs)
-        elif pipe.last:
-            self.loss_fn(outputs, _move(self.targets[i], pipe.device))
-        return None if pipe.last else outputs
-
-    def backward(self, i: int) -> list[Tensor | None]:
-        """Carry micro-batch i's gradient back through the stage, and return that of its inputs."""
-        pipe = self.pipe
-        inputs, get_outputs = self.held.pop(i)
-        outputs = get_outputs()  # a recomputation runs before we wait for the gradient
-        grads: Any = None if pipe.last else self.links["B"].wait_receive(i)
-        with pipe.timer("B"):
-            if grads is None:  # the last stage starts from the loss
-                outputs = self.weighted_loss(outputs, i)
-                grads = [torch.full_like(outputs, pipe.loss_scale)]
-            pairs = zip(_tensors(outputs), grads, strict=True)
-            live = [(root, grad) for root, grad in pairs if root.requires_grad and grad is not None]
-            roots, grads = zip(*live, strict=True) if live else ((), ())
-            with _no_autocast(pipe.device):
-                if ("G", i) in self.actions:
-                    self.postponed[i] = _backward_for_inputs(roots, grads)
-                else:
-                    torch.autograd.backward(roots, grads)
-        return [] if pipe.first else [tensor.grad for tensor in _tensors(inputs)]
-
-    def weighted_loss(self, outputs: Values, i: int) -> Tensor:
-        """Micro-batch i's mean loss, times its share: its count over the batch's number of labels.
-
-        The step later divides by the sum of the shares, so the number of labels cancels. It only keeps the
-        gradients near their final size.
-        """
-        pipe = self.pipe
-        rows = self.sizes[i]
-        targets = _move(self.targets[i], pipe.device)
-        with _WatchLoss(pipe) as watch:
-            result = self.loss_fn(outputs, targets)
-        mean, count = result if isinstance(result, tuple) else (result, watch.count_of(result))
-        self.sums["by rows" if count is None else "not by rows"] += 1
-        if count is None:
-            count = rows * self.all_labels / self.all_rows
-            # If the batch is split, check that in steps 1, 2, 4, 8 and so on.
-            if _count_rows(targets) == rows < self.all_rows and pipe._steps.bit_count() == 1:
-                self.sums["not by rows"] += not self.is_mean_over_rows((outputs, targets), rows)
-        share = torch.as_tensor(count, dtype=torch.float64).detach() / self.all_labels
-        if not share.is_cpu or not share:  # on a GPU we always do it, as reading the share would wait
-            mean = _mask_if_empty(mean, share == 0, outputs)
-        self.sums["loss"] += mean.detach() * share
-        self.sums["share"] += share
-        return mean * share
-
-    @torch.no_grad()
-    def is_mean_over_rows(self, pair: tuple[Values, Values], rows: int) -> bool:
-        """Whether the loss of these outputs and targets is the weighted mean of their halves' losses.
-
-        Half of the micro-batch before is a third part, so that even single rows are checked.
-        """
-        parts = _Splitter()(_map(_widen, pair), _split_sizes(rows, 2)) + self.earlier
-        self.earlier = parts[:1]
-        sizes = [_count_rows(targets) for _, targets in parts]
-        try:
-            with _fork_rng(self.pipe.device), _no_autocast(self.pipe.device):
-                # Joining a single part copies it, as a loss may work in place.
-                whole, *losses = (float(self.loss_fn(*_join(some))) for some in [parts, *zip(parts)])  # type: ignore[arg-type]
-        except Exception:  # a mean over samples would take any of them
-            return False
-        mean = sum(map(operator.mul, sizes, losses)) / sum(sizes)
-        return math.isclose(whole, mean, rel_tol=1e-5, abs_tol=1e-6) or not math.isfinite(whole)
-
-
-# -------------------------------------------- Messages --------------------------------------------
-
-HEADER_BYTES = 1 << 10  # a header is padded to this length, and the rest of a longer one follows apart
-SENDS_IN_FLIGHT = 2  # each keeps its tensors alive
+LENGTH_BYTES = 8  # a header begins with its own length
 
 
 class Layout(NamedTuple):
     """What a receiver must know to allocate a tensor."""
 
-    size: tuple[int, ...]
+    shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
 
 
-class _Link:
-    """One direction of a stage's traffic: activations ("F") or gradients ("B").
-
-    A message is a header, which goes from host to host, then the tensors that it describes. So
-    shapes may differ each time, and learning them never waits for a device. Each receive is exactly as
-    long as its send, because on macOS gloo waits for ever for a buffer to fill.
-    """
-
-    def __init__(self, pipe: Pipeline, kind: str) -> None:
-        self.pipe = pipe
-        self.source = pipe.rank - DIRECTION[kind]
-        self.destination = pipe.rank + DIRECTION[kind]
-        self.sending: deque[list[dist.Work]] = deque()
-        self.arriving: dict[int, Callable[[], tuple[Values, list[dist.Work]]]] = {}
-
-    def send(self, i: int, values: Values) -> None:
-        layouts = _map(lambda tensor: Layout(tensor.shape, tensor.dtype, tensor.requires_grad), values)
-        _HeaderPickler(file := io.BytesIO()).dump(layouts)
-        # A header is its own length in eight bytes, and then the values with a Layout for each tensor.
-        data = (8 + file.tell()).to_bytes(8, "big") + file.getvalue()
-        header = torch.frombuffer(bytearray(data.ljust(HEADER_BYTES)), dtype=torch.uint8)
-        tensors = [tensor.to(self.pipe._comm_device).contiguous() for tensor in _tensors(values)]
-        self.pipe.bytes_sent += sum(tensor.nbytes for tensor in tensors)
-        works = self.post(
-            dist.isend, header.tensor_split([HEADER_BYTES]), self.pipe._cpu_group, self.destination, i
-        )
-        works += self.post(dist.isend, tensors, self.pipe._tensor_group, self.destination, i)
-        self.sending.append(works)
-        self.flush(keep=SENDS_IN_FLIGHT)
-
-    def post_receive(self, i: int) -> None:
-        """Start to receive. Under gloo a thread waits for the header, and under NCCL this call does."""
-        if self.pipe._uses_gloo:
-            self.arriving[i] = _in_background(lambda: self.receive(i)).result
-        else:
-            with self.pipe.timer("wait"):
-                posted = self.receive(i)
-            self.arriving[i] = lambda: posted
-
-    def receive(self, i: int) -> tuple[Values, list[dist.Work]]:
-        def read(length: int) -> bytes:
-            buffer = torch.empty(length, dtype=torch.uint8)
-            for work in self.post(dist.irecv, [buffer], self.pipe._cpu_group, self.source, i):
-                work.wait()
-            return buffer.numpy().tobytes()
-
-        header = read(HEADER_BYTES)
-        header += read(max(0, int.from_bytes(header[:8], "big") - HEADER_BYTES))
-        values = _map(
-            lambda layout: torch.empty(**layout._asdict(), device=self.pipe._comm_device),
-            pickle.loads(header[8:]),
-            Layout,
-        )
-        return values, self.post(dist.irecv, _tensors(values), self.pipe._tensor_group, self.source, i)
-
-    def wait_receive(self, i: int) -> Values:
-        with self.pipe.timer("wait"):
-            values, works = self.arriving.pop(i)()
-            for work in works:
-                work.wait()
-        device = self.pipe.device
-        values = _map(lambda _: device, values, torch.device)  # a traced model may pass `x.device` on
-        return _map(lambda tensor: _detach(tensor.to(device)), values)
-
-    def flush(self, keep: int = 0) -> None:
-        while len(self.sending) > keep:
-            with self.pipe.timer("wait"):
-                for work in self.sending.popleft():
-                    work.wait()
-
-    def post(
-        self,
-        call: Callable[..., Any],
-        tensors: Sequence[Tensor],
-        group: dist.ProcessGroup | None,
-        peer: int,
-        i: int,
-    ) -> list[dist.Work]:
-        """gloo matches messages by their tags. NCCL ignores those, and matches them by their order."""
-        batch = [dist.P2POp(call, t.data, group=group, tag=i, group_peer=peer) for t in tensors if t.numel()]
-        return dist.batch_isend_irecv(batch) if batch else []
-
-
-class _HeaderPickler(pickle.Pickler):
+class HeaderPickler(pickle.Pickler):
     def persistent_id(self, value: object) -> None:
-        if isinstance(value, Tensor):  # its gradient would be lost
+        if isinstance(value, Tensor):  # `map_nested` has missed it, so its gradient would be lost
             raise ValueError("tensors must cross a cut in tuples, lists, mappings or dataclasses")
 
 
-@functools.lru_cache
-def plan(schedule: Schedule, stages: int, count: int, receive_early: bool) -> list[list[Action]]:
-    """Each stage's actions, with its sends and receives put in.
+def write_header(values: Values) -> Tensor:
+    """The bytes of the values, with a `Layout` in place of each tensor."""
+    layouts = map_nested(lambda tensor: Layout(tensor.shape, tensor.dtype, tensor.requires_grad), values)
+    file = io.BytesIO()
+    HeaderPickler(file).dump(layouts)
+    length = LENGTH_BYTES + file.tell()
+    data = length.to_bytes(LENGTH_BYTES, "big") + file.getvalue()
+    return torch.frombuffer(bytearray(data.ljust(HEADER_BYTES)), dtype=torch.uint8)
 
-    We play the schedule at one action a tick. In a tick every stage first computes, and then the results
-    travel, in the order of their senders. Say that stage 0 computes F2 while stage 1 computes B0:
 
-        stage 0:  F2, send F2, receive B0
-        stage 1:  B0, receive F2, send B0
+def allocate_from_header(read: Callable[[Tensor], None], device: torch.device) -> Values:
+    """The values that a header describes, with empty tensors. `read` fills a buffer with its next bytes.
 
-    All ranks thus post their messages in one order. So none can deadlock, even if a pending message blocks
-    that rank's later ones, as under NCCL. Under gloo it blocks nothing, so we `receive_early`, by 3 ticks.
+    Each buffer is exactly as long as what was sent, because on macOS gloo waits for ever for it to fill.
     """
-    queues = [deque(schedule(stage, stages, count)) for stage in range(stages)]
-    allowed_orders = ["F"] if schedule is forward_only else ["FB", "FBG"]
-    for queue, i in itertools.product(queues, range(count)):
-        if "".join(kind for kind, number in queue if number == i) not in allowed_orders:
-            raise ValueError(f"a schedule needs F, then B, then G or none, once each for micro-batch {i}")
-    timed: list[list[tuple[int, int, Action]]] = [[] for _ in queues]  # tick, sender or -1, action
-    arrived: set[tuple[int, Action]] = set()
 
-    def neighbour(stage: int, action: Action, way: int) -> int | None:
-        """The stage that gets this action's result (`way` 1), or that sends its input (-1)."""
-        other = stage + way * DIRECTION.get(action[0], stages)  # G sends nothing, so it lands outside
-        return other if 0 <= other < stages else None
+    def read_bytes(count: int) -> bytearray:
+        data = bytearray(count)
+        read(torch.frombuffer(data, dtype=torch.uint8))
+        return data
 
-    tick = 0
-    while any(queues):
-        heads = [(stage, queue[0]) for stage, queue in enumerate(queues) if queue]
-        ready = [pair for pair in heads if neighbour(*pair, -1) is None or pair in arrived]
-        if not ready:
-            raise ValueError("the schedule deadlocks: every stage waits for another, so reorder its actions")
-        for stage, action in ready:
-            kind, i = queues[stage].popleft()
-            timed[stage].append((tick, -1, action))
-            if (peer := neighbour(stage, action, 1)) is not None:
-                timed[stage].append((tick, stage, (f"send {kind}", i)))
-                timed[peer].append((tick - 3 * receive_early, stage, (f"receive {kind}", i)))
-                arrived.add((peer, action))
-        tick += 1
-    return [[action for _, _, action in sorted(actions)] for actions in timed]
+    def allocate(layout: Layout) -> Tensor:
+        return torch.empty(
+            layout.shape, dtype=layout.dtype, device=device, requires_grad=layout.requires_grad
+        )
+
+    header = read_bytes(HEADER_BYTES)
+    length = int.from_bytes(header[:LENGTH_BYTES], "big")
+    if length > HEADER_BYTES:
+        header = header + read_bytes(length - HEADER_BYTES)
+    return map_nested(allocate, pickle.loads(header[LENGTH_BYTES:]), Layout)
 
 
-class _SyncGroup(NamedTuple):
-    """Those of this stage's parameters that the same ranks hold. Unshared ones have one holder."""
-
-    params: list[nn.Parameter]
-    holders: int  # the number of those ranks
-    group: dist.ProcessGroup | None
+def as_leaves(values: Values, device: torch.device) -> Values:
+    """The values on the device, with no graph behind their tensors."""
+    values = map_nested(lambda _: device, values, torch.device)  # a traced model may pass `x.device` on
+    return map_nested(lambda tensor: tensor.detach().to(device).requires_grad_(tensor.requires_grad), values)
 
 
-def _find_sync_groups(pipe: Pipeline, stage_modules: list[nn.Sequential]) -> list[_SyncGroup]:
-    """Sort the stage's weights by who holds them, and start each copy from its first holder's."""
-    users: dict[nn.Parameter, tuple[int, ...]] = {}  # the stages that use each
-    for stage, module in enumerate(stage_modules):
-        for param in module.parameters():
-            users[param] = (*users.get(param, ()), stage)
-    found = []
-    for stages in sorted({*users.values(), *((stage,) for stage in range(pipe.stages))}):
-        ranks = [rank for rank in pipe._ranks if rank % pipe.stages in stages]
-        group = pipe._new_group(ranks, "gloo" if pipe._uses_gloo else None) if len(ranks) > 1 else None
-        if pipe.stage not in stages:
-            continue
-        params = [param for param in users if users[param] == stages]
-        found.append(_SyncGroup(params, len(ranks), group))
-        buffers = []
-        if len(stages) == 1:  # only the replicas of this stage have its buffers, and the loss's weights
-            buffers = list(pipe.module.buffers())
-            found.append(_SyncGroup(pipe._loss_params, len(ranks), group))
-        for tensor in [*params, *buffers] if group else []:
-            value = tensor.detach().to(pipe._comm_device, copy=True).contiguous()
-            dist.broadcast(value, group=group, group_src=0)
-            if not tensor.equal(value.to(tensor)):  # a constant may be an expanded view, which is read-only
-                tensor.detach().copy_(value)
-    return found
+def wait_for(works: list[dist.Work]) -> None:
+    for work in works:
+        work.wait()
 
 
-def _sum_copies(pipe: Pipeline, params: list[nn.Parameter], holders: int, group: Any) -> Tensor | int:
-    """Add up the copies' gradients, and return how many sampled weights differ between the copies.
+def in_background(function: Callable[[], Any]) -> Future[Any]:
+    """Call the function in a new thread. Unlike a pool's thread, it lets a rank that has failed exit."""
+    future: Future[Any] = Future()
 
-    One message carries the gradients, whether each was used, and a few values of each weight.
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+# ----------------------------------- Appendix: splitting a batch ------------------------------------
+
+
+class MicroBatches(NamedTuple):
+    inputs: list[Values]  # on the first stage
+    targets: list[Values]  # on the last stage
+    sizes: list[int]  # the rows of each
+    all_rows: int  # of all replicas' batches together
+    all_labels: int  # the entries of those batches' targets
+
+
+class BatchInfo(NamedTuple):
+    """What each rank tells the others before a batch."""
+
+    settings: int  # a checksum
+    inputs: int  # rows
+    targets: int  # rows
+    labels: int
+    rate: float  # the learning rate
+
+
+def gather_batch_info(own: BatchInfo, group: dist.ProcessGroup | None) -> list[BatchInfo]:
+    row = torch.tensor(own, dtype=torch.float64, device=CPU)
+    rows = [torch.empty_like(row) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(rows, row, group=group)
+    everyone = []
+    for settings, inputs, targets, labels, rate in torch.stack(rows).tolist():
+        everyone.append(BatchInfo(int(settings), int(inputs), int(targets), int(labels), rate))
+    return everyone
+
+
+def count_entries(targets: Values) -> int:
+    """Of the first tensor."""
+    tensors = tensors_in(targets)
+    return tensors[0].numel() if tensors else 0
+
+
+class Splitter:
+    """Cuts batches by rows. A tensor that once had no row for each sample goes whole to each micro-batch."""
+
+    def __init__(self) -> None:
+        self.unbatched_shapes: dict[int, torch.Size] = {}  # by the tensor's number in the batch
+
+    def split(self, batch: Values, sizes: list[int]) -> list[Values]:
+        unbatched = set()
+        for number, tensor in enumerate(tensors_in(batch)):
+            if tensor.shape[:1] != (sum(sizes),):
+                self.unbatched_shapes[number] = tensor.shape
+            if tensor.shape == self.unbatched_shapes.get(number):  # even if this batch is just as long
+                unbatched.add(number)
+        return split_rows(batch, sizes, unbatched)
+
+
+# ------------------------------------ Appendix: the loss's count ------------------------------------
+
+
+class WeightedLoss:
+    """Weights each micro-batch's mean loss by its share of the batch, and keeps the sums of one step.
+
+    The share is the count that the mean divides by, over the batch's number of labels. The step later
+    divides by the sum of the shares, so the number of labels cancels. It only keeps the gradients near
+    their final size. The count is given, or known for one of torch's means, or else taken to be the rows.
     """
-    params = [param for param in params if param.requires_grad]
-    if not params:
-        return 0
-    grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
-    used = torch.tensor([param.grad is not None for param in params]).to(pipe.device, non_blocking=True)
-    samples = [param.flatten()[:: 1 + param.numel() // DRIFT_SAMPLES] for param in params]
-    own = _widen(torch.cat(samples))  # so that `cat` promotes the gradients to float32 too
-    flat = torch.cat([*map(Tensor.flatten, grads), used, own])
-    with pipe.timer("wait"):
-        flat = pipe._sum(flat, group).to(pipe.device)
-    pipe.bytes_sent += 2 * flat.nbytes * (holders - 1) / holders
-    *totals, used, sampled = flat.split([*map(Tensor.numel, grads), len(used), len(own)])
-    for param, grad, total, used_anywhere in zip(params, grads, totals, used, strict=True):
-        if param.grad is not None or used_anywhere:  # or else None, so that weight decay leaves it alone
-            param.grad = grad.copy_(total.view_as(grad))
-    return ((own - sampled / holders).abs() > DRIFT_TOLERANCE * (own.abs() + own.abs().mean())).sum()
+
+    def __init__(
+        self, loss_fn: LossFunction, batch: MicroBatches, device: torch.device, loss_scale: float, step: int
+    ) -> None:
+        self.loss_fn = loss_fn
+        self.batch = batch
+        self.device = device
+        self.loss_scale = loss_scale
+        self.checks_halves = step.bit_count() == 1  # in steps 1, 2, 4, 8 and so on
+        self.halves = HalvesCheck()
+        self.total: Tensor | float = 0.0  # of the losses, each times its share
+        self.share: Tensor | float = 0.0
+        self.by_rows = 0  # the micro-batches that were weighted by their rows, for lack of a count
+        self.not_by_rows = 0  # those whose loss divides by something else
+        self.params: dict[nn.Parameter, None] = {}  # that the loss has used, in their order
+
+    def __call__(self, i: int, outputs: Values) -> Tensor:
+        """What to call `backward` on for micro-batch i."""
+        mean, count = self.mean_and_count(i, outputs)
+        share = torch.as_tensor(count, dtype=torch.float64).detach() / self.batch.all_labels
+        weighted = zero_if_empty(mean, share, outputs) * share
+        self.total = self.total + weighted.detach()
+        self.share = self.share + share
+        return weighted * self.loss_scale
+
+    def mean_and_count(self, i: int, outputs: Values) -> tuple[Tensor, Tensor | float]:
+        batch = self.batch
+        targets = move(batch.targets[i], self.device)
+        with WatchLoss() as watch:
+            result = self.loss_fn(outputs, targets)
+        self.params |= dict.fromkeys(watch.params)
+        mean, count = result if isinstance(result, tuple) else (result, watch.count_of(result))
+        if count is not None:
+            self.not_by_rows += 1
+            return mean, count
+
+        self.by_rows += 1
+        rows = batch.sizes[i]
+        is_split = rows < batch.all_rows and count_rows(targets) == rows
+        if is_split and self.checks_halves and not self.halves.passes(self.loss_fn, outputs, targets):
+            self.not_by_rows += 1
+        return mean, rows * batch.all_labels / batch.all_rows
 
 
-# --------------------------------- Zero-bubble's split backward ---------------------------------
+class TorchMean(NamedTuple):
+    """A call of one of torch's own mean losses."""
 
-# The backward nodes of matmuls and convolutions, which we can split. Each has the number of the edge
-# that leads to its weight, and the name under which it saves its input.
-PRODUCTS = {"MmBackward0": (1, "self"), "AddmmBackward0": (2, "mat1"), "ConvolutionBackward0": (1, "input")}
-CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    function: Callable[..., Tensor]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Tensor
+    version: int  # of the result, which an edit in place would change
+
+    @torch.no_grad()
+    def divisor(self) -> Tensor | int:
+        """The number that the mean divides by."""
+        weight = self.kwargs.get("weight")
+        targets = self.args[-1]
+        if "ignore_index" in self.kwargs and not targets.is_floating_point():  # cross-entropy and its kin
+            return count_labels(targets, weight, self.kwargs["ignore_index"])
+        if weight is not None and self.function in (nn.functional.l1_loss, nn.functional.mse_loss):
+            return weight.sum()
+        if self.kwargs["reduction"] == "batchmean":
+            return len(self.args[0])
+        return self.function(*self.args, **self.kwargs | {"reduction": "none"}).numel()
 
 
-def _backward_for_inputs(roots: Any, grads: Any) -> list[Callable[[], None]]:
+def count_labels(labels: Tensor, weight: Tensor | None = None, ignore_index: int | None = None) -> Tensor:
+    """What cross-entropy divides by: the labels that are not padding, each with its class's `weight`."""
+    kept = labels != (-100 if ignore_index is None else ignore_index)
+    if weight is None:
+        return kept.sum()
+    weights = weight.to(labels.device, non_blocking=True)[labels.long().where(kept, 0)]
+    return weights.where(kept, 0).sum()
+
+
+class WatchLoss(torch.overrides.TorchFunctionMode):
+    """Within this, it notes each call of one of torch's own mean losses, and each parameter that is used."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.means: list[TorchMean] = []
+        self.params: list[nn.Parameter] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.params += [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, nn.Parameter)]
+        if func is nn.functional.l1_loss and "weight" not in kwargs:
+            # torch leaves this argument out when it calls a mode, so we read it from the frame of `l1_loss`.
+            kwargs["weight"] = sys._getframe(2).f_locals.get("weight")
+        result = func(*args, **kwargs)
+        # `size_average` and `reduce` are older spellings, which override `reduction`.
+        is_overridden = kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
+        if kwargs.get("reduction") in ("mean", "batchmean") and not is_overridden:
+            self.means.append(TorchMean(func, args, kwargs, result, result._version))
+        return result
+
+    def count_of(self, loss: Tensor) -> Tensor | int | None:
+        """What `loss` divides by, if it is one of those means and has not been edited."""
+        for mean in self.means:
+            if loss is mean.result and loss._version == mean.version:
+                return mean.divisor()
+        return None
+
+
+class HalvesCheck:
+    """Tests whether a loss is a mean over samples, by calling it again on the halves of a micro-batch."""
+
+    def __init__(self) -> None:
+        self.earlier: list[Any] = []  # half of the micro-batch before, so that even single rows are tested
+
+    def passes(self, loss_fn: Callable[[Any, Any], Any], outputs: Any, targets: Any) -> bool:
+        pair = map_nested(lambda tensor: widen(tensor.detach()), (outputs, targets))
+        halves = split_rows(pair, split_sizes(count_rows(targets), 2))
+        parts = halves + [part for part in self.earlier if row_shapes(part) == row_shapes(pair)]
+        self.earlier = halves[:1]
+        counts = [count_rows(part_targets) for _, part_targets in parts]
+        return is_weighted_mean(loss_fn, join_rows(parts), parts, counts)
+
+
+def row_shapes(batch: Any) -> list[torch.Size]:
+    return [tensor.shape[1:] for tensor in tensors_in(batch)]
+
+
+@torch.no_grad()
+def is_weighted_mean(loss_fn: Callable[..., Any], whole: Any, parts: list[Any], counts: list[int]) -> bool:
+    """Whether the whole's loss is the mean of its parts' losses, with these counts as their weights."""
+
+    def loss_of(pair: Any) -> float:
+        return float(loss_fn(*map_nested(Tensor.clone, pair)))  # on a copy, as a loss may work in place
+
+    device = tensors_in(whole)[0].device
+    try:
+        with fork_rng(device), torch.autocast(device.type, enabled=False):
+            expected = loss_of(whole)
+            total = sum(count * loss_of(part) for part, count in zip(parts, counts, strict=True) if count)
+            mean = total / sum(counts)
+    except Exception:  # a mean over samples would have taken any number of rows
+        return False
+    return math.isclose(expected, mean, rel_tol=1e-5, abs_tol=1e-6) or not math.isfinite(expected)
+
+
+def zero_if_empty(mean: Tensor, count: Tensor, outputs: Any) -> Tensor:
+    """A micro-batch of nothing but padding has the mean 0 / 0. Make its loss and its gradients 0."""
+    if count.is_cpu and count != 0:  # to read a count on a GPU, we would have to wait for it
+        return mean
+    is_empty = (count == 0).to(mean.device)
+    for tensor in tensors_in(outputs):
+        if tensor.grad_fn:
+            tensor.register_hook(lambda grad: None if grad is None else torch.where(is_empty, 0, grad))
+    return torch.where(is_empty, 0, mean)
+
+
+# ------------------------------ Appendix: zero-bubble's split backward ------------------------------
+
+
+class Product(NamedTuple):
+    """How a kind of node in autograd's graph refers to the two factors of its product."""
+
+    weight_edge: int  # the edge before this one leads to the input
+    saved_input: str  # the name under which the node saves its input
+
+
+# The backward nodes of matmuls and convolutions, which we can split.
+PRODUCTS = {
+    "MmBackward0": Product(1, "self"),
+    "AddmmBackward0": Product(2, "mat1"),
+    "ConvolutionBackward0": Product(1, "input"),
+}
+
+
+class WeightUse(NamedTuple):
+    weight: nn.Parameter
+    transposed: bool
+
+
+def backward_for_inputs(roots: list[Tensor], grads: list[Tensor]) -> deque[Callable[[], None]]:
     """Zero-bubble's B. It leaves out the weights of matmuls and convolutions, and returns G's calls.
 
     Forward ran untouched, so its graph shows exactly how each weight was used. A weight that another
     kind of operation uses too gets its gradient now. If the graph has a custom autograd Function, which
     may do anything, every weight does.
     """
-    products: dict[Node, tuple[nn.Parameter, bool]] = {}
-    nodes: set[Any] = set()  # of autograd's graph, without the paths from those products to their weights
-    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
-    while waiting:
-        if (node := waiting.pop()) and node not in nodes:
-            nodes.add(node)
-            following = [other for other, _ in node.next_functions]
-            if found := _weight_of(node):
-                products[node] = found
-                del following[PRODUCTS[node.name()][0]]
-            waiting += following
-    if not products or any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes):
+    postponed: deque[Callable[[], None]] = deque()
+    nodes, uses = walk_graph(roots)
+    if not uses or any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes):
         torch.autograd.backward(roots, grads)
-        return []
-    immediate = {node.variable for node in nodes if hasattr(node, "variable")}
-    postponed: list[Callable[[], None]] = []
-    for node, (weight, transposed) in products.items():
-        if weight not in immediate:
-            inputs = getattr(node, f"_saved_{PRODUCTS[node.name()][1]}").detach()
-            settings = [
-                getattr(node, f"_saved_{name}") for name in CONVOLUTION_SETTINGS if "Conv" in node.name()
-            ]
-            add = functools.partial(_add_weight_gradient, weight, transposed, inputs, settings)
-            node.register_prehook(lambda grads, add=add: postponed.append(lambda: add(grads[0])))  # type: ignore[misc]
+        return postponed
+
+    def postpone(add: Callable[[Tensor], None], node_grads: tuple[Tensor | None, ...]) -> None:
+        if node_grads[0] is not None:
+            postponed.append(functools.partial(add, node_grads[0]))
+
+    immediate = {node.variable for node in nodes if hasattr(node, "variable")}  # the leaves of the graph
+    for node, use in uses.items():
+        if use.weight not in immediate:
+            node.register_prehook(functools.partial(postpone, weight_gradient_of(node, use)))
     torch.autograd.backward(roots, grads, inputs=list(immediate))
     return postponed
 
 
-def _weight_of(node: Any) -> tuple[nn.Parameter, bool] | None:
-    """The node's weight, if its gradient can wait, and whether it enters transposed."""
-    if node.name() not in PRODUCTS or getattr(node, "_saved_alpha", 1) != 1:
+def walk_graph(roots: list[Tensor]) -> tuple[set[Any], dict[Any, WeightUse]]:
+    """The graph's nodes, without those on the paths from products to their weights, and those weights."""
+    nodes = set()
+    uses = {}
+    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in nodes:
+            continue
+        nodes.add(node)
+        following = [other for other, _ in node.next_functions]
+        if use := weight_use_of(node):
+            uses[node] = use
+            del following[PRODUCTS[node.name()].weight_edge]
+        waiting += following
+    return nodes, uses
+
+
+def weight_use_of(node: Any) -> WeightUse | None:
+    """The node's weight, if it has one whose gradient can wait."""
+    product = PRODUCTS.get(node.name())
+    if product is None or getattr(node, "_saved_alpha", 1) != 1:
         return None
-    edge, name = PRODUCTS[node.name()]
-    # Under checkpointing the saved input can be unpacked only once, and B needs it.
-    checkpointed = getattr(node, f"_raw_saved_{name}").unpack_hook is not None
-    # The edge before the weight's leads to the input. If that needs no gradient, B may not run this node.
-    if checkpointed or node.next_functions[edge - 1][0] is None:
-        return None
-    source = node.next_functions[edge][0]
+    if getattr(node, f"_raw_saved_{product.saved_input}").unpack_hook is not None:
+        return None  # under checkpointing the saved input can be unpacked only once, and B needs it
+    if node.next_functions[product.weight_edge - 1][0] is None:
+        return None  # the input needs no gradient, so B may not run this node
+    source = node.next_functions[product.weight_edge][0]
     transposed = False
     while source is not None and source.name() in ("TBackward0", "ToCopyBackward0"):  # autocast copies
-        transposed ^= source.name() == "TBackward0"
+        if source.name() == "TBackward0":
+            transposed = not transposed
         source = source.next_functions[0][0]
     weight = getattr(source, "variable", None)
-    return (weight, transposed) if isinstance(weight, nn.Parameter) and weight.is_floating_point() else None
+    if isinstance(weight, nn.Parameter) and weight.is_floating_point():
+        return WeightUse(weight, transposed)
+    return None
 
 
-def _add_weight_gradient(
-    weight: Tensor, transposed: bool, inputs: Tensor, convolution: list[Any], grad: Tensor | None
-) -> None:
-    """Zero-bubble's G, for one use of a weight. `convolution` has the settings, if that was one."""
-    if grad is None:
-        return
-    if convolution:
-        wanted = [False, True, False]  # the gradients of the input, the weight and the bias
-        term = torch.ops.aten.convolution_backward(
-            grad, inputs, weight.data.to(grad), None, *convolution, wanted
-        )[1]
-    else:
-        term = grad.T @ inputs if transposed else inputs.T @ grad
-    weight.backward(term.to(weight))
+def weight_gradient_of(node: Any, use: WeightUse) -> Callable[[Tensor], None]:
+    """Zero-bubble's G for one product: a function that adds the weight's gradient, given the output's."""
+    weight = use.weight
+    inputs = getattr(node, f"_saved_{PRODUCTS[node.name()].saved_input}").detach()
+
+    def of_matmul(grad: Tensor) -> None:
+        term = grad.T @ inputs if use.transposed else inputs.T @ grad
+        weight.backward(term.to(weight))
+
+    if node.name() != "ConvolutionBackward0":
+        return of_matmul
+    settings = {
+        "stride": node._saved_stride,
+        "padding": node._saved_padding,
+        "dilation": node._saved_dilation,
+        "transposed": node._saved_transposed,
+        "output_padding": node._saved_output_padding,
+        "groups": node._saved_groups,
+    }
+
+    def of_convolution(grad: Tensor) -> None:
+        _, term, _ = torch.ops.aten.convolution_backward(
+            grad, inputs, weight.detach().to(grad), None, output_mask=[False, True, False], **settings
+        )
+        weight.backward(term.to(weight))
+
+    return of_convolution
 
 
-# ------------------------------------- Balancing the stages -------------------------------------
+# ------------------------------- Appendix: recomputing, and BatchNorm -------------------------------
 
 
-class Cost(NamedTuple):
-    seconds: float  # forward and backward, for one micro-batch
-    weight_bytes: int
-    activation_bytes: int  # what forward keeps for backward
+def choose_recomputed(recompute: str, count: int) -> range:
+    """The last micro-batch's backward may follow its forward at once, so "except-last" spares that one."""
+    return {"never": range(0), "always": range(count), "except-last": range(count - 1)}[recompute]
 
 
-def _find_balance(pipe: Pipeline, layers: nn.Sequential, sample: Values, by_size: bool) -> list[int]:
-    """Rank 0 measures each layer, and all cut where the costliest stage is cheapest."""
-    if pipe.stages == 1:
-        return [len(layers)]
-    costs = []
-    if pipe.rank == 0:
-        with _fork_rng(pipe.device):
-            # The best of three passes over the model, against noise in the timing.
-            sweeps = [measure(layers, sample, pipe.device) for _ in range(1 if by_size else 3)]
-        costs = [min(trials) for trials in zip(*sweeps, strict=True)]
-    costs = pipe._broadcast(costs)
-    if not by_size:
-        return partition([[cost.seconds for cost in costs]] * pipe.stages)
-    rows = []
-    for stage in range(pipe.stages):  # a weight also has a gradient and, mostly, a momentum
-        actions = SCHEDULES[pipe.schedule](stage, pipe.stages, pipe.micro_batches)
-        live = _most_held(actions) if pipe.recompute == "never" else 1
-        rows.append([3.0 * cost.weight_bytes + live * cost.activation_bytes for cost in costs])
-    return partition(rows)
+class Snapshot:
+    """The random state and a module's buffers as they are now, so that a forward can be repeated exactly."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        self.device = device
+        self.buffers = copy_buffers(module)
+        self.cpu_state = torch.get_rng_state()
+        self.device_state = None if device == CPU else torch.get_device_module(device).get_rng_state(device)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Within this, all is as it was then. Afterwards, it is as if the block had never run."""
+        copies = {saved.value: saved.value.clone() for saved in self.buffers}  # shared buffers stay shared
+        with fork_rng(self.device), ExitStack() as undo:
+            torch.set_rng_state(self.cpu_state)
+            if self.device_state is not None:
+                torch.get_device_module(self.device).set_rng_state(self.device_state, self.device)
+            for module, name, value in self.buffers:
+                undo.callback(setattr, module, name, module.get_buffer(name))
+                setattr(module, name, copies[value])
+            yield
 
 
-def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list[Cost]:
-    """Run a copy of each layer, one at a time, so that the device never holds the model."""
-    costs = []
-    saved: dict[int, int] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    for original in layers:
-        layer = nn.Sequential(_copy_module(original))
-        _materialize(layer, device, 0, nn.Module.train)  # `train` takes the place of a cast
-        for _ in range(2):  # the first allocates the gradients and picks the kernels
-            saved.clear()
-            inputs = _map(lambda tensor: _detach(tensor.to(device)).clone(), values)
-            start = _now(device)
-            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-                outputs = layer(inputs)
-            roots = [tensor for tensor in _tensors(outputs) if tensor.requires_grad]
-            torch.autograd.backward(roots, [root.detach() for root in roots])
-            seconds = _now(device) - start
-        torch.clear_autocast_cache()  # which would keep every copy alive
-        for param in layer.parameters():
-            saved.pop(param.untyped_storage().data_ptr(), None)
-        weight_bytes = sum(param.nbytes for param in layer.parameters())
-        costs.append(Cost(seconds, weight_bytes, sum(saved.values())))
-        values = _map(_detach, outputs)
-    return costs
+class SavedBuffer(NamedTuple):
+    module: nn.Module
+    name: str
+    value: Tensor
 
 
-def partition(costs: list[list[float]]) -> list[int]:
-    """Layers per stage that minimise the largest sum, where layer i costs `costs[stage][i]`."""
-    size = len(costs[0])
-    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # by the number of layers placed
-    for stage, row in enumerate(costs):
-        sums = [0.0, *itertools.accumulate(row)]
-        best = {
-            stop: min(
-                (max(worst, sums[stop] - sums[start]), [*balance, stop - start])
-                for start, (worst, balance) in best.items()
-                if start < stop
-            )
-            for stop in range(stage + 1, size + 1)
-        }
-    return best[size][1]
+@torch.no_grad()
+def copy_buffers(model: nn.Module) -> list[SavedBuffer]:
+    """Dense buffers of one kind are copied end to end, as that takes a GPU only one launch."""
+    copies: dict[Tensor, Tensor] = {}
+    for buffers in group_by_kind(model.buffers()):
+        dense = [buffer for buffer in buffers if buffer.layout == torch.strided]
+        copies |= {buffer: buffer.clone() for buffer in buffers if buffer.layout != torch.strided}
+        if dense:
+            flat = torch.cat([buffer.flatten() for buffer in dense])
+            copies |= zip(dense, _unflatten_dense_tensors(flat, dense), strict=True)
+    return [
+        SavedBuffer(module, name, copies[buffer])
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None
+    ]
 
 
-# --------------------------------- Saving memory, and BatchNorm ---------------------------------
-
-
-def _materialize(layers: Any, device: torch.device, start: int, cast: Callable[[Any], Any]) -> None:
-    """Build what is on the meta device, `cast` each layer and move it. Their numbers run from `start`."""
-    seed = None
-    for number, layer in enumerate(layers, start):
-        tensors = dict([*layer.named_parameters(), *layer.named_buffers()])
-        if any(tensor.is_meta for tensor in tensors.values()):
-            seed = seed or int(torch.randint(1, 1 << 30, ()))
-            with _fork_rng(device), torch.no_grad():
-                torch.default_generator.manual_seed(seed + number)  # the same under any balance
-                _build(layer, tensors)
-        cast(layer).to(device)
-    cast(layers).to(device)  # the container may have buffers of its own
-
-
-def _build(layer: nn.Module, tensors: dict[str, Tensor]) -> None:
-    real = {tensor: tensor.clone() for tensor in tensors.values() if not tensor.is_meta}
-    blanks = {name: tensor for name, tensor in tensors.items() if tensor.is_meta}
-    for tensor in blanks.values():
-        blank = torch.full_like(tensor, math.nan if tensor.is_floating_point() else -1, device="cpu")
-        if isinstance(tensor, nn.Parameter):
-            blank = nn.Parameter(blank, tensor.requires_grad)
-        torch.utils.swap_tensors(tensor, blank)  # in place, so that ties hold
-    # Children go first, as they do when constructors run.
-    layer.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
-    for tensor, value in real.items():
-        tensor.copy_(value)
-    for name in blanks:
-        built: Any = functools.reduce(getattr, name.split("."), layer)
-        if built.isnan().any() or (built.numel() and not built.is_floating_point() and (built == -1).all()):
-            raise ValueError(
-                f"{type(layer).__name__}.{name} is on the meta device and no reset_parameters() fills it: "
-                "add one that does, or make that tensor on the CPU"
-            )
-
-
-def _replay(pipe: Pipeline, call: Callable[[], Values]) -> Callable[[], Values]:
-    """A function that repeats the coming `call` with the random state and the buffers as they are now."""
-    rewind = ExitStack()
-    rewind.enter_context(_fork_rng(pipe.device))  # leaving that context restores the present state
-    buffers = _copy_buffers(pipe.module)
-
-    def recompute() -> Values:
-        with _fork_rng(pipe.device), ExitStack() as undo:
-            rewind.close()
-            for place, value in buffers:
-                undo.callback(setattr, *place, getattr(*place))
-                setattr(*place, value)  # type: ignore[call-arg]
-            return call()
-
-    return recompute
+def restore_buffers(saved: list[SavedBuffer]) -> None:
+    """Call this after a skipped step, whose forward may have left NaN in BatchNorm's statistics."""
+    for module, name, value in saved:
+        module.get_buffer(name).data = value.clone()
 
 
 @contextmanager
-def _defer_statistics(norm: Any) -> Iterator[None]:
-    """Update a BatchNorm's running statistics once, from all the micro-batches that pass within this."""
-    momentum, running_mean = norm.momentum, norm.running_mean
-    old_mean, old_variance, batches = [buffer.clone() for buffer in norm.buffers()]
-    seen = []  # each micro-batch's count, mean and variance
+def defer_statistics(model: nn.Module) -> Iterator[None]:
+    """Update each BatchNorm's running statistics once, from all the micro-batches that pass within this."""
+    with ExitStack() as norms:
+        for module in model.modules():
+            if isinstance(module, _BatchNorm) and module.training and module.track_running_stats:
+                norms.enter_context(pool_statistics(module))
+        yield
 
-    def record(_: Any, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
+
+class Moments(NamedTuple):
+    size: int  # the number of values in each channel
+    mean: Tensor
+    variance: Tensor  # unbiased, as torch stores it
+
+
+@contextmanager
+def pool_statistics(norm: Any) -> Iterator[None]:
+    momentum = norm.momentum
+    running_mean = norm.running_mean
+    old_mean, old_variance, old_batches = [buffer.clone() for buffer in norm.buffers()]
+    seen: list[Moments] = []
+
+    def record(module: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
         if norm.running_mean is running_mean:  # a recomputation works on copies of the buffers
-            seen.append((outputs[:, 0].numel(), running_mean.clone(), norm.running_var.clone()))
+            seen.append(Moments(outputs[:, 0].numel(), running_mean.clone(), norm.running_var.clone()))
 
     norm.momentum = 1.0  # so that the buffers hold each micro-batch's own statistics
     try:
@@ -1044,26 +1296,190 @@ def _defer_statistics(norm: Any) -> Iterator[None]:
             yield
     finally:
         norm.momentum = momentum
-        if total := sum(count for count, _, _ in seen):
-            mean = sum(n * m for n, m, _ in seen) / total
-            squares = sum((n - 1) * v + n * (m - mean) ** 2 for n, m, v in seen)
-            batches = norm.num_batches_tracked.copy_(batches + 1)
-            rate = 1 / batches if momentum is None else momentum
+        if total := sum(part.size for part in seen):
+            mean = sum(part.size * part.mean for part in seen) / total
+            squares = sum(
+                (part.size - 1) * part.variance + part.size * (part.mean - mean) ** 2 for part in seen
+            )
+            norm.num_batches_tracked.copy_(old_batches + 1)
+            rate = 1 / norm.num_batches_tracked if momentum is None else momentum
             running_mean.copy_(old_mean.lerp(mean, rate))
             norm.running_var.copy_(old_variance.lerp(squares / (total - 1), rate))
 
 
-# ------------------------- Guards, cutting the model and splitting a batch -------------------------
+# ----------------------------- Appendix: shared weights, and replicas ------------------------------
 
-DRIFT_SAMPLES = 16  # of each weight, at most
-DRIFT_TOLERANCE = 1e-5
+
+class Holders(NamedTuple):
+    """The ranks that hold copies of the same weights."""
+
+    stages: tuple[int, ...]
+    ranks: int  # how many there are
+    group: dist.ProcessGroup | None  # of just those ranks, if there are several
+
+
+def find_copies(
+    stage_modules: list[nn.Sequential],
+    parent: dist.ProcessGroup | None,
+    groups: Groups,
+    timeout: timedelta | None,
+) -> tuple[dict[Holders, list[nn.Parameter]], Holders]:
+    """This stage's parameters by their holders, and its replicas. Copies start from their first holder's."""
+    stage_count = len(stage_modules)
+    own_stage = dist.get_rank(parent) % stage_count
+    stages_of: dict[nn.Parameter, tuple[int, ...]] = {}
+    for stage, module in enumerate(stage_modules):
+        for param in module.parameters():
+            stages_of[param] = (*stages_of.get(param, ()), stage)
+
+    copies = {}
+    single_stages = {(stage,) for stage in range(stage_count)}
+    for stages in sorted(single_stages.union(stages_of.values())):  # all ranks make all groups, in one order
+        ranks = [rank for rank in range(dist.get_world_size(parent)) if rank % stage_count in stages]
+        backend = "gloo" if groups.uses_gloo else None
+        group = new_group(ranks, backend, parent, timeout) if len(ranks) > 1 else None
+        if own_stage in stages:
+            params = [param for param in stages_of if stages_of[param] == stages]
+            copies[Holders(stages, len(ranks), group)] = params
+            copy_from_first(params, group, groups.device)
+
+    (replicas,) = [holders for holders in copies if holders.stages == (own_stage,)]
+    copy_from_first(list(stage_modules[own_stage].buffers()), replicas.group, groups.device)
+    return copies, replicas
+
+
+@torch.no_grad()
+def copy_from_first(tensors: Sequence[Tensor], group: dist.ProcessGroup | None, device: torch.device) -> None:
+    if group is None:
+        return
+    for tensor in tensors:
+        value = tensor.to(device, copy=True).contiguous()
+        dist.broadcast(value, group=group, group_src=0)
+        if not tensor.equal(value.to(tensor)):  # a constant may be an expanded view, which is read-only
+            tensor.copy_(value)
+
+
+def sum_copies(
+    params: list[nn.Parameter], holders: Holders, send_from: torch.device, timer: Timer
+) -> tuple[Tensor, int]:
+    """Add up the copies' gradients. Return the drift between the copies, and the message's size in bytes.
+
+    One message carries the gradients, a count of the holders that used each, and the weights' fingerprints.
+    """
+    device = params[0].device
+    grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
+    used_here = torch.tensor([param.grad is not None for param in params]).to(device, non_blocking=True)
+    fingerprints = fingerprint_row(columns_of(params), dist.get_rank(holders.group), holders.ranks)
+    parts = [*[grad.flatten() for grad in grads], used_here, fingerprints]
+    message = torch.cat(parts).to(send_from)  # in at least float32, as the fingerprints are
+    with timer("wait"):
+        dist.all_reduce(message, group=holders.group)
+    *totals, users, fingerprints = message.to(device).split([len(part) for part in parts])
+    for param, grad, total, count in zip(params, grads, totals, users, strict=True):
+        if param.grad is not None or count != 0:  # or else it stays None, so weight decay leaves it alone
+            param.grad = grad.copy_(total.view_as(grad))
+    return drift_of(fingerprints.real), message.nbytes
+
+
+DRIFT = 1e-5  # the fingerprints of equal weights may differ by this much, to allow for rounding
+
+
+def columns_of(params: Iterable[Tensor]) -> list[list[Tensor]]:
+    """A view of the middle column of each weight, grouped by kind. The drift check reads only these."""
+    columns = []
+    for param in params:
+        column = param
+        while column.dim() > 1 and column.numel():
+            column = column.select(1, column.shape[1] // 2)
+        columns.append(column if column.dim() == 1 else column.flatten())
+    return group_by_kind(columns)
+
+
+@torch.no_grad()
+def fingerprint_row(columns: list[list[Tensor]], rank: int, world_size: int) -> Tensor:
+    """A checksum of the weights in this rank's place, and zeros elsewhere. An all-reduce fills the row."""
+    device = columns[0][0].device
+    sample = torch.cat([torch.cat(same).real.to(device, torch.float32) for same in columns])
+    projection = torch.arange(len(sample), device=device).cos()  # changes often cancel in a plain sum
+    row = sample.new_zeros(world_size)
+    row[rank] = (sample * projection).sum() / (sample.norm() + 1e-30)
+    return row
+
+
+def drift_of(fingerprints: Tensor) -> Tensor:
+    return fingerprints.max() - fingerprints.min()
+
+
+def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Group tensors by dtype and device, as a GPU can then work on a whole group in one launch."""
+    groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    return list(groups.values())
+
+
+# ------------------------------------ Appendix: the step's sums -------------------------------------
+
+
+class Sums(NamedTuple):
+    """What the step's all-reduce adds up. A rank's own terms may be tensors, and the totals are floats."""
+
+    loss: Any  # of the micro-batches, each times its share
+    share: Any  # their shares, by which that sum and the gradients must be divided
+    square: Any  # of the gradients' norm
+    loss_square: Any  # the same for the loss's own parameters
+    by_rows: Any  # the micro-batches that were weighted by their rows, for lack of a count
+    not_by_rows: Any  # those whose loss divides by something else
+    drift: Any  # the sets of copies that have drifted apart
+    foreign_gradients: Any  # the weights of other stages that got a gradient here
+
+
+def all_reduce_sums(
+    own: Sums, checksum: Tensor | int, groups: Groups, device: torch.device
+) -> tuple[Sums, list[float]]:
+    """The totals over all ranks, and each rank's checksum."""
+    message = torch.zeros(len(own) + dist.get_world_size(groups.tensors), dtype=torch.float64, device=device)
+    sums, checksums = message.tensor_split([len(own)])
+    for total, term in zip(sums, own, strict=True):
+        total += term
+    checksums[dist.get_rank(groups.tensors)] += checksum
+    message = message.to(groups.device)
+    dist.all_reduce(message, group=groups.tensors)
+    numbers = message.tolist()
+    return Sums(*numbers[: len(own)]), numbers[len(own) :]
+
+
+def gradients_of(params: Iterable[nn.Parameter]) -> list[Tensor]:
+    grads = [param.grad for param in params]
+    return [grad for grad in grads if grad is not None]
+
+
+def squared_norm(params: list[nn.Parameter]) -> Tensor | float:
+    """Of the gradients. A float16 norm could overflow although every gradient is finite."""
+    grads = [grad.float() if grad.dtype == torch.float16 else grad for grad in gradients_of(params)]
+    return nn.utils.get_total_norm(grads).double().square() if grads else 0.0
+
+
+def scale_gradients(params: list[nn.Parameter], factor: float) -> None:
+    if factor != 1:
+        for grads in group_by_kind(gradients_of(params)):
+            torch._foreach_mul_(grads, factor)
+
+
+def clip_factor(norm: float, max_norm: float | None) -> float:
+    """What to multiply gradients of this norm by. It is the rule of torch's `clip_grad_norm_`."""
+    if max_norm is None:
+        return 1.0
+    if max_norm <= 0:
+        raise ValueError(f"gradients cannot be clipped to a norm of {max_norm}: pass None for no clipping")
+    return min(1.0, max_norm / (norm + 1e-6))
+
+
+# ----------------------------------------- Appendix: guards -----------------------------------------
+
 DRIFTED = (
     "copies of a weight, on replicas or on stages that share it, have drifted apart: give every "
     "rank's optimizer the same settings, and set rates from the loss that train_step returns"
-)
-SPLIT_FROM_WORLD = (
-    "replicas and shared weights need process groups of their own. After init_process_group(device_id=), "
-    "all ranks of the world would have to make them: leave out device_id, or leave out Pipeline's group"
 )
 OTHER_RATES = (
     "the stages' learning rates have changed in different ways: give every rank the same scheduler, "
@@ -1084,325 +1500,459 @@ UNKNOWN_COUNT = (
 )
 
 
-def _default_device(layers: nn.Module, backends: dict[str, str]) -> torch.device | str:
-    """This rank's accelerator, if the process group has a backend for it, or else where the layers are."""
-    accelerator = torch.accelerator.current_accelerator()
-    if accelerator and backends.get(accelerator.type, "gloo") != "gloo":
-        return torch.device(accelerator.type, torch.accelerator.current_device_index())
-    return next((param.device for param in layers.parameters() if not param.is_meta), "cpu")
-
-
-def _check_arguments(pipe: Pipeline, layers: nn.Module, world_size: int) -> None:
+def check_arguments(
+    layers: nn.Module, schedule: str, recompute: str, micro_batches: int, stages: int, world_size: int
+) -> None:
     if not isinstance(layers, nn.Sequential):
         raise TypeError(
             "give Pipeline an nn.Sequential: list the layers in one, or use fourways.cut.cut. "
             "To compile, call pipe.module.compile() afterwards"
         )
-    if pipe.schedule not in SCHEDULES or pipe.recompute not in RECOMPUTE:
-        raise ValueError(f"schedule must be one of {[*SCHEDULES]}, and recompute one of {RECOMPUTE}")
-    if pipe.micro_batches < 1 or world_size % pipe.stages:
+    if schedule not in SCHEDULES or recompute not in RECOMPUTE:
+        raise ValueError(f"schedule must be one of {list(SCHEDULES)}, and recompute one of {RECOMPUTE}")
+    if micro_batches < 1 or world_size % stages != 0:
         raise ValueError(f"micro_batches must be positive, and stages must divide {world_size} ranks")
-    if len(layers) < pipe.stages:
-        raise ValueError(f"{len(layers)} layers cannot fill {pipe.stages} stages: use fewer stages")
+    if len(layers) < stages:
+        raise ValueError(f"{len(layers)} layers cannot fill {stages} stages: use fewer stages")
 
 
-def _check_balance(balance: Any, stages: int, layers: int) -> list[int]:
+def check_balance(balance: Any, stages: int, layers: int) -> list[int]:
     if len(balance) != stages or min(balance) < 1 or sum(balance) != layers:
         raise ValueError(f"balance must be {stages} positive counts that add up to {layers}")
     return list(balance)
 
 
-def _cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> list[nn.Sequential]:
+def require_complete(actions_by_stage: Iterable[Iterable[Action]], count: int) -> None:
+    for actions in actions_by_stage:
+        for i in range(count):
+            kinds = [kind for kind, micro_batch in actions if micro_batch == i]
+            if kinds not in (["F", "B"], ["F", "B", "G"]):
+                raise ValueError(f"a schedule needs F, then B, then G or none, once each for micro-batch {i}")
+
+
+def check_batch(everyone: list[BatchInfo], stages: int, micro_batches: int, training: bool) -> None:
+    if len({info.settings for info in everyone}) > 1:
+        raise ValueError("the ranks differ in the call, schedule, micro_batches, loss_scale or balance")
+    for first, last in zip(everyone[::stages], everyone[stages - 1 :: stages], strict=True):
+        splits_targets = micro_batches > 1 and (training or last.targets > 0)
+        if first.inputs == 0 or (splits_targets and first.inputs != last.targets):
+            raise ValueError(
+                f"the first stage got {first.inputs} inputs and the last {last.targets} targets: "
+                "the first tensor of each must have a row for each sample, unless micro_batches is 1"
+            )
+
+
+def check_rates(before: list[float], now: list[float]) -> None:
+    """Each rank's first group's rate must rise, fall or stay with the others', and equal ones stay equal."""
+    changes = set(zip(before, now, strict=True))
+    directions = {(new > old, new < old) for old, new in changes}
+    have_parted = any(before) and len(changes) > len(set(before))  # a warm-up may start all of them at 0
+    if len(directions) > 1 or have_parted:
+        raise ValueError(OTHER_RATES)
+
+
+def checksum_of(targets: Values) -> Tensor | int:
+    """Of some thousand bytes of the first tensor. It is 0 only if there is no tensor."""
+    tensors = tensors_in(targets)
+    if not tensors:
+        return 0
+    data = tensors[0].unsqueeze(-1).view(torch.uint8).ravel()
+    stride = 1 + 2 * (len(data) // 8192)  # an odd stride meets every byte of an element
+    return 1 + data[::stride].cumsum(0).cumsum(0).sum()  # which weights each byte by its place
+
+
+def check_step(totals: Sums, checksums: list[float], stages: int) -> None:
+    """All ranks have the same totals, so they all refuse a step together, before a weight has moved."""
+    if totals.drift:
+        raise RuntimeError(DRIFTED)
+    if totals.foreign_gradients:
+        raise ValueError(OTHER_STAGE)
+    if totals.by_rows and totals.not_by_rows:
+        raise ValueError(UNKNOWN_COUNT)
+    for first, last in zip(checksums[::stages], checksums[stages - 1 :: stages], strict=True):
+        if first not in (0, last):  # the first stage need not be given any targets
+            raise ValueError(OTHER_BATCH)
+
+
+# ----------------------------------- Appendix: the process groups -----------------------------------
+
+CPU = torch.device("cpu")
+SPLIT_FROM_WORLD = (
+    "replicas and shared weights need process groups of their own. After init_process_group(device_id=), "
+    "all ranks of the world would have to make them: leave out device_id, or leave out Pipeline's group"
+)
+
+
+def backends_of(group: dist.ProcessGroup | None) -> dict[str, str]:
+    """By the type of device. `get_backend` would say "undefined" after a bare `init_process_group()`."""
+    backends = {}
+    for pair in dist.get_backend_config(group).split(","):
+        device_type, backend = pair.split(":")
+        backends[device_type] = backend
+    return backends
+
+
+def default_device(layers: nn.Module, group: dist.ProcessGroup | None) -> torch.device:
+    """This rank's accelerator, if the process group has a backend for it, or else where the layers are."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator and backends_of(group).get(accelerator.type, "gloo") != "gloo":
+        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    return next((param.device for param in layers.parameters() if not param.is_meta), CPU)
+
+
+def make_groups(parent: dist.ProcessGroup | None, device: torch.device, timeout: timedelta | None) -> Groups:
+    backends = backends_of(parent)
+    cpu_group = parent
+    if backends.get("cpu") != "gloo":
+        cpu_group = new_group(range(dist.get_world_size(parent)), "gloo", parent, timeout)
+    if device.type == "cpu" or backends.get(device.type, "gloo") == "gloo":
+        groups = Groups(cpu_group, cpu_group, CPU, uses_gloo=True)
+    else:
+        groups = Groups(cpu_group, parent, device, uses_gloo=False)
+    # Under NCCL, all ranks must take part in a group's first call.
+    dist.all_reduce(torch.zeros(1, device=groups.device), group=groups.tensors)
+    return groups
+
+
+def new_group(
+    members: Sequence[int], backend: str | None, parent: dist.ProcessGroup | None, timeout: timedelta | None
+) -> Any:
+    """A group of these ranks of `parent`. All ranks of `parent` call this."""
+    if parent is None:
+        return dist.new_group(list(members), timeout, backend)
+    # The world's other ranks may not be here, so the members make the group among themselves.
+    world = dist.group.WORLD
+    if backend is None and world is not None and world.bound_device_id is not None:
+        raise ValueError(SPLIT_FROM_WORLD)
+    if dist.get_rank(parent) not in members:
+        members = [dist.get_rank(parent)]  # torch names a group by how many this rank has made, so make one
+    ranks = [dist.get_global_rank(parent, member) for member in members]
+    return dist.new_group(ranks, timeout, backend, use_local_synchronization=True)
+
+
+def broadcast_object(value: Any, source: int, device: torch.device, group: dist.ProcessGroup | None) -> Any:
+    """A copy of the source rank's value. torch's own call for this needs numpy."""
+    is_source = dist.get_rank(group) == source
+    data = bytearray(pickle.dumps(value) if is_source else b"")
+    length = torch.tensor([len(data)], device=device)
+    dist.broadcast(length, group=group, group_src=source)
+    if not is_source:
+        data = bytearray(int(length))
+    on_host = torch.frombuffer(data, dtype=torch.uint8)  # it shares the memory of `data`
+    message = on_host.to(device)
+    dist.broadcast(message, group=group, group_src=source)
+    on_host.copy_(message)
+    return pickle.loads(data)
+
+
+# ---------------------------------- Appendix: balancing the stages ----------------------------------
+
+
+class Cost(NamedTuple):
+    seconds: float  # of forward and backward, for one micro-batch
+    weight_bytes: int
+    activation_bytes: int  # what forward keeps for backward
+
+
+def lowest_costs(layers: nn.Sequential, sample: Values, device: torch.device, passes: int) -> list[Cost]:
+    with fork_rng(device):
+        measurements = [measure(layers, sample, device) for _ in range(passes)]
+    return [min(trials) for trials in zip(*measurements, strict=True)]
+
+
+def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list[Cost]:
+    """Run a copy of each layer, one at a time, so that the device never holds the model."""
+    costs = []
+    saved: dict[int, int] = {}  # the size of each storage that forward keeps, by its address
+
+    def note(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        saved[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    for original in layers:
+        layer = nn.Sequential(copy.deepcopy(original, computed_tensors(original))).train()
+        materialize(layer, device, start=0, cast=None)
+        for _ in range(2):  # the first pass allocates the gradients and picks the kernels
+            saved.clear()
+            inputs = map_nested(Tensor.clone, as_leaves(values, device))
+            start = now(device)
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                outputs = layer(inputs)
+            roots = [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
+            torch.autograd.backward(roots, [root.detach() for root in roots])
+            seconds = now(device) - start
+        torch.clear_autocast_cache()  # which would keep every copy alive
+        for param in layer.parameters():
+            saved.pop(param.untyped_storage().data_ptr(), None)
+        weight_bytes = sum(param.nbytes for param in layer.parameters())
+        costs.append(Cost(seconds, weight_bytes, sum(saved.values())))
+        values = as_leaves(outputs, device)
+    return costs
+
+
+def now(device: torch.device) -> float:
+    torch.get_device_module(device).synchronize(device)
+    return time.perf_counter()
+
+
+def most_held(actions: list[Action]) -> int:
+    """The most micro-batches whose activations a stage holds at once."""
+    releases = "G" if any(kind == "G" for kind, _ in actions) else "B"
+    held = 0
+    most = 0
+    for kind, _ in actions:
+        if kind == "F":
+            held += 1
+        elif kind == releases:
+            held -= 1
+        most = max(most, held)
+    return most
+
+
+def partition(costs: list[list[float]]) -> list[int]:
+    """The layers in each stage that make the costliest stage cheapest. Layer i costs `costs[stage][i]`."""
+    layer_count = len(costs[0])
+    # For each number of layers that the stages so far hold: the cost of their costliest, and their balance.
+    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
+    for stage, row in enumerate(costs):
+        cost_before = [0.0, *itertools.accumulate(row)]
+        extended = {}
+        for stop in range(stage + 1, layer_count + 1):
+            extended[stop] = min(
+                (max(worst, cost_before[stop] - cost_before[start]), [*balance, stop - start])
+                for start, (worst, balance) in best.items()
+                if start < stop
+            )
+        best = extended
+    _, balance = best[layer_count]
+    return balance
+
+
+# ------------------------------- Appendix: cutting and building a stage -------------------------------
+
+
+def cut_stages(layers: nn.Sequential, balance: list[int], sample: Values) -> list[nn.Sequential]:
     """Cut `layers` into stages. Refuse a shared BatchNorm, and a container that would work once in each."""
+    named_layers = list(layers._modules.items())  # `named_children` would drop a layer's second use
     stage_modules = []
     for start, stop in itertools.pairwise([0, *itertools.accumulate(balance)]):
-        stage_modules.append(module := copy.copy(layers))  # slicing would call a subclass's constructor
-        module._modules = dict(list(layers._modules.items())[start:stop])
-    norms = [
-        part for stage in stage_modules for part in stage.modules() if vars(part).get("track_running_stats")
-    ]
+        module = copy.copy(layers)  # slicing would call a subclass's constructor
+        module._modules = dict(named_layers[start:stop])
+        stage_modules.append(module)
+    if len(stage_modules) == 1:
+        return stage_modules
+
+    parts = [part for module in stage_modules for part in module.modules()]
+    norms = [part for part in parts if getattr(part, "track_running_stats", False)]
     if len(set(norms)) < len(norms):
         raise ValueError("two stages share a BatchNorm layer: give a balance that keeps its uses together")
 
-    own_forward = getattr(layers.forward, "__func__", None) is not nn.Sequential.forward
-    does_more = own_forward or layers._forward_hooks or layers._forward_pre_hooks
-    if (
-        len(stage_modules) > 1
-        and does_more
-        and (layers._parameters or not _same_function(layers, stage_modules, sample))
-    ):
-        raise ValueError(
-            f"{type(layers).__name__} has a forward or hooks of its own, and `sample` does not show "
-            "that they can be cut: make that work a layer, or use fourways.cut.cut"
-        )
+    has_own_forward = type(layers).forward is not nn.Sequential.forward or "forward" in vars(layers)
+    if has_own_forward or layers._forward_hooks or layers._forward_pre_hooks:
+        has_own_weights = bool(list(layers.parameters(recurse=False)))
+        if has_own_weights or not compute_alike(layers, nn.Sequential(*stage_modules), sample):
+            raise ValueError(
+                f"{type(layers).__name__} has a forward or hooks of its own, and `sample` does not show "
+                "that they can be cut: make that work a layer, or use fourways.cut.cut"
+            )
     return stage_modules
 
 
 @torch.no_grad()
-def _same_function(whole: nn.Module, stage_modules: list[nn.Sequential], sample: Values) -> bool:
-    device = next(whole.parameters(), torch.empty(0)).device
-    results = []
+def compute_alike(one: nn.Module, other: nn.Module, sample: Values) -> bool:
+    device = next((param.device for param in one.parameters()), CPU)
+
+    def outputs_of(model: nn.Module) -> list[Tensor]:
+        trial = copy.deepcopy(model, computed_tensors(model)).train()
+        with fork_rng(device):
+            return tensors_in(trial(copy.deepcopy(move(sample, device))))
+
     try:
-        for model in whole, nn.Sequential(*stage_modules):
-            with _fork_rng(device):
-                results.append(_tensors(_copy_module(model).train()(copy.deepcopy(_move(sample, device)))))
-        torch.testing.assert_close(*results, rtol=0, atol=0)
+        torch.testing.assert_close(outputs_of(one), outputs_of(other), rtol=0, atol=0)
     except Exception:
         return False
     return True
 
 
-def _agree_on_batch(
-    pipe: Pipeline, inputs: Values, targets: Values, optimizer: Optimizer | None
-) -> tuple[int, int, int]:
-    """Check the ranks' settings and rates. Return this replica's rows, and all replicas' rows and labels."""
-    own = (
-        (not optimizer, pipe.schedule, pipe.micro_batches, pipe.loss_scale, *pipe.balance),
-        _count_rows(inputs),
-        _count_rows(targets),
-        sum(map(Tensor.numel, _tensors(targets)[:1])) * pipe.last,
-        optimizer and float(optimizer.param_groups[0]["lr"] or 0),
+def materialize(
+    layers: nn.Sequential, device: torch.device, start: int, cast: Callable[[nn.Module], object] | None
+) -> None:
+    """Build what is on the meta device, `cast` each layer and move it. Their numbers run from `start`."""
+    seed = None
+    for number, layer in enumerate(layers, start):
+        if any(tensor.is_meta for tensor in [*layer.parameters(), *layer.buffers()]):
+            if seed is None:
+                seed = int(torch.randint(1, 1 << 30, ()))
+            with fork_rng(device):
+                torch.default_generator.manual_seed(seed + number)  # the same under any balance
+                build_from_meta(layer)
+        if cast:
+            cast(layer)
+        layer.to(device)
+    if cast:  # the container may have buffers of its own
+        cast(layers)
+    layers.to(device)
+
+
+@torch.no_grad()
+def build_from_meta(layer: nn.Module) -> None:
+    """Fill the layer's meta tensors by `reset_parameters()`. Its real ones keep their values."""
+    tensors = dict([*layer.named_parameters(), *layer.named_buffers()])
+    real = {tensor: tensor.clone() for tensor in tensors.values() if not tensor.is_meta}
+    unbuilt = [name for name, tensor in tensors.items() if tensor.is_meta]
+    for name in unbuilt:
+        tensor = tensors[name]
+        blank = torch.full_like(tensor, math.nan if tensor.is_floating_point() else -1, device=CPU)
+        if isinstance(tensor, nn.Parameter):
+            blank = nn.Parameter(blank, tensor.requires_grad)
+        torch.utils.swap_tensors(tensor, blank)  # in place, so that ties hold
+
+    def reset(module: Any) -> None:
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+
+    layer.apply(reset)  # children go first, as they do when constructors run
+    for tensor, value in real.items():
+        tensor.copy_(value)
+
+    tensors = dict(
+        [*layer.named_parameters(remove_duplicate=False), *layer.named_buffers(remove_duplicate=False)]
     )
-    everyone: list[Any] = list(pipe._ranks)
-    with pipe.timer("wait"):
-        dist.all_gather_object(everyone, own, pipe._cpu_group)
-    settings, input_rows, target_rows, labels, rates = zip(*everyone, strict=True)
-
-    if len(set(settings)) > 1:
-        raise ValueError("the ranks differ in the call, schedule, micro_batches, loss_scale or balance")
-    if optimizer:
-        _check_rates(pipe._rates.get(id(optimizer), rates), rates)
-        pipe._rates[id(optimizer)] = rates
-    all_rows = input_rows[:: pipe.stages]  # of each replica
-    for rows, labelled in zip(all_rows, target_rows[pipe.stages - 1 :: pipe.stages], strict=True):
-        if not rows or (rows != labelled and pipe.micro_batches > 1 and (optimizer or labelled)):
+    for name in unbuilt:
+        if is_blank(tensors[name]):
             raise ValueError(
-                f"the first stage got {rows} inputs and the last {labelled} targets: "
-                "the first tensor of each must have a row for each sample, unless micro_batches is 1"
+                f"{type(layer).__name__}.{name} is on the meta device and no reset_parameters() fills it: "
+                "add one that does, or make that tensor on the CPU"
             )
-    return all_rows[pipe.replica], sum(all_rows), sum(labels) or 1
 
 
-def _check_rates(before: Sequence[float], now: Sequence[float]) -> None:
-    """Each rank's first group's rate must rise, fall or stay with the others', and equal ones stay equal."""
-    changes = set(zip(before, now, strict=True))
-    directions = {(new > old, new < old) for old, new in changes}
-    if len(directions) > 1 or (any(before) and len(changes) > len(set(before))):  # a warm-up may start at 0
-        raise ValueError(OTHER_RATES)
+def is_blank(tensor: Tensor) -> bool:
+    if tensor.is_floating_point():
+        return bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool((tensor == -1).all())
 
 
-def _checksum(targets: Values) -> Tensor | int:
-    """Of some thousand bytes of the first tensor. It is 0 only if there is none."""
-    for tensor in _tensors(targets):
-        data = tensor.unsqueeze(-1).view(torch.uint8).ravel()
-        sample = data[:: 1 + len(data) // 8192 * 2]  # an odd stride meets every byte of an element
-        return 1 + sample.cumsum(0).cumsum(0).sum()  # this weights each byte by its place
-    return 0
+def computed_tensors(model: nn.Module) -> dict[int, Any]:
+    """A memo for `deepcopy`, which refuses what `weight_norm` and pruning compute from the parameters."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    return {id(value): value.detach() for value in values if isinstance(value, Tensor) and value.grad_fn}
 
 
-def _check_step(pipe: Pipeline, totals: dict[Any, float]) -> None:
-    """All ranks have the same `totals`, so they all refuse a step together, before a weight has moved."""
-    if totals["drift"]:
-        raise RuntimeError(DRIFTED)
-    if totals["foreign gradients"]:
-        raise ValueError(OTHER_STAGE)
-    if totals["by rows"] and totals["not by rows"]:
-        raise ValueError(UNKNOWN_COUNT)
-    for first in pipe._ranks[:: pipe.stages]:
-        if totals[first] not in (0, totals[first + pipe.stages - 1]):
-            raise ValueError(OTHER_BATCH)
-
-
-class _Splitter:
-    """Cuts a batch into micro-batches. A tensor whose length is not the batch size goes whole to each."""
-
-    def __init__(self) -> None:
-        # By position in the batch. They stay whole even if a later batch's size equals their length.
-        self.unbatched_shapes: dict[int, torch.Size] = {}
-
-    def __call__(self, batch: Values, sizes: list[int]) -> list[Values]:
-        columns = []
-        for place, tensor in enumerate(_tensors(batch)):
-            if tensor.shape[:1] != (sum(sizes),):
-                self.unbatched_shapes[place] = tensor.shape
-            whole = self.unbatched_shapes.get(place) == tensor.shape
-            columns.append([tensor] * len(sizes) if whole else tensor.split(sizes))
-        return [_fill(batch, [column[i] for column in columns]) for i in range(len(sizes))]
-
-
-# -------------------------------------- Weighting the loss --------------------------------------
-
-
-class _WatchLoss(torch.overrides.TorchFunctionMode):
-    """Sees each call of torch within the loss. It notes the last of torch's own means, and any parameter."""
-
-    def __init__(self, pipe: Pipeline) -> None:
-        self.pipe = pipe
-        self.last: Any = None, None, None  # that mean, its version, and the call that made it
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        pipe, kwargs = self.pipe, kwargs or {}
-        for value in _tensors((args, kwargs)):
-            if isinstance(value, nn.Parameter) and value not in set(pipe._known_params()):
-                pipe._loss_params.append(value)
-        if func is nn.functional.l1_loss:  # torch forgets to pass its `weight` on to a mode
-            kwargs.setdefault("weight", sys._getframe(2).f_locals.get("weight"))
-        result = func(*args, **kwargs)
-        # `size_average` and `reduce` are older spellings, which override `reduction`.
-        if kwargs.get("reduction") in ("mean", "batchmean") and (
-            kwargs.get("size_average") is kwargs.get("reduce") is None
-        ):
-            self.last = result, result._version, (func, args, kwargs)
-        return result
-
-    @torch.no_grad()
-    def count_of(self, loss: Tensor) -> Tensor | int | None:
-        """What `loss` divides by, if it is that mean and has not been edited."""
-        result, version, call = self.last
-        if loss is not result or loss._version != version:
-            return None
-        func, args, kwargs = call
-        weight, labels = kwargs.get("weight"), args[-1]
-        if "ignore_index" in kwargs and not labels.is_floating_point():  # cross_entropy and its kin
-            kept = labels != (-100 if kwargs["ignore_index"] is None else kwargs["ignore_index"])
-            return (kept if weight is None else weight[labels.long() * kept] * kept).sum()
-        if weight is not None and func in (nn.functional.l1_loss, nn.functional.mse_loss):
-            return weight.sum()
-        if kwargs["reduction"] == "batchmean":
-            return len(args[0])
-        return func(*args, **kwargs | {"reduction": "none"}).numel()
-
-
-def _mask_if_empty(mean: Tensor, empty: Tensor, outputs: Values) -> Tensor:
-    """A micro-batch of nothing but padding has the mean 0 / 0. Its loss and gradients must be 0."""
-    for tensor in _tensors(outputs):
-        if tensor.grad_fn:
-            tensor.register_hook(lambda grad: None if grad is None else torch.where(empty, 0, grad))
-    return torch.where(empty, 0, mean)
-
-
-# --------------------------------------------- Helpers ---------------------------------------------
-
-
-def _map(function: Callable[[Any], Any], value: Values, kind: type = Tensor) -> Values:
-    """Apply `function` to each `kind` inside `value`."""
-    if isinstance(value, kind):
-        return function(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{n: _map(function, getattr(value, n), kind) for n in names})
-    if isinstance(value, Mapping):
-        entries = {key: _map(function, item, kind) for key, item in value.items()}
-        try:
-            return type(value)(entries)  # type: ignore[call-arg]
-        except TypeError:
-            return entries
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([_map(function, item, kind) for item in value])
-    return value
-
-
-def _tensors(value: Values) -> list[Tensor]:
-    found: list[Tensor] = []
-    _map(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
-    return found
-
-
-def _fill(like: Values, tensors: Iterable[Tensor]) -> Values:
-    source = iter(tensors)
-    return _map(lambda _: next(source), like)
-
-
-def _join(pieces: Sequence[Values]) -> Values:
-    """Join micro-batches. A single number, such as a loss, becomes one for each."""
-    columns = zip(*map(_tensors, pieces), strict=True)
-    return _fill(pieces[0], map(torch.cat, map(torch.atleast_1d, columns)))
-
-
-def _move(value: Values, device: torch.device) -> Values:
-    return _map(lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"), value)
-
-
-def _detach(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad)
-
-
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
-
-
-def _gradients(params: Iterable[nn.Parameter]) -> list[Tensor]:
-    return [param.grad for param in params if param.grad is not None]
-
-
-def _squared_norm(params: list[nn.Parameter]) -> Tensor | int:
-    """Of the gradients. A float16 norm could overflow although every gradient is finite."""
-    grads = [grad.float() if grad.dtype == torch.float16 else grad for grad in _gradients(params)]
-    return nn.utils.get_total_norm(grads).double().square()
-
-
-def _copy_module(module: nn.Module) -> nn.Module:
-    """`deepcopy` alone refuses the tensors that `weight_norm` and pruning compute from the parameters."""
-    values = [value for part in module.modules() for value in vars(part).values()]
-    return copy.deepcopy(module, {id(v): v.detach() for v in values if getattr(v, "grad_fn", None)})
-
-
-def _count_rows(batch: Values) -> int:
-    return next((len(tensor) for tensor in _tensors(batch) if tensor.dim()), 0)
-
-
-def _split_sizes(total: int, count: int) -> list[int]:
-    return [math.ceil((total - i) / count) for i in range(min(total, count))]
-
-
-def _shapes(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
+def shapes_of(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
     """None stands for what `get_extra_state` returns."""
     return {key: None if key.endswith("_extra_state") else value.shape for key, value in state.items()}
 
 
-def _copy_buffers(model: nn.Module) -> list[tuple[tuple[nn.Module, str], Tensor]]:
-    """Each buffer's module and name, with a copy of it."""
-    copies: dict[Tensor | None, Tensor] = {}
-    for same in _by_dtype(list(model.buffers())):
-        copies.update(zip(same, torch._foreach_mul(same, True), strict=True))  # which copies them in one call
-    return [
-        ((module, name), copies[buffer])
-        for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer in copies
-    ]
+# ------------------------------ Appendix: nested values, and small helpers ------------------------------
 
 
-def _by_dtype(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """On a GPU, a `_foreach` call is one launch only if its tensors have one dtype."""
-    return [[tensor for tensor in tensors if tensor.dtype == dtype] for dtype in {t.dtype for t in tensors}]
+def map_nested(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """A copy of `value` in which each tensor, or each `kind`, is replaced by what `function` gives for it."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, tuple | list):
+        items = [map_nested(function, item, kind) for item in value]
+        if hasattr(value, "_make"):  # a named tuple
+            return value._make(items)
+        return type(value)(items)
+    if isinstance(value, Mapping):
+        entries = {key: map_nested(function, item, kind) for key, item in value.items()}
+        make: Callable[..., Any] = type(value)
+        try:
+            return make(entries)
+        except TypeError:  # not every mapping can be made from a dict
+            return entries
+    if names := field_names(value):
+        value = copy.copy(value)
+        for name in names:  # `object` can set the fields of a frozen dataclass too
+            object.__setattr__(value, name, map_nested(function, getattr(value, name), kind))
+    return value
 
 
-def _fork_rng(device: torch.device) -> AbstractContextManager[None]:
-    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+def field_names(value: Any) -> list[str]:
+    """The fields of a dataclass, or of an object that holds a model's `logits`. Other values have none."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    attributes = getattr(value, "__dict__", {})
+    return list(attributes) if "logits" in attributes else []
 
 
-def _no_autocast(device: torch.device) -> torch.autocast:
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_nested(found.append, value)
+    return found
+
+
+def with_tensors(like: Any, tensors: Iterable[Tensor]) -> Any:
+    """A copy of `like` that has these tensors in place of its own."""
+    source = iter(tensors)
+    return map_nested(lambda _: next(source), like)
+
+
+def count_rows(batch: Any) -> int:
+    """The length of the first tensor that has one."""
+    for tensor in tensors_in(batch):
+        if tensor.dim():
+            return len(tensor)
+    return 0
+
+
+def split_sizes(rows: int, count: int) -> list[int]:
+    """The sizes of `count` nearly equal pieces, or of fewer if there are fewer rows."""
+    return [math.ceil((rows - i) / count) for i in range(min(rows, count))]
+
+
+def split_rows(batch: Any, sizes: list[int], unbatched: Collection[int] = ()) -> list[Any]:
+    """Cut a batch into pieces of these sizes. A tensor of another length goes whole into each piece.
+
+    So do those whose numbers, in the order of `tensors_in`, are in `unbatched`.
+    """
+    pieces: list[list[Tensor]] = [[] for _ in sizes]
+    for number, tensor in enumerate(tensors_in(batch)):
+        has_rows = tensor.shape[:1] == (sum(sizes),) and number not in unbatched
+        parts = tensor.split(sizes) if has_rows else [tensor] * len(sizes)
+        for piece, part in zip(pieces, parts, strict=True):
+            piece.append(part)
+    return [with_tensors(batch, piece) for piece in pieces]
+
+
+def join_rows(pieces: Sequence[Any]) -> Any:
+    """Undo `split_rows`. What has no rows is repeated, so a single number becomes one for each piece."""
+    joined = []
+    for parts in zip(*[tensors_in(piece) for piece in pieces], strict=True):
+        joined.append(torch.cat([torch.atleast_1d(part) for part in parts]))
+    return with_tensors(pieces[0], joined)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def move(value: Values, device: torch.device) -> Values:
+    return map_nested(lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"), value)
+
+
+def fork_rng(device: torch.device) -> AbstractContextManager[None]:
+    """Leaving this context restores the random state of the CPU and of the device."""
+    devices = [] if device.type == "cpu" else [device]
+    return torch.random.fork_rng(devices, device_type=device.type)
+
+
+def no_autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
 
 
-def _in_background(function: Callable[[], Any]) -> Future[Any]:
-    """Unlike a pool's thread, this one lets a rank that has failed exit at once."""
-    future: Future[Any] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future
-
-
-def _now(device: torch.device) -> float:
-    torch.get_device_module(device).synchronize(device)
-    return time.perf_counter()
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards, each module has the mode that it had before."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ python -m bench.pipeline --sleep         layers that only sleep, with messages p
 import argparse
 import functools
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -92,7 +93,7 @@ def chain(resnet):
 
 def post_without_a_thread(link, i):
     """The tensors can be asked for only once their header is read, so when the stage needs them."""
-    link.arriving[i] = functools.partial(link.receive, i)
+    link.arriving[i] = SimpleNamespace(result=functools.partial(link.receive, i))
 
 
 def race_thread(args, device):
@@ -101,7 +102,7 @@ def race_thread(args, device):
     model[-1].weight = nn.Parameter(model[-1].weight.detach().clone())
     pipe = Pipeline(model, inputs, schedule="zero-bubble", balance=[5, 5], device=device)
     step = ours(pipe, inputs, targets)
-    no_thread = mock.patch.object(train_pipeline._Link, "post_receive", post_without_a_thread)
+    no_thread = mock.patch.object(train_pipeline.Link, "start_receive", post_without_a_thread)
     harness.show(
         harness.race({"ours": step, "no thread": no_thread(step)}, args.rounds, device), "ours", "ours"
     )
@@ -131,7 +132,8 @@ def race_sleepers(args, device):
     steps = {"in series": lambda: time.sleep(2 * COUNT * 0.03)}
     for name, uses_gloo in ("as under gloo", True), ("as under NCCL", False):
         pipe = Pipeline(nn.Sequential(Sleeper(8, 8), Sleeper(8, 8)), inputs, balance=[1, 1], device=device)
-        pipe._uses_gloo &= uses_gloo
+        if not uses_gloo:
+            pipe._groups = pipe._groups._replace(uses_gloo=False)
         steps[name] = ours(pipe, inputs, targets)
     harness.show(harness.race(steps, args.rounds, device, lead_in=0, timed=1), "in series", "as under gloo")
 

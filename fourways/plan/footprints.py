@@ -122,7 +122,7 @@ class Sizes(ModelSizes):
             replicas = ranks // stages
             count = min(args.micro_batches, math.ceil(args.batch_size / replicas))
             held = [
-                pipeline._most_held(pipeline.SCHEDULES[args.schedule](stage, stages, count))
+                pipeline.most_held(pipeline.SCHEDULES[args.schedule](stage, stages, count))
                 for stage in range(stages)
             ]
             if not (balance := fixed):
@@ -136,7 +136,7 @@ class Sizes(ModelSizes):
                         for many in live
                     ]
                 )
-            parts = self.stages(pipeline._check_balance(balance, stages, layers), replicas)
+            parts = self.stages(pipeline.check_balance(balance, stages, layers), replicas)
             needs = [self.stage(parts, stage, held[stage], recompute, replicas) for stage in range(stages)]
             flags = ["--balance", ",".join(map(str, balance))]
             flags += ["--stages", str(stages)] if replicas > 1 else []

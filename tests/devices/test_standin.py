@@ -19,7 +19,7 @@ from torch.nn.functional import cross_entropy
 import common
 from fourways.job.launch import choose_device
 from fourways.models import loss as our_loss
-from train_pipeline import Pipeline
+from train_pipeline import Pipeline, new_group
 
 pytestmark = pytest.mark.standin
 
@@ -240,7 +240,7 @@ def a_group_of_a_bound_world():
     dist.group.WORLD.bound_device_id = torch.device("standin", dist.get_rank())
     try:
         with pytest.raises(ValueError, match="leave out device_id"):
-            pipe._new_group([0, 1], None)  # as for replicas, or a shared weight
+            new_group([0, 1], None, pipe.group, None)  # as for replicas, or a shared weight
     finally:
         dist.group.WORLD.bound_device_id = None
 

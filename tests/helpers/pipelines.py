@@ -87,7 +87,8 @@ def equivalence(
         **options,
     )
     pipe.loss_scale = scale
-    pipe._uses_gloo &= not nccl_order
+    if nccl_order:
+        pipe._groups = pipe._groups._replace(uses_gloo=False)
     ours, theirs = (torch.optim.SGD(m.parameters(), 0.1, 0.9, weight_decay=0.1) for m in (pipe, reference))
     found = {}
     ours.register_step_pre_hook(

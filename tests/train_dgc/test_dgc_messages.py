@@ -39,7 +39,7 @@ def same_index(half):
     (weight[4, 7] * (dist.get_rank() + 1) + bias.sum()).backward()
     optimizer.step()
     assert weight[4, 7].item() == pytest.approx(-(size + 1) / 2) and weight.count_nonzero() == 1
-    facts = 5  # an overflow, two bounds of the fingerprints, and who used each of two tensors
+    facts = 3 + size  # an overflow, who used each of two tensors, and each rank's fingerprint
     sparse, dense = 3 * (6 if half else 8) * (size - 1), (10 + facts) * 4 * 2 * (size - 1) / size
     assert optimizer.bytes_sent == pytest.approx(sparse + dense)
 

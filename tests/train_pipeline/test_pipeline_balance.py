@@ -49,7 +49,7 @@ def test_balance_by_size(ranks):
 def slow_spell(start):
     """Six layers of one second each, on a clock that runs five times slower for a while."""
     ticks = (5.0 if start <= reading < start + 16 else 1.0 for reading in itertools.count())
-    mock.patch("train_pipeline._now", side_effect=itertools.accumulate(ticks)).start()
+    mock.patch("train_pipeline.now", side_effect=itertools.accumulate(ticks)).start()
     return Pipeline(nn.Sequential(*(nn.Linear(6, 6) for _ in range(6))), rows(2)[0]).balance
 
 

@@ -215,7 +215,7 @@ def stacked_weights_and_a_column_of_labels():
     if pipe.last:
         torch.testing.assert_close(ours.grad, expected, atol=1e-12, rtol=0)
     column = torch.tensor([[5, 6, 7]])[:, -1]
-    assert train_pipeline._checksum(column) == train_pipeline._checksum(torch.tensor([7]))
+    assert train_pipeline.checksum_of(column) == train_pipeline.checksum_of(torch.tensor([7]))
 
 
 def test_a_loss_weight_inside_a_list_and_a_strided_label(ranks):

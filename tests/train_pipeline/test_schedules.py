@@ -35,13 +35,14 @@ def finishes(plans, blocking=False):
         moved = False
         for rank, (program, queue) in enumerate(zip(programs, queues, strict=True)):
             if program and not (blocking and queue):
-                (*verb, kind), i = program[0][0].split(), program[0][1]
+                verb, kind, i = program[0]
                 step = 1 if kind == "F" else -1
-                if verb:
-                    assert verb == ["receive"] or (rank, kind, i) in computed
-                    queue.append((verb[0], rank + (step if verb == ["send"] else -step), kind, i))
-                if verb or kind == "G" or not 0 <= rank - step < len(plans) or (rank, kind, i) in arrived:
-                    computed |= set() if verb else {(rank, kind, i)}
+                if verb != "compute":
+                    assert verb == "receive" or (rank, kind, i) in computed
+                    queue.append((verb, rank + (step if verb == "send" else -step), kind, i))
+                    moved = program.popleft()
+                elif kind == "G" or not 0 <= rank - step < len(plans) or (rank, kind, i) in arrived:
+                    computed.add((rank, kind, i))
                     moved = program.popleft()
             if queue and queue[0][0] == "send":
                 other = queues[peer := queue[0][1]]
@@ -79,7 +80,7 @@ def test_the_manuals_own_schedule_is_planned_and_one_that_deadlocks_is_refused()
 
 def test_under_gloo_receives_are_posted_before_the_computation_that_they_overlap():
     actions = plan(SCHEDULES["gpipe"], 2, 4, True)[1]
-    assert all(actions.index(("receive F", i + 1)) < actions.index(("F", i)) for i in range(3))
+    assert all(actions.index(("receive", "F", i + 1)) < actions.index(("compute", "F", i)) for i in range(3))
 
 
 @pytest.mark.parametrize("seed", range(30))
