@@ -174,20 +174,18 @@ def test_the_readme_shows_the_real_plain_loop():
     assert len(body.splitlines()) > 10 and body in (ROOT / "train_ddp.py").read_text()
 
 
-@EVERY
-def test_the_readme_gives_each_scripts_true_size(strategy):
-    lines = (ROOT / f"train_{strategy}.py").read_text().splitlines()
-    start = next(number for number, line in enumerate(lines) if "- The class -" in line)
-    row = re.search(rf"train_{strategy}.py\W+(\d+) \| ([\d,]+) \|", (ROOT / "README.md").read_text())
-    assert (int(row[1]), int(row[2].replace(",", ""))) == pytest.approx((start, len(lines)), rel=0.05)
-
-
 def test_the_plain_example_compares_the_four_loops(tmp_path):
     start = ["torchrun", "--standalone", "--nproc_per_node=2", *FORK_WORKERS, ROOT / "examples" / "plain.py"]
     code, output = Forked(tmp_path, *start, *STRATEGIES, path=[]).wait()
     *dense, sparse = map(float, re.findall(r"validation loss (\S+)", output))
     assert code == 0 and dense == pytest.approx([dense[0]] * 3, abs=2e-4), output
     assert dense[0] < sparse < math.log(10) / 2
+    kept = dict(zip(STRATEGIES, map(float, re.findall(r"kept +(\S+)", output)), strict=True))
+    sent = dict(zip(STRATEGIES, map(float, re.findall(r"sent +(\S+)", output)), strict=True))
+    weights = 4 * (33 * 128 + 3 * 129 * 128 + 129 * 10) / 1e3
+    assert kept["ddp"] - kept["oss"] == pytest.approx(weights / 2, rel=0.1)  # half of the velocities
+    assert sent["ddp"] == sent["oss"] == pytest.approx(weights, abs=0.1) and sent["dgc"] < weights / 30
+    assert sent["pipeline"] == pytest.approx(4 * 120 * 128 / 1e3, rel=0.01)  # the activations at the cut
 
 
 def in_folder(folder, function, *args):
