@@ -1,5 +1,9 @@
-"""Cut any model into layers for the pipeline: by tracing it, or else at its list of blocks.
+"""Cut any model into layers for the pipeline.
 
-`cut` does that, and checks the result against the model."""
+checked   has `cut`, which tries both ways and checks the layers against the model
+traced    cuts a model that torch.fx can trace
+blocks    cuts any other model at its list of blocks, which `outline` finds
+layers    has what both ways use
+"""
 
 from fourways.cut.checked import cut

@@ -1,15 +1,14 @@
 """Cut a model at its list of blocks, without tracing it. Most transformers have such a list.
 
-    Front   the model's own forward, with stubs that note what each block is given: masks, positions
-    Block   one real block, called with those
-    Back    the forward again, where the last stub returns the last block's output
+    Front   runs the model's own forward with stubs for blocks, and notes what each is given: masks, positions
+    Block   runs one real block with those arguments
+    Back    runs the model's forward again, where the last stub returns the last block's output
 
 What a stub or a skipped module returns is NaN. So a model that passes more from block to block than
 one tensor cannot come out nearly right.
 """
 
 import copy
-import functools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -20,164 +19,253 @@ import torch
 from torch import Tensor, nn
 
 from fourways.cut.layers import Named, computed, forked, run, twin
+from fourways.cut.outline import Outline, find_outline, is_inside
 from fourways.nested import each_tensor, tensors
+
+
+@torch.no_grad()
+def layers_of(model: nn.Module, sample: Any, keywords: bool) -> list[nn.Module]:
+    outline, last_outputs = find_outline(model, sample, keywords)
+    front = Front(model, outline)
+    back = Back(model, outline)
+    blocks = [Block(model, outline, number) for number in range(outline.blocks)]
+
+    # Trial runs show which tensors each end needs. Both keep what both use, as with tied embeddings.
+    front_names = set()
+    back_names = set()
+    for training in True, False:
+        relay, used_in_front = try_out(front, sample, training)
+        for block in blocks[:2]:  # two blocks show that one can feed the next
+            relay, _ = try_out(block, relay, training)
+        last_relay = relay._replace(hidden=tensors(last_outputs)[0])
+        _, used_in_back = try_out(back, last_relay, training)
+        front_names.update(used_in_front)
+        back_names.update(used_in_back)
+
+    # A tensor that no trial used goes to the front if it is in an early module, and else to the back.
+    for name in named_tensors(front):
+        if any(is_inside(name, module_name) for module_name in outline.early_modules):
+            front_names.add(name)
+    back_names.update(named_tensors(back).keys() - front_names)
+    front.keep_only(front_names, model)
+    back.keep_only(back_names, model)
+    return [front, *blocks, back]
+
+
+# --------------------------------- What passes between layers ----------------------------------
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for one of the relay's tensors; without a number, for the one that the blocks hand on."""
+    """Stands for one of the relay's `tensors`, or without a number for its `hidden`."""
 
     number: int | None = None
 
 
 @dataclass(frozen=True)
 class Blank:
-    """Stands for a tensor of which only the form matters."""
+    """Stands for a tensor whose values do not matter."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 class Relay(NamedTuple):
-    """What passes from layer to layer. A tensor that many calls share travels once."""
+    """What one layer hands to the next. The last three fields have slots in place of tensors.
 
-    hidden: Tensor
+    So a tensor that many blocks are given, such as a mask, travels once.
+    """
+
+    hidden: Tensor  # what each block transforms
     tensors: list[Tensor]
-    calls: list[Any]  # the arguments of each block
+    calls: list[Any]  # for each block, its positional and its keyword arguments
     inputs: Any  # the model's
     early: list[Any]  # what the modules before the blocks returned
 
     def fill(self, value: Any) -> Any:
-        return replace(value, Slot, lambda s: self.hidden if s.number is None else self.tensors[s.number])
+        """A nested value with this relay's tensors in place of its slots."""
+        return replace(value, Slot, self.tensor_for)
+
+    def tensor_for(self, slot: Slot) -> Tensor:
+        return self.hidden if slot.number is None else self.tensors[slot.number]
+
+
+def pack_relay(hidden: Tensor, calls: list[Any], inputs: Any, early: list[Any]) -> Relay:
+    numbers: dict[Tensor, int] = {}
+
+    def slot_for(tensor: Tensor) -> Slot:
+        if tensor not in numbers:
+            numbers[tensor] = len(numbers)
+        return Slot(numbers[tensor])
+
+    calls = replace(calls, Tensor, slot_for)
+    inputs = replace(inputs, Tensor, slot_for)
+    early = replace(early, Tensor, slot_for)
+    return Relay(hidden, list(numbers), calls, inputs, early)
+
+
+def take_hidden(call: Any) -> tuple[Tensor, Any]:
+    """The first tensor among a block's arguments, and the arguments with a slot in its place."""
+    seen = []
+
+    def slot_for_first(tensor: Tensor) -> Tensor | Slot:
+        seen.append(tensor)
+        return Slot() if len(seen) == 1 else tensor
+
+    call_with_slot = replace(call, Tensor, slot_for_first)
+    return seen[0], call_with_slot
 
 
 def replace(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to each object of one kind in a nested value. Lists stay lists."""
     return each_tensor(function, value, kind, lists=list)
 
 
-def poison(like: Tensor | Blank, device: torch.device) -> Tensor:
+def blank_if_floating(tensor: Tensor) -> Tensor | Blank:
+    """An integer tensor has no NaN to stand in for it, so it travels whole."""
+    return Blank(tuple(tensor.shape), tensor.dtype) if tensor.is_floating_point() else tensor
+
+
+def nan_like(like: Tensor | Blank, device: torch.device) -> Tensor:
+    """A single NaN, expanded. So it takes no memory, and all its strides are 0."""
     return torch.full((), math.nan, dtype=like.dtype, device=device).expand(like.shape)
 
 
-class Outline(NamedTuple):
-    """What a trial run shows of a model."""
+def is_expanded_scalar(tensor: Tensor) -> bool:
+    return all(stride == 0 for stride in tensor.stride())
 
-    name: str  # of the list
-    blocks: int
-    extras: int | None  # how many values a block returns after its first, if it returns a tuple
-    early: list[str]  # modules with weights that are done before the blocks begin
-    keywords: bool
+
+# ------------------------------------------ The layers ------------------------------------------
 
 
 class Stub(nn.Module):
+    """Takes the place of a block, and passes each call to `answer`."""
+
     def __init__(self, block: nn.Module, answer: Callable[..., Any]) -> None:
         super().__init__()
         for name, value in vars(block).items():  # a model may ask a block what kind it is
             if isinstance(value, str | int | float) and not name.startswith("_"):
                 setattr(self, name, value)
-        self.forward = answer  # type: ignore[method-assign]
+        self._answer = answer
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._answer(*args, **kwargs)
 
 
 class Shell(nn.Module):
     """A copy of the model with stubs for blocks. It shares the weights, and has them under their names."""
 
-    at_block: Callable[[Any], Tensor]  # a subclass's method: what a stub returns for these arguments
+    _copied: nn.Module  # the underscore keeps this name apart from those of the model's children
 
     def __init__(self, model: nn.Module, outline: Outline) -> None:
         super().__init__()
-        shared: dict[int, Any] = {id(tensor): tensor for tensor in holdings(model).values()}
-        shared |= {
-            id(block): Stub(block, self.answer) for block in model.get_submodule(outline.name).children()
-        }
-        copied = copy.deepcopy(model, shared | computed(model))
-        vars(self)["_copied"] = copied  # not as a child, and under a name that no child has
-        for table in "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set":
-            vars(self)[table] = vars(copied)[table]
-        for module in copied.modules():
-            if hasattr(getattr(module, "config", None), "use_cache"):
-                module.config.use_cache = False  # type: ignore[union-attr]
         self.outline = outline
+        memo = computed(model)  # `deepcopy` takes what is in the memo, and does not copy it
+        for tensor in named_tensors(model).values():
+            memo[id(tensor)] = tensor
+        for block in model.get_submodule(outline.list_name).children():
+            memo[id(block)] = Stub(block, self.answer)
+        copied = copy.deepcopy(model, memo)
+        for module in copied.modules():
+            config = getattr(module, "config", None)
+            if config is not None and hasattr(config, "use_cache"):
+                config.use_cache = False
+
+        # As a child, the copy would add a prefix to every name. So we share its tables instead.
+        object.__setattr__(self, "_copied", copied)
+        self._modules = copied._modules
+        self._parameters = copied._parameters
+        self._buffers = copied._buffers
+        self._non_persistent_buffers_set = copied._non_persistent_buffers_set
 
     def call_model(self, inputs: Any) -> Any:
-        model = vars(self)["_copied"]
-        model.training = self.training
-        return run(model, inputs, self.outline.keywords)
+        self._copied.training = self.training
+        return run(self._copied, inputs, self.outline.keywords)
 
     def answer(self, *args: Any, **kwargs: Any) -> Any:
+        """What a stub returns. It has the form of what the real block returns."""
         hidden = self.at_block((args, kwargs))
-        return hidden if self.outline.extras is None else (hidden, *[None] * self.outline.extras)
+        if self.outline.extra_outputs is None:
+            return hidden
+        extras = [None] * self.outline.extra_outputs
+        return (hidden, *extras)
 
-    def keep_only(self, wanted: set[Tensor], model: nn.Module) -> None:
+    def at_block(self, call: Any) -> Tensor:
+        """The hidden state that a stub returns for these arguments."""
+        raise NotImplementedError
+
+    def keep_only(self, names: set[str], model: nn.Module) -> None:
         """Drop the other tensors. Then take the model's own modules wherever ours are still the same.
 
         So a switch in one of those, as peft has for its adapters, reaches the pipeline.
         """
-        changed = {module for module in self.modules() if "forward" in vars(module)}
+        wanted = {tensor for name, tensor in named_tensors(self).items() if name in names}
+        changed = set()
         for module in self.modules():
-            for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
-                if tensor is not None and tensor not in wanted:
+            if isinstance(module, Stub) or "forward" in vars(module):  # Back replaces some modules' forward
+                changed.add(module)
+            for name, tensor in named_tensors(module, recurse=False).items():
+                if tensor not in wanted:
                     changed.add(module)
-                    delattr(module, name)  # an empty tensor can still be asked for its dtype and device
+                    delattr(module, name)
+                    # The model can still ask an empty tensor for its dtype and its device.
                     module.register_buffer(name, tensor.new_empty(0), persistent=False)
         # The copies stay alive, as the model may keep handles of their hooks.
-        self.copies = list(self.named_modules(remove_duplicate=False))[1:]
-        for path, module in self.copies:
+        self.copies = {name: module for name, module in self.named_modules(remove_duplicate=False) if name}
+        for name, module in self.copies.items():
             if changed.isdisjoint(module.modules()):
-                self.set_submodule(path, model.get_submodule(path))
+                self.set_submodule(name, model.get_submodule(name))
 
 
-class Done(Exception):
-    pass
+class ReachedLastBlock(Exception):
+    """Ends the model's forward in the front layer."""
 
 
 class Front(Shell):
     def __init__(self, model: nn.Module, outline: Outline) -> None:
         super().__init__(model, outline)
+        # These lists fill during a forward, and are empty between calls.
         self.calls: list[Any] = []
         self.early: list[Any] = []
-        self.handed: list[Tensor] = []  # to each block, as its first tensor
+        self.handed: list[Tensor] = []  # the hidden state that each stub was handed
 
     @torch.compiler.disable
     def forward(self, inputs: Any) -> Relay:
         try:
-            with suppress(Done), ExitStack() as hooks:
-                for name in self.outline.early:
-                    hooks.enter_context(self.get_submodule(name).register_forward_hook(self.note_early))
+            with suppress(ReachedLastBlock), ExitStack() as hooks:
+                for name in self.outline.early_modules:
+                    hook = self.get_submodule(name).register_forward_hook(self.note_early)
+                    hooks.callback(hook.remove)
                 self.call_model(inputs)
                 raise ValueError("the model skipped a block, so it cannot be cut: turn its layer drop off")
-            numbers: dict[Tensor, int] = {}
-            notes = [self.calls, inputs, self.early]
-            notes = replace(notes, Tensor, lambda tensor: Slot(numbers.setdefault(tensor, len(numbers))))
-            return Relay(self.handed[0], list(numbers), *notes)
+            return pack_relay(self.handed[0], self.calls, inputs, self.early)
         finally:
-            self.calls, self.early, self.handed = [], [], []
+            self.calls = []
+            self.early = []
+            self.handed = []
 
     def note_early(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
-        def form(tensor: Tensor) -> Tensor | Blank:
-            return Blank(tuple(tensor.shape), tensor.dtype) if tensor.is_floating_point() else tensor
-
-        self.early.append(replace(outputs, Tensor, form))
+        self.early.append(replace(outputs, Tensor, blank_if_floating))
 
     def at_block(self, call: Any) -> Tensor:
-        def mark_first(tensor: Tensor) -> Tensor | Slot:
-            if len(self.handed) > len(self.calls):
-                return tensor
-            self.handed.append(tensor)
-            return Slot()
-
-        self.calls.append(replace(call, Tensor, mark_first))
-        if len(self.calls) > 1 and any(self.handed[-1].stride()):  # the poison has no strides
+        hidden, call_with_slot = take_hidden(call)
+        # Each stub but the first must get the NaN that the stub before it returned.
+        if self.calls and not is_expanded_scalar(hidden):
             raise ValueError("the model computes between its blocks")
+        self.handed.append(hidden)
+        self.calls.append(call_with_slot)
         if len(self.calls) == self.outline.blocks:
-            raise Done
-        return poison(self.handed[0], self.handed[0].device)
+            raise ReachedLastBlock
+        first_hidden = self.handed[0]
+        return nan_like(first_hidden, first_hidden.device)
 
 
 class Block(Named):
     def __init__(self, model: nn.Module, outline: Outline, number: int) -> None:
         super().__init__()
-        name, block = list(model.get_submodule(outline.name).named_children())[number]
-        self.path = f"{outline.name}.{name}"
+        named_blocks = list(model.get_submodule(outline.list_name).named_children())
+        name, block = named_blocks[number]
+        self.path = f"{outline.list_name}.{name}"
         self.number = number
         self.adopt(self.path, block)
 
@@ -190,18 +278,22 @@ class Block(Named):
 class Back(Shell):
     def __init__(self, model: nn.Module, outline: Outline) -> None:
         super().__init__(model, outline)
-        self.hidden: list[Tensor] = []  # what the stubs and the early modules are still to return
+        # During a forward, these have what the stubs and the early modules are still to return.
+        self.hidden: list[Tensor] = []
         self.early: list[Any] = []
         self.replay = ExitStack()
-        for name in outline.early:
-            self.get_submodule(name).forward = self.skip_early  # type: ignore[method-assign]
+        for name in outline.early_modules:
+            self.get_submodule(name).forward = self.skip_early
 
     @torch.compiler.disable
     def forward(self, relay: Relay) -> Any:
         device = relay.hidden.device
-        self.early = replace(relay.fill(relay.early), Blank, functools.partial(poison, device=device))
-        self.hidden = [poison(relay.hidden, device)] * (self.outline.blocks - 1) + [relay.hidden]
-        with self.replay:  # what ran before the blocks has had its random numbers
+        self.early = replace(relay.fill(relay.early), Blank, lambda blank: nan_like(blank, device))
+        self.hidden = [nan_like(relay.hidden, device)] * (self.outline.blocks - 1)
+        self.hidden.append(relay.hidden)
+        # The code before the blocks drew its random numbers in the front layer. What it draws again here
+        # is undone at the last stub.
+        with self.replay:
             self.replay.enter_context(forked([relay.hidden]))
             return self.call_model(relay.fill(relay.inputs))
 
@@ -209,83 +301,45 @@ class Back(Shell):
         return self.early.pop(0)
 
     def at_block(self, call: Any) -> Tensor:
-        if len(self.hidden) == 1:
+        is_last_stub = len(self.hidden) == 1
+        if is_last_stub:
             self.replay.close()
         return self.hidden.pop(0)
 
 
-class Uses(torch.overrides.TorchFunctionMode):
-    """Notes each tensor that is asked for more than its dtype or device."""
+# ---------------------------------- Which tensors a layer uses ----------------------------------
+
+
+def try_out(layer: nn.Module, inputs: Any, training: bool) -> tuple[Any, set[str]]:
+    """Run a copy of a layer. Returns its outputs, and the names of its own tensors that it used."""
+    trial = twin(layer).train(training)
+    with TensorUses() as uses:
+        outputs = trial(inputs)
+    used = {name for name, tensor in named_tensors(trial).items() if id(tensor) in uses.ids}
+    return outputs, used
+
+
+class TensorUses(torch.overrides.TorchFunctionMode):
+    """Notes each tensor that is asked for more than its dtype or its device."""
 
     def __init__(self) -> None:
-        self.seen: set[int] = set()
+        super().__init__()
+        self.ids: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(getattr(func, "__self__", None), "__name__", "") not in ("dtype", "device"):
-            replace((args, kwargs), Tensor, lambda tensor: self.seen.add(id(tensor)))
+        if attribute_read_by(func) not in ("dtype", "device"):
+            self.ids.update(id(tensor) for tensor in tensors((args, kwargs)))
         return func(*args, **(kwargs or {}))
 
 
-def find_outline(model: nn.Module, sample: Any, keywords: bool) -> tuple[Outline, Any]:
-    """The outline, and what the last block returned."""
-    lists = [
-        (name, module)
-        for name, module in model.named_modules()
-        if name and isinstance(module, nn.ModuleList | nn.Sequential) and len(set(map(type, module))) == 1
-    ]
-    if not lists:
-        raise ValueError("it has no list of blocks")
-    name, blocks = max(lists, key=lambda pair: sum(param.numel() for param in pair[1].parameters()))
-    names = [f"{name}.{child}" for child, _ in blocks.named_children()]
-    order = []
-    returned = {}
-
-    def note(path: str, module: nn.Module, inputs: Any, outputs: Any) -> None:
-        order.append(path)
-        returned[path] = outputs
-
-    trial = twin(model).eval()
-    for path, module in trial.named_modules():
-        if path in names or (not path.startswith(f"{name}.") and list(module.parameters())):
-            module.register_forward_hook(functools.partial(note, path))
-    run(trial, sample, keywords)
-    if [path for path in order if path in names] != names or len(names) != len(blocks):
-        raise ValueError(f"it does not call each block of {name} once, in order")
-    first = order.index(names[0])
-    early = set(order[:first]) - set(order[first:])
-    outermost = [path for path in early if not any(path.startswith(f"{other}.") for other in early)]
-    last = returned[names[-1]]
-    extras = len(last) - 1 if isinstance(last, tuple | list) else None
-    return Outline(name, len(names), extras, sorted(outermost), keywords), last
+def attribute_read_by(func: object) -> str | None:
+    """For `tensor.dtype`, torch passes the `__get__` method of the descriptor that is called "dtype"."""
+    descriptor = getattr(func, "__self__", None)
+    return getattr(descriptor, "__name__", None)
 
 
-@torch.no_grad()
-def layers_of(model: nn.Module, sample: Any, keywords: bool) -> list[nn.Module]:
-    outline, last = find_outline(model, sample, keywords)
-    front, back = Front(model, outline), Back(model, outline)
-    middle = [Block(model, outline, number) for number in range(outline.blocks)]
-
-    # Trial runs show which weights each end needs. Both keep what both use, as with tied embeddings.
-    used: dict[nn.Module, set[str]] = {
-        front: {name for name in holdings(front) for path in outline.early if name.startswith(f"{path}.")},
-        back: set(),
-    }
-    for training in True, False:
-        values = sample
-        for layer in front, *middle[:2], back:  # two blocks show that one can feed the next
-            if layer is back:
-                values = values._replace(hidden=tensors(last)[0])
-            trial = twin(layer).train(training)
-            with Uses() as uses:
-                values = trial(values)
-            used.get(layer, set()).update(k for k, v in holdings(trial).items() if id(v) in uses.seen)
-    used[back] |= holdings(back).keys() - used[front]
-    for shell in front, back:
-        shell.keep_only({tensor for name, tensor in holdings(shell).items() if name in used[shell]}, model)
-    return [front, *middle, back]
-
-
-def holdings(module: nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_parameters(remove_duplicate=False)) | dict(
-        module.named_buffers(remove_duplicate=False)
-    )
+def named_tensors(module: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
+    """The parameters and the buffers, under each of their names."""
+    params = module.named_parameters(recurse=recurse, remove_duplicate=False)
+    buffers = module.named_buffers(recurse=recurse, remove_duplicate=False)
+    return dict([*params, *buffers])

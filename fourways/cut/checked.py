@@ -13,6 +13,7 @@ from fourways.errors import first_line
 from fourways.nested import tensors
 
 TOLERANCE = 1e-4  # as a share of a tensor's largest entry
+ABSOLUTE_TOLERANCE = 1e-6
 
 
 def cut(
@@ -21,23 +22,32 @@ def cut(
     """The model as a Sequential of `least` layers or more, if it has them, with its weights and their names.
 
     `sample` is a small batch of inputs, on the model's device. A mapping goes to the model as keywords,
-    unless `keywords` is false. A cut whose outputs or gradients differ from the model's on it is
-    refused. Without it, only tracing is tried.
+    unless `keywords` is false. A cut whose outputs or gradients differ from the model's on the sample is
+    refused. Without a sample, only tracing is tried.
     """
-    keywords = isinstance(sample, Mapping) if keywords is None else keywords
-    ways = {"trace it": lambda: traced.layers_of(model, least, list(sample) if keywords else None)}
+    if keywords is None:
+        keywords = isinstance(sample, Mapping)
+
+    def by_tracing() -> Layers:
+        keyword_names = list(sample) if keywords else None
+        return traced.layers_of(model, least, keyword_names)
+
+    def at_blocks() -> Layers:
+        return Layers(*blocks.layers_of(model, sample, keywords))
+
+    ways = {"trace it": by_tracing}
     if sample is not None:
-        ways["cut it at its blocks"] = lambda: Layers(*blocks.layers_of(model, sample, keywords))
+        ways["cut it at its blocks"] = at_blocks
     failures = []
-    for way, make in ways.items():
+    for description, make_layers in ways.items():
         try:
             with forked(model.parameters()):
-                layers = make()
+                layers = make_layers()
             if check and sample is not None:
                 require_same(model, layers, sample, keywords)
             return layers
-        except Exception as error:
-            failures.append(f"{way} ({first_line(error)})")
+        except Exception as error:  # the model's own code runs here, and may raise anything
+            failures.append(f"{description} ({first_line(error)})")
     raise ValueError(
         f"{type(model).__name__} cannot be cut: torch.fx cannot {', nor can we '.join(failures)}. Let "
         "--model FILE.py:function return an nn.Sequential whose layers pass tensors or tuples"
@@ -46,24 +56,56 @@ def cut(
 
 def require_same(model: nn.Module, layers: Layers, sample: Any, keywords: bool) -> None:
     """Compare the outputs, and the gradient of each layer's smallest weight, in train and eval mode."""
-    trainable = [[param for param in layer.parameters() if param.requires_grad] for layer in layers]
-    probes = {min(params, key=Tensor.numel) for params in trainable if params}
-
-    def results(net: nn.Module, keywords: bool, training: bool) -> list[Tensor]:
-        trial = twin(net, probes)
-        for module in trial.modules():  # what the user has put in eval mode stays so
-            module.training &= training
-        with forked(model.parameters()), torch.enable_grad():
-            outputs = tensors(run(trial, copy.deepcopy(sample), keywords))
-            if roots := [output for output in outputs if output.requires_grad]:
-                torch.autograd.backward(roots, [torch.randn(root.shape).to(root) for root in roots])
-        copies = dict(zip(net.parameters(), trial.parameters(), strict=True))
-        grads = [torch.zeros_like(p) if (grad := copies[p].grad) is None else grad for p in probes]
-        return [tensor.detach().float() for tensor in outputs + grads]
-
+    probes = smallest_weights(layers)
     for training in True, False:
-        expected = results(model, keywords, training)
-        for right, found in zip(expected, results(layers, False, training), strict=True):
-            margin = TOLERANCE * right.nan_to_num(0, 0, 0).abs().max().item() if right.numel() else 0
-            if right.shape != found.shape or not found.allclose(right, 0, margin + 1e-6, equal_nan=True):
+        # Both runs start from the same random state, so they draw the same dropout and output gradients.
+        with forked(model.parameters()):
+            expected = outputs_and_gradients(model, sample, probes, keywords=keywords, training=training)
+        with forked(model.parameters()):
+            found = outputs_and_gradients(layers, sample, probes, keywords=False, training=training)
+        for found_tensor, expected_tensor in zip(found, expected, strict=True):
+            if not is_close(found_tensor, expected_tensor):
                 raise ValueError("the layers' results differ from the model's")
+
+
+def smallest_weights(layers: Layers) -> set[Tensor]:
+    """The smallest trainable weight of each layer that has one."""
+    smallest: set[Tensor] = set()
+    for layer in layers:
+        trainable = [param for param in layer.parameters() if param.requires_grad]
+        if trainable:
+            smallest.add(min(trainable, key=Tensor.numel))
+    return smallest
+
+
+@torch.enable_grad()
+def outputs_and_gradients(
+    model: nn.Module, sample: Any, probes: set[Tensor], *, keywords: bool, training: bool
+) -> list[Tensor]:
+    """Run a copy of the model forward and backward. Returns its outputs, and then the probes' gradients."""
+    trial = twin(model, trainable=probes)
+    if not training:  # there is no switch the other way, as what the user has put in eval mode stays so
+        for module in trial.modules():
+            module.training = False
+    outputs = tensors(run(trial, copy.deepcopy(sample), keywords))
+    differentiable = [output for output in outputs if output.requires_grad]
+    if differentiable:
+        output_gradients = [torch.randn(output.shape).to(output) for output in differentiable]
+        torch.autograd.backward(differentiable, output_gradients)
+
+    copy_of: dict[Tensor, Tensor] = dict(zip(model.parameters(), trial.parameters(), strict=True))
+    gradients = []
+    for probe in probes:
+        gradient = copy_of[probe].grad
+        gradients.append(torch.zeros_like(probe) if gradient is None else gradient)
+    return [tensor.detach().float() for tensor in outputs + gradients]
+
+
+def is_close(found: Tensor, expected: Tensor) -> bool:
+    if found.shape != expected.shape:
+        return False
+    if expected.numel() == 0:
+        return True
+    largest = expected.nan_to_num(nan=0, posinf=0, neginf=0).abs().max().item()
+    margin = TOLERANCE * largest + ABSOLUTE_TOLERANCE
+    return found.allclose(expected, rtol=0, atol=margin, equal_nan=True)

@@ -10,55 +10,76 @@ from torch import Tensor, nn
 
 
 class Named(nn.Module):
-    """Holds parts of a model under the model's own names."""
+    """A layer that holds parts of a model under the model's own names."""
 
-    def adopt(self, name: str, value: Any, persistent: bool = True) -> None:
-        owner: nn.Module = self
+    def adopt(self, name: str, value: object, persistent: bool = True) -> None:
+        """Hold a module, a tensor or a constant under a dotted name. Empty modules fill the path to it."""
         *path, leaf = name.split(".")
+        owner: nn.Module = self
         for step in path:
             if not hasattr(owner, step):
                 owner.add_module(step, nn.Module())
             owner = getattr(owner, step)
-        if getattr(owner, leaf, None) is value:
+        if getattr(owner, leaf, None) is value:  # it came with a module that was adopted before
             return
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-            owner.register_buffer(leaf, value, persistent)  # constants too must follow the device
+            owner.register_buffer(leaf, value, persistent)  # as a buffer, a constant follows the device too
         else:
             setattr(owner, leaf, value)
 
 
 class Layers(nn.Sequential):
-    """A Sequential whose names leave out the layers' numbers."""
+    """A Sequential whose names leave out the layers' numbers, so that they are the model's own."""
 
     def named_modules(
-        self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
-    ) -> Iterator[Any]:
-        memo = set() if memo is None else memo
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        if memo is None:
+            memo = set()
         yield prefix, self
         for layer in self:
             yield from layer.named_modules(memo, prefix, remove_duplicate)
 
     def state_dict(self, **options: Any) -> dict[str, Any]:  # type: ignore[override]
-        return {key: value for layer in self for key, value in layer.state_dict(**options).items()}
+        state: dict[str, Any] = {}
+        for layer in self:
+            state.update(layer.state_dict(**options))
+        return state
 
 
 def run(model: nn.Module, inputs: Any, keywords: bool) -> Any:
     return model(**inputs) if keywords else model(inputs)
 
 
+def is_computed(value: object) -> bool:
+    """Whether this is a tensor that autograd has computed from trainable ones."""
+    return isinstance(value, Tensor) and value.grad_fn is not None
+
+
 def computed(model: nn.Module) -> dict[int, Any]:
-    """A memo for `deepcopy`, which refuses what `weight_norm` and pruning compute from the parameters."""
-    values = [value for module in model.modules() for value in vars(module).values()]
-    return {id(value): value.detach() for value in values if getattr(value, "grad_fn", None)}
+    """A memo for `deepcopy`, which refuses the weights that `weight_norm` and pruning compute."""
+    memo = {}
+    for module in model.modules():
+        for value in vars(module).values():
+            if is_computed(value):
+                memo[id(value)] = value.detach()
+    return memo
 
 
 def twin(model: nn.Module, trainable: Collection[Tensor] = ()) -> nn.Module:
-    """A copy to try out, which leaves the model as it is. Its weights take no memory of their own."""
-    weights = {id(param): nn.Parameter(param.detach(), param in trainable) for param in model.parameters()}
-    return copy.deepcopy(model, weights | computed(model))
+    """A copy to try out, which leaves the model as it is. Its weights share the model's memory.
+
+    Only the copies of the parameters in `trainable` get gradients.
+    """
+    memo = computed(model)
+    for param in model.parameters():
+        memo[id(param)] = nn.Parameter(param.detach(), requires_grad=param in trainable)
+    return copy.deepcopy(model, memo)
 
 
 def forked(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
-    """Leaving this restores the random state of the CPU, and of the first tensor's device."""
-    device = next(iter(tensors), torch.empty(0)).device
-    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+    """A context that restores, on exit, the random state of the CPU and of the first tensor's device."""
+    first = next(iter(tensors), None)
+    device = torch.get_default_device() if first is None else first.device
+    accelerators = [] if device.type == "cpu" else [device]
+    return torch.random.fork_rng(accelerators, device_type=device.type)

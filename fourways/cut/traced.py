@@ -1,18 +1,47 @@
 """Cut a model that torch.fx can trace.
 
-A layer starts wherever a weight matrix or kernel is first used. The values that are alive at
-that point are the tuple that it takes. Train and eval mode are traced apart and cut alike.
+A layer starts wherever a weight matrix or a kernel is first used. It takes, as a tuple, the values that
+are alive at that point. Train mode and eval mode are traced apart, and are cut at the same places.
 """
 
-import functools
-import itertools
-from collections.abc import Mapping
-from typing import Any
+import operator
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-from fourways.cut.layers import Layers, Named
+from fourways.cut.layers import Layers, Named, is_computed
+
+Landmark = Tensor | str  # a weight or a module's name; a layer may start where one is first used
+
+
+class Starts(NamedTuple):
+    """Where the layers start."""
+
+    layer_of: dict[Landmark, int]  # the layer that each landmark starts
+    layers: int
+    at_every_module: bool  # whether a module without a weight matrix starts a layer too
+
+
+@torch.enable_grad()  # so that a constant shows whether it was computed from the weights
+def layers_of(model: nn.Module, least: int, keywords: list[str] | None) -> Layers:
+    """The model as layers that share its parameters. If it has under `least`, every module starts one."""
+    train_graph = trace(model, keywords, training=True)
+    eval_graph = trace(model, keywords, training=False)
+    starts = find_starts(model, train_graph, at_every_module=False)
+    if starts.layers < least:
+        starts = find_starts(model, train_graph, at_every_module=True)
+    train_pieces = split(train_graph, assign_nodes(model, train_graph, starts), starts.layers)
+    eval_pieces = split(eval_graph, assign_nodes(model, eval_graph, starts), starts.layers)
+
+    state = model.state_dict(keep_vars=True)
+    layers = []
+    for train_piece, eval_piece in zip(train_pieces, eval_pieces, strict=True):
+        layers.append(Layer(model, train_piece, eval_piece, saved_names=state.keys()))
+    for name, layer in homes_for_the_rest(layers, state).items():
+        layer.adopt(name, state[name])
+    return Layers(*layers).train(model.training)
 
 
 class Tracer(fx.Tracer):
@@ -20,108 +49,151 @@ class Tracer(fx.Tracer):
 
     def __init__(self, keywords: list[str] | None) -> None:
         super().__init__()
-        self.keywords = keywords
+        self.keywords = keywords or []
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        """A layer of peft stays whole, as a graph would fix the switch that turns its adapters off."""
+        """A layer of peft stays whole, as a graph would freeze the switch that turns its adapters off."""
         return hasattr(module, "adapter_layer_names") or super().is_leaf_module(module, name)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        """Call the model with one input, or its entries, so that other arguments keep their defaults."""
+        """Call the model with one input, or with its entries, so that other arguments keep their defaults."""
 
-        def unpacking(root: nn.Module, inputs: Any) -> Any:
-            return root_fn(root, **{key: inputs[key] for key in self.keywords or []})
+        def call_with_keywords(root: nn.Module, inputs: Any) -> Any:
+            return root_fn(root, **{key: inputs[key] for key in self.keywords})
 
+        function = call_with_keywords if self.keywords else root_fn
         inputs = self.create_proxy("placeholder", "inputs", (), {})
-        return unpacking if self.keywords else root_fn, [self.root, inputs]
+        return function, [self.root, inputs]
+
+
+def trace(model: nn.Module, keywords: list[str] | None, training: bool) -> fx.Graph:
+    """The model's graph in one mode. Each module is left in the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        return Tracer(keywords).trace(model.train(training))
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+
+
+def find(model: nn.Module, node: fx.Node) -> Any:
+    """The module or the attribute that a node names."""
+    return operator.attrgetter(str(node.target))(model)
+
+
+def landmarks(model: nn.Module, node: fx.Node, at_every_module: bool) -> list[Landmark]:
+    """The matrices and kernels that a node uses, and with `at_every_module` the module that it calls."""
+    used = [find(model, source) for source in node.all_input_nodes if source.op == "get_attr"]
+    if node.op == "call_module":
+        used += find(model, node).parameters()
+    found: list[Landmark] = [value for value in used if isinstance(value, nn.Parameter) and value.dim() > 1]
+    if at_every_module and node.op == "call_module":
+        found.append(str(node.target))
+    return found
+
+
+def find_starts(model: nn.Module, graph: fx.Graph, at_every_module: bool) -> Starts:
+    """A node starts a layer if it has landmarks, and none of them has started one before."""
+    layer_of: dict[Landmark, int] = {}
+    layers = 0
+    for node in graph.nodes:
+        found = landmarks(model, node, at_every_module)
+        if found and not any(landmark in layer_of for landmark in found):
+            for landmark in found:
+                layer_of[landmark] = layers
+            layers += 1
+    return Starts(layer_of, max(1, layers), at_every_module)
+
+
+def assign_nodes(model: nn.Module, graph: fx.Graph, starts: Starts) -> dict[fx.Node, int]:
+    """The layer of each node. An attribute has none, as each layer that uses it fetches it."""
+    layer_of = {}
+    layer = 0
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            continue
+        for landmark in landmarks(model, node, starts.at_every_module):
+            layer = max(layer, starts.layer_of.get(landmark, 0))
+        layer_of[node] = starts.layers - 1 if node.op == "output" else layer
+    return layer_of
+
+
+def split(graph: fx.Graph, layer_of: dict[fx.Node, int], layers: int) -> list[fx.Graph]:
+    """A graph for each layer. It passes on the values that later layers use."""
+    last_use = {node: max((layer_of[user] for user in node.users), default=-1) for node in layer_of}
+    pieces = []
+    received: list[fx.Node] = []
+    for layer in range(layers):
+        own = [node for node in graph.nodes if layer_of.get(node) == layer]
+        passed_on = [node for node in received + own if last_use[node] > layer]
+        is_last = layer == layers - 1
+        pieces.append(make_piece(received, own, None if is_last else passed_on))
+        received = passed_on
+    return pieces
+
+
+def make_piece(received: list[fx.Node], own: list[fx.Node], passed_on: list[fx.Node] | None) -> fx.Graph:
+    """A graph that unpacks the values of `received`, runs `own` and returns the values of `passed_on`.
+
+    The first piece gets the model's inputs instead. The last has the model's own output, and no `passed_on`.
+    """
+    piece = fx.Graph()
+    values = piece.placeholder("values")
+    copies = {}
+    for index, node in enumerate(received):
+        copies[node] = piece.call_function(operator.getitem, (values, index))
+
+    def copy_of(argument: fx.Node) -> fx.Node:
+        return piece.node_copy(argument) if argument.op == "get_attr" else copies[argument]
+
+    for node in own:
+        copies[node] = values if node.op == "placeholder" else piece.node_copy(node, copy_of)
+        copies[node].type = None  # the model's annotations need not hold for a piece
+    if passed_on is not None:
+        piece.output(tuple(copies[node] for node in passed_on))
+    return piece
 
 
 class Layer(Named):
-    """Holds what its two graphs use, under the model's own names."""
+    """Runs one piece of the graph for each mode, and holds what they use under the model's own names."""
 
-    def __init__(self, model: nn.Module, graphs: dict[bool, fx.Graph], stored: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: nn.Module, train_graph: fx.Graph, eval_graph: fx.Graph, saved_names: Collection[str]
+    ) -> None:
+        """`saved_names` are the keys of the model's `state_dict()`."""
         super().__init__()
-        self.forwards = {mode: type(fx.GraphModule(model, graph)).forward for mode, graph in graphs.items()}
-        nodes = [node for graph in graphs.values() for node in graph.nodes]
-        for name in sorted({node.target for node in nodes if node.op in ("call_module", "get_attr")}):
-            if getattr(value := find(model, name), "grad_fn", None):
+        self.train_forward = forward_function(model, train_graph)
+        self.eval_forward = forward_function(model, eval_graph)
+        used = {}
+        for node in [*train_graph.nodes, *eval_graph.nodes]:
+            if node.op in ("call_module", "get_attr"):
+                used[node.target] = find(model, node)
+        for name in sorted(used):  # a module comes before its own attributes
+            if is_computed(used[name]):
                 raise ValueError("it computes with weights in a way that tracing would turn into a constant")
-            self.adopt(name, value, name in stored)
+            self.adopt(name, used[name], persistent=name in saved_names)
 
     def forward(self, values: Any) -> Any:
-        return self.forwards[self.training](self, values)
+        if self.training:
+            return self.train_forward(self, values)
+        return self.eval_forward(self, values)
 
 
-def find(model: nn.Module, name: Any) -> Any:
-    return functools.reduce(getattr, name.split("."), model)
+def forward_function(model: nn.Module, graph: fx.Graph) -> Callable[[Any, Any], Any]:
+    """The graph's code as a plain function, whose first argument is the module that holds the weights."""
+    return type(fx.GraphModule(model, graph)).forward
 
 
-def weights_used(model: nn.Module, node: fx.Node) -> list[Tensor]:
-    used = [find(model, source.target) for source in node.all_input_nodes if source.op == "get_attr"]
-    if node.op == "call_module":
-        used += find(model, node.target).parameters()
-    return [weight for weight in used if isinstance(weight, nn.Parameter) and weight.dim() > 1]
+def homes_for_the_rest(layers: list[Layer], state: dict[str, Any]) -> dict[str, Layer]:
+    """A layer for each entry of the model's state that no graph uses under that name.
 
-
-def split(graph: fx.Graph, layer_of: dict[fx.Node, int], count: int) -> list[fx.Graph]:
-    """A graph for each layer. Attributes are fetched where they are used, and never passed on."""
-    last_use = {node: max((layer_of[user] for user in node.users), default=-1) for node in layer_of}
-    graphs: list[fx.Graph] = []
-    alive: list[fx.Node] = []
-    for number in range(count):
-        piece = fx.Graph()
-        values = fx.Proxy(piece.placeholder("values"))
-        copies = {node: values[i].node for i, node in enumerate(alive)}  # type: ignore[index]
-
-        def copy_of(node: fx.Node, piece: fx.Graph = piece, copies: Any = copies) -> fx.Node:
-            return piece.node_copy(node) if node.op == "get_attr" else copies[node]
-
-        for node in (node for node, layer in layer_of.items() if layer == number):
-            copies[node] = values.node if node.op == "placeholder" else piece.node_copy(node, copy_of)
-            copies[node].type = None
-        alive = [node for node in copies if last_use[node] > number]
-        if number < count - 1:
-            piece.output(tuple(copies[node] for node in alive))
-        graphs.append(piece)
-    return graphs
-
-
-@torch.enable_grad()  # so that a constant shows whether it comes from the weights
-def layers_of(model: nn.Module, least: int, keywords: list[str] | None) -> Layers:
-    """The model as layers that share its parameters. With too few, every module starts one."""
-    graphs = {}
-    modes = {module: module.training for module in model.modules()}
-    try:
-        for training in True, False:
-            graphs[training] = Tracer(keywords).trace(model.train(training))
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-    def marks(node: fx.Node, fine: bool) -> list[Any]:
-        return [*weights_used(model, node), *([node.target] if fine and node.op == "call_module" else [])]
-
-    for fine in False, True:
-        starts: dict[Any, int] = {}  # the layer in which a weight or a module is first used
-        numbers = itertools.count()
-        for node in graphs[True].nodes:
-            if (found := marks(node, fine)) and not any(mark in starts for mark in found):
-                starts |= dict.fromkeys(found, next(numbers))
-        if (count := max(1, next(numbers))) >= least:
-            break
-    pieces = {}
-    for training, graph in graphs.items():
-        layer_of = {}
-        number = 0
-        for node in (node for node in graph.nodes if node.op != "get_attr"):
-            number = max([number, *(starts.get(mark, 0) for mark in marks(node, fine))])
-            layer_of[node] = count - 1 if node.op == "output" else number
-        pieces[training] = split(graph, layer_of, count)
-
-    stored = model.state_dict(keep_vars=True)
-    layers = Layers(*(Layer(model, {mode: pieces[mode][i] for mode in pieces}, stored) for i in range(count)))
-    holders = {id(v): layer for layer in layers for v in layer.state_dict(keep_vars=True).values()}
-    for name in sorted(stored.keys() - layers.state_dict().keys()):  # unused, or a second name
-        holder: Any = holders.get(id(stored[name]), layers[-1])
-        holder.adopt(name, stored[name], persistent=True)
-    return layers.train(model.training)
+    A second name of a tensor goes to a layer that has the tensor. An unused entry goes to the last layer.
+    """
+    held_names = set()
+    holder_of = {}  # by the value's id
+    for layer in layers:
+        for name, value in layer.state_dict(keep_vars=True).items():
+            held_names.add(name)
+            holder_of[id(value)] = layer
+    rest = sorted(state.keys() - held_names)
+    return {name: holder_of.get(id(state[name]), layers[-1]) for name in rest}

@@ -27,13 +27,15 @@ def test_every_family_is_covered():
     def family(name):
         return torchvision.models.get_model_builder(name).__module__
 
-    assert set(map(family, FAMILIES)) == set(map(family, torchvision.models.list_models(torchvision.models)))
+    classifiers = torchvision.models.list_models(torchvision.models)
+    assert {family(name) for name in FAMILIES} == {family(name) for name in classifiers}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_cut_model_is_the_model(name):
     side = {"inception_v3": 299, "maxvit_t": 224}.get(name, 64)
-    model, inputs = named.torchvision_model(name, 3, side), torch.randn(2, 3, side, side)
+    model = named.torchvision_model(name, 3, side)
+    inputs = torch.randn(2, 3, side, side)
     for param in model.parameters():  # some heads start at zero, which would hide any error
         if not param.any():
             param.data += 0.01
@@ -56,12 +58,14 @@ def test_a_cut_model_is_the_model(name):
 class Transformer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.tokens, self.places = nn.Embedding(11, 8), nn.Parameter(torch.randn(1, 9, 8))
+        self.tokens = nn.Embedding(11, 8)
+        self.places = nn.Parameter(torch.randn(1, 9, 8))
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True) for _ in range(2)
         )
         self.register_buffer("future", torch.ones(9, 9).triu(1).bool(), persistent=False)
-        self.unused, self.head = nn.Linear(2, 2), nn.Linear(8, 11)
+        self.unused = nn.Linear(2, 2)
+        self.head = nn.Linear(8, 11)
 
     def forward(self, tokens, mask=None):
         length = tokens.shape[1]
@@ -76,7 +80,8 @@ def transformer(schedule):
     reference = Transformer().double()
     layers = cut(copy.deepcopy(reference))
     pipe = Pipeline(layers, torch.randint(11, (6, 9)), micro_batches=3, schedule=schedule)
-    ours, theirs = (torch.optim.SGD(net.parameters(), 0.1, momentum=0.9) for net in (pipe, reference))
+    ours = torch.optim.SGD(pipe.parameters(), 0.1, momentum=0.9)
+    theirs = torch.optim.SGD(reference.parameters(), 0.1, momentum=0.9)
     for length in 9, 5, 9:
         tokens = torch.randint(11, (7, length))
         pipe.train_step(tokens, tokens.roll(-1, 1), nn.functional.cross_entropy, ours)
