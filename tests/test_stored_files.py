@@ -31,7 +31,7 @@ SPLIT_BY_THE_RELEASE = {
 
 def stored_run(path, tmp_path):
     stored = shutil.copytree(STORED / path, tmp_path / "stored")
-    assert rows.read([stored])[0]["steps"] == 4
+    assert rows.read([stored])[0].median("steps") == 4
     return stored
 
 

@@ -1,5 +1,10 @@
 """`run_all.sh`: train one job under each strategy and link, and report which to use.
 
-`runs` launches them, `rows` reads their folders, and `report` writes the table and the verdict."""
+runs       is the command, and `options` has its flags
+job        chooses the job, and gives each script its flags
+launcher   trains the job under each strategy, and `shaping` slows the links
+rows       reads the runs' folders
+report     writes the table, with the `verdict`, the `picture` and the `baseline`'s regressions
+"""
 
 from fourways.compare.runs import main

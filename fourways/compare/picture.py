@@ -1,42 +1,67 @@
-"""The report's picture: the last step of each strategy on one time axis, with a row for each rank."""
+"""The report's picture: the last step of each strategy on one time axis, with a line for each rank."""
 
 from pathlib import Path
+from typing import NamedTuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fourways.compare.rows import Row
 from fourways.files import writing
 
-MOST_RANKS = 8
-# By a span's label: its name, its colour, and the top and the height of its bar within the rank's row.
-STYLES = {
-    "B": ("backward and update", "#1566a6", -0.3, 0.55),
-    "F": ("forward", "#8ec6ea", -0.3, 0.55),
-    "data": ("loading", "#8fbf7f", -0.3, 0.55),
-    "wait": ("waiting", "#e3e3e3", -0.3, 0.55),
-    "send": ("sending", "#e8820c", 0.28, 0.25),
+MOST_RANKS = 8  # of each strategy
+
+
+class Span(NamedTuple):
+    """An entry of a rank's timeline in result.json. Its times are seconds since the step began."""
+
+    kind: str
+    start: float
+    end: float
+
+
+class Style(NamedTuple):
+    label: str
+    colour: str
+    top: float = -0.3  # of the bar, from the middle of the rank's line
+    height: float = 0.55
+
+
+STYLES = {  # by a span's kind; later ones are drawn over earlier ones
+    "B": Style("backward and update", "#1566a6"),
+    "F": Style("forward", "#8ec6ea"),
+    "data": Style("loading", "#8fbf7f"),
+    "wait": Style("waiting", "#e3e3e3"),
+    "send": Style("sending", "#e8820c", top=0.28, height=0.25),
 }
 
 
 def draw(rows: list[Row], path: Path) -> None:
-    """It shows the slowest link, which comes last in `rows`."""
+    """Draw each strategy on its slowest link, which comes last in `rows`."""
+    results = {row.name: row.results[0] for row in rows}
     figure = Figure((8, 4.4), layout="constrained")
     axes = figure.subplots()
-    names: list[str] = []
-    for name, result in {row.name: row.results[0] for row in rows}.items():
-        for rank, spans in enumerate(result["timeline"][:MOST_RANKS]):
-            spans = [("B", 0, max(end for *_, end in spans)), *spans]  # the others are drawn over this one
-            for kind, (label, colour, top, height) in STYLES.items():
-                bars = [(start, end - start) for each, start, end in spans if each == kind]
-                axes.broken_barh(
-                    bars, (len(names) + top, height), facecolor=colour, label=None if names else label
-                )
-            names.append(f"{name}, rank {rank}")
-    axes.set_yticks(range(len(names)), names)
-    axes.set(
-        title="One measured step (link: {environment[link]})".format_map(result), xlabel="seconds", xlim=0
-    )
+    line_names: list[str] = []
+    for name, result in results.items():
+        for rank, timeline in enumerate(result["timeline"][:MOST_RANKS]):
+            spans = [Span(*entry) for entry in timeline]
+            draw_rank(axes, spans, line=len(line_names))
+            line_names.append(f"{name}, rank {rank}")
+
+    last_result = list(results.values())[-1]
+    link = last_result["environment"]["link"]
+    axes.set_yticks(range(len(line_names)), line_names)
+    axes.set(title=f"One measured step (link: {link})", xlabel="seconds", xlim=0)
     axes.invert_yaxis()
-    figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(STYLES), frameon=False)
     with writing(path):
         figure.savefig(path, dpi=110)
+
+
+def draw_rank(axes: Axes, spans: list[Span], line: int) -> None:
+    # Whatever no other span covers is backward or the update.
+    whole_step = Span("B", 0, max(span.end for span in spans))
+    for kind, style in STYLES.items():
+        bars = [(span.start, span.end - span.start) for span in [whole_step, *spans] if span.kind == kind]
+        label = style.label if line == 0 else None  # the legend needs each label once
+        axes.broken_barh(bars, (line + style.top, style.height), facecolor=style.colour, label=label)

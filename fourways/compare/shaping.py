@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 LINK = ["bash", str(Path(__file__).with_name("link.sh"))]
+RATE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?P<prefix>[kmg])(bits?|be?)?(ps|/s|/sec)?")
+IN_BYTES = re.compile(r"B(ps|/s|/sec)?$")  # a capital B, as in 100MB/s
 
 
 def torchrun(ranks: int, link: str, program: list[str]) -> list[str]:
@@ -14,27 +16,30 @@ def torchrun(ranks: int, link: str, program: list[str]) -> list[str]:
     start = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
     if link == "none":
         return [*start, "--standalone", *program]
+    # torchrun runs in the hub's namespace, and starts each rank through link.sh in a namespace of its own.
     on_hosts = ["--master-addr=10.77.0.1", "--master-port=29500", "--no-python", *LINK, "host"]
     return [*LINK, "hub", link, *start, *on_hosts, sys.executable, "-u", *program]
 
 
 def link_problem() -> str | None:
-    done = subprocess.run([*LINK, "probe"], capture_output=True, text=True)
-    if not done.returncode:
+    """Why this machine cannot shape links, or None if it can."""
+    probe = subprocess.run([*LINK, "probe"], capture_output=True, text=True)
+    if probe.returncode == 0:
         return None
+    complaint = " ".join(probe.stderr.split())
     return (
         "--link needs Linux with ip and tc (install iproute2), unshare and nsenter (util-linux), and "
-        f"unprivileged user namespaces allowed: {' '.join(done.stderr.split())}"
+        f"unprivileged user namespaces allowed: {complaint}"
     )
 
 
 def link(text: str) -> str:
-    """A rate as tc spells it, from 1g, 100Mbps, 1 Gbit/s and the like."""
+    """Spell a rate such as 1g, 100Mbps or 1 Gbit/s as tc does."""
     if text.lower() == "none":
         return "none"
-    rate = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg])(bits?|be?)?(ps|/s|/sec)?", text.lower())
-    if not (rate and float(rate[1])):
+    rate = RATE.fullmatch(text.lower())
+    if rate is None or float(rate["number"]) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not none or a rate like 100mbit or 1gbit")
-    if re.search(r"B(ps|/s|/sec)?$", text):
+    if IN_BYTES.search(text):
         raise argparse.ArgumentTypeError(f"{text!r} may mean bytes: give bits, as 100mbit or 1gbit")
-    return f"{rate[1]}{rate[2]}bit"
+    return f"{rate['number']}{rate['prefix']}bit"

@@ -5,82 +5,117 @@ import math
 from fourways import scripts
 from fourways.compare.rows import ALONE, Row, memory_key
 from fourways.flags import having, spelling
-from fourways.plan.advice import MARGIN
 from fourways.plan.markdown import code, plain, size
+from fourways.plan.settings import MARGIN
 
-SPEED_TIE = 1.05
-NOISY_TIE = 1.25  # if the spreads overlap
-TOP1_TIE = 1.0  # points
-LOSS_TIE = 0.02  # as a share
-LEANER = 0.8  # of the memory, to be worth a mention
+SPEED_TIE = 1.05  # speeds within this factor are level
+NOISY_TIE = 1.25  # and so are those within this factor, if their spreads overlap
+TOP1_TIE = 1.0  # in points
+LOSS_TIE = 0.02  # as a share of the loss
+LEANER = 0.8  # a strategy that needs at most this share of the best one's memory gets a mention
 
 
-def to_run(row: Row) -> str:
-    """The command, with each flag of the run that is not at its default."""
+def verdict(rows: list[Row], memory: float | None) -> list[str]:
+    """Paragraphs of Markdown. Every row must have results."""
+    paragraphs = []
+    links = dict.fromkeys(row.link for row in rows if row.name != ALONE)
+    for link in links:
+        where = "With no limit on the link" if link == "none" else f"At {link}"
+        candidates = [row for row in rows if row.link == link or row.name == ALONE]
+        paragraphs += recommend(candidates, where, memory)
+    if rows[0].results[0]["args"]["dataset"] == "fake":
+        paragraphs.append("The data is noise, so accuracy is not ranked.")
+    return paragraphs + [plain(note) for note in distinct_notes(rows)]
+
+
+def distinct_notes(rows: list[Row]) -> list[str]:
+    notes = []
+    for row in rows:
+        for result in row.results:
+            notes += result["notes"]
+    return list(dict.fromkeys(notes))
+
+
+def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
+    """Choose the simplest row that fits, scores as well as the first, and is as fast as any other that does.
+
+    `rows` has one process and the strategies on one link, the simplest first.
+    """
+    peak = memory_key(rows)
+    usable_memory = math.inf if memory is None else (1 - MARGIN) * memory
+    fitting = [row for row in rows if row.median(peak) <= usable_memory]
+    if not fitting:
+        return [f"**{where}, nothing fits.** `--plan` finds leaner settings."]
+    reference = rows[0]
+    eligible = [row for row in fitting if not shortfall(row, reference)]
+    if not eligible:
+        eligible = fitting
+    by_speed = sorted(eligible, key=lambda row: row.speed, reverse=True)
+    best = next(row for row in eligible if is_as_fast(row, by_speed[0]))
+
+    sentences = [f"**{where}, run {best.name}.**", *compare_speeds(best, by_speed)]
+    for row in rows:
+        if row not in eligible:
+            why = shortfall(row, reference) if row in fitting else "does not fit"
+            sentences.append(f"{row.name} is {times_as_fast(row, best)}, and was dropped because it {why}.")
+    leanest = min(eligible, key=lambda row: row.median(peak))
+    if leanest.median(peak) <= LEANER * best.median(peak):
+        sentences.append(f"If memory is short, {leanest.name} needs {size(leanest.median(peak))} a rank.")
+    return [" ".join(sentences), command_for(best)]
+
+
+def compare_speeds(best: Row, by_speed: list[Row]) -> list[str]:
+    """Sentences on the rows that are level with the best, and on the fastest of those that are not."""
+    level = [row.name for row in by_speed if row is not best and is_as_fast(row, best)]
+    slower = [row for row in by_speed if not is_as_fast(row, best)]
+    sentences = []
+    if level:
+        sentences.append(f"It is level with {', '.join(level)} within the spread, and simpler.")
+    if slower:
+        sentences.append(f"It is {times_as_fast(best, slower[0])}.")
+    return sentences
+
+
+def shortfall(row: Row, reference: Row) -> str | None:
+    """Say by how much a row scored worse than the reference, unless the two are level."""
+    gap = reference.top1 - row.top1
+    if not math.isnan(gap):  # both have an accuracy
+        if gap > TOP1_TIE:
+            return f"scored {gap:.1f} points less than {reference.name}"
+        return None
+    if math.isnan(reference.loss) or row.loss - reference.loss <= LOSS_TIE * abs(reference.loss):
+        return None
+    return f"ended at a loss of {row.loss:.4g}, against {reference.loss:.4g} for {reference.name}"
+
+
+def is_as_fast(row: Row, other: Row) -> bool:
+    spreads_overlap = row.spread.high >= other.spread.low
+    tie = NOISY_TIE if spreads_overlap else SPEED_TIE
+    return tie * row.speed >= other.speed
+
+
+def times_as_fast(row: Row, other: Row) -> str:
+    return f"{row.speed / other.speed:.2f} times as fast as {other.name}"
+
+
+def command_for(row: Row) -> str:
+    """The command that repeats a row's run, with each flag that was not at its default."""
     result = row.results[0]
     defaults = vars(scripts.load(result["strategy"]).make_parser().parse_args([]))
     words = scripts.program(result["strategy"])
     for key, value in result["args"].items():
-        if key not in having("comparison") and value != defaults.get(key, value) and value is not False:
-            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            words += [spelling(key)] + ([] if value is True else [text])
+        if key in having("comparison") or key not in defaults:
+            continue
+        if value != defaults[key]:
+            words += flag_words(key, value)
     return code(scripts.command(words, result["world_size"]))
 
 
-def shortfall(row: Row, reference: Row) -> str:
-    """By how much a row scored worse than the reference, if that is more than a tie."""
-    if not math.isnan(gap := reference["top1"] - row["top1"]):
-        return f"scored {gap:.1f} points less than {reference.name}" if gap > TOP1_TIE else ""
-    loss, aim = row["loss"], reference["loss"]
-    is_level = math.isnan(aim) or loss - aim <= LOSS_TIE * abs(aim)
-    return "" if is_level else f"ended at a loss of {loss:.4g}, against {aim:.4g} for {reference.name}"
-
-
-def as_fast(row: Row, other: Row) -> bool:
-    tie = NOISY_TIE if row.spread[1] >= other.spread[0] else SPEED_TIE
-    return tie * row.speed >= other.speed
-
-
-def times(row: Row, other: Row) -> str:
-    return f"{row.speed / other.speed:.2f} times as fast as {other.name}"
-
-
-def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
-    """`rows` are one link's and one process's, the simplest first."""
-    key = memory_key(rows)
-    fitting = [row for row in rows if not memory or row[key] <= (1 - MARGIN) * memory]
-    if not fitting:
-        return [f"**{where}, nothing fits.** `--plan` finds leaner settings."]
-    sound = [row for row in fitting if not shortfall(row, rows[0])] or fitting
-    by_speed = sorted(sound, key=lambda row: -row.speed)
-    best = next(row for row in sound if as_fast(row, by_speed[0]))
-    tied = [row for row in by_speed if row is not best and as_fast(row, best)]
-    slower = [row for row in by_speed if not as_fast(row, best)]
-
-    reasons = [f"**{where}, run {best.name}.**"]
-    if tied:
-        reasons.append(
-            f"It is level with {', '.join(row.name for row in tied)} within the spread, and simpler."
-        )
-    if slower:
-        reasons.append(f"It is {times(best, slower[0])}.")
-    for row in rows:
-        if row not in sound:
-            why = shortfall(row, rows[0]) if row in fitting else "does not fit"
-            reasons.append(f"{row.name} is {times(row, best)}, and was dropped because it {why}.")
-    lean = min(sound, key=lambda row: row[key])
-    if lean[key] <= LEANER * best[key]:
-        reasons.append(f"If memory is short, {lean.name} needs {size(lean[key])} a rank.")
-    return [" ".join(reasons), to_run(best)]
-
-
-def verdict(done: list[Row], memory: float | None) -> list[str]:
-    """Paragraphs of Markdown, on the rows that have results."""
-    parts = []
-    for link in dict.fromkeys(row.link for row in done if row.name != ALONE):
-        where = "With no limit on the link" if link == "none" else f"At {link}"
-        parts += recommend([row for row in done if row.link == link or row.name == ALONE], where, memory)
-    if done[0].results[0]["args"]["dataset"] == "fake":
-        parts.append("The data is noise, so accuracy is not ranked.")
-    notes = (note for row in done for result in row.results for note in result["notes"])
-    return parts + [plain(note) for note in dict.fromkeys(notes)]
+def flag_words(key: str, value: object) -> list[str]:
+    if value is False:
+        return []
+    if value is True:
+        return [spelling(key)]
+    if isinstance(value, list):
+        return [spelling(key), ",".join(str(item) for item in value)]
+    return [spelling(key), str(value)]

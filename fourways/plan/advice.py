@@ -1,208 +1,201 @@
-"""`run_all.sh --plan`: what each strategy needs on the worst rank, and the command to run."""
+"""Write the plan: the command to run, and what each strategy needs on its worst rank."""
 
 import argparse
-import itertools
-import math
 import shlex
-from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
-
-from torch import Tensor
+from pathlib import Path
 
 from fourways import scripts
-from fourways.checkpoints.trainee import STATISTICS
 from fourways.data.loader import Loader
 from fourways.errors import UserError, first_line
 from fourways.files import mark_as_output, to_json, write_text
 from fourways.flags import parse
 from fourways.job.launch import join_group
 from fourways.nested import tensors
-from fourways.plan.footprints import Footprint, Sizes
 from fourways.plan.markdown import code, plain, size, table
-from fourways.plan.sizing import size_of
+from fourways.plan.settings import MARGIN, Changes, Cluster, Refusal, Setting, search
+from fourways.plan.sizing import ModelSizes, Portion, with_overrides
+from fourways.plan.trace import size_of
 from fourways.world import CPU, World
 
-MARGIN = 0.15  # of a device's memory, for what the plan leaves out
-ACCUMULATION = 0.02  # of a step, is lost each time that the micro-batches double
-LATENCY = 0.002  # seconds; the least that it costs a step to have several ranks
-FEWEST_SAMPLES = 16  # in a micro-batch, for BatchNorm's statistics to be sound
-MUCH_FASTER = 1.5
-CHANGES = ("DGC compresses the updates", "its micro-batches starve BatchNorm", "it has another precision")
-HEADINGS = (
-    "strategy,ranks,flags,weights,optimizer,gradients and activations,peak,between machines,compute,network"
-)
-ABOUT = (
-    "{args.model} ({parameters:,} parameters), batch {args.batch_size}, {args.optimizer}, {args.precision}. "
-    "A batch is sized as if it held the longest and the shortest of the {sizes.samples_read:,} that were "
-    "read, of {loader.samples:,} samples. The longest has the shape {shape}. Each row is the worst rank, at "
-    "its peak."
-)
-LEFT_OUT = (
-    "A machine needs up to {host} of host memory for the model, and about 1 GB more a rank. At the job's own "
-    "--precision, the run's folder needs up to {disk} of disk.\n\n"
-    "The memory is that of tensors. It leaves out a device's context, fragmentation, workspace and the "
-    "backend's buffers, so a setting fits if it leaves 15% free. The seconds are estimates. Compute is the "
-    "matrix products at {cluster.tflops:g} TFLOP/s a card (--tflops) and the idle time, whatever the "
-    "precision. Network is the traffic between machines, as if none of it overlapped. Settings that change "
-    "the result come last."
-)
-RECORDED = (  # plan.json's names for the first fields of a Footprint
-    "weight_bytes gradient_bytes optimizer_state_bytes activation_bytes bytes_sent_per_step "
-    "bytes_between_machines"
-)
+MUCH_FASTER = 1.5  # a setting that changes the result is named if it is this many times as fast
+HEADINGS = [
+    "strategy", "ranks", "flags", "weights", "optimizer", "gradients and activations", "peak",
+    "between machines", "compute", "network",
+]  # fmt: skip
 
 
-class Setting(NamedTuple):
-    """Settings sort from the best: what fits, then what leaves the result as it is, then the quickest."""
+def write(flags: dict[str, list[str]], cluster: Cluster, out: Path) -> None:
+    """Print the plan, and save plan.json and plan.md. `flags` has the job's flags for each strategy."""
+    args_by_strategy = {name: parse(scripts.load(name).make_parser(), flags[name]) for name in flags}
+    args = next(iter(args_by_strategy.values()))  # the model and the data are the same for all
+    with ExitStack() as cleanup:
+        join_group(with_overrides(args, device="cpu", backend="gloo"), cleanup)
+        world = World(args, CPU, cleanup)
+        loader = Loader(args, world, {})
+        try:
+            sizes = ModelSizes(args, world, loader)
+            model = sizes.whole(args, cluster.ranks)
+        except RuntimeError as error:
+            raise UserError(
+                f"--model cannot run on shapes alone ({first_line(error)}): "
+                "measure it with --max-steps 2, and no --plan"
+            ) from None
+        settings, refusals = search(sizes, args_by_strategy, cluster)
+    remarks = [describe_refusal(refusal) for refusal in refusals]
+    if not settings:
+        raise UserError(" ".join(remarks))
 
-    excess: int  # 0 if it fits, and else its peak, in steps of 2%
-    changes: tuple[bool, ...]  # which of CHANGES apply
-    seconds: float
-    strategy: str  # by its name, which puts the simplest first
-    flags: tuple[str, ...]  # to add to the job's
-    ranks: int
-    machines: int
-    network: float  # of the seconds
-    needs: Footprint
-
-
-def settings(
-    sizes: Sizes, name: str, args: argparse.Namespace, cluster: argparse.Namespace, ranks: int
-) -> Iterator[Setting]:
-    """At the given precision and in bf16: the plain job, and the best that more flags can make of it."""
-    has_norms = any(key.endswith(STATISTICS) for key, _ in sizes.whole.named_buffers())
-    sizes.machines = math.ceil(ranks * cluster.nnodes / cluster.nproc)
-    for precision in dict.fromkeys([args.precision, "bf16-weights"]):
-        rows = []
-        other = precision != args.precision
-        for doublings in range(max(1, args.batch_size // args.micro_batches).bit_length()):
-            count = args.micro_batches << doublings
-            sizes.args = argparse.Namespace(**vars(args) | {"precision": precision, "micro_batches": count})
-            flags = ["--micro-batches", str(count)] if doublings else []
-            flags += ["--precision", precision] if other else []
-            for needs in getattr(sizes, name)(ranks):
-                if args.batch_size < needs.replicas * (count * (1 + has_norms) if doublings else 1):
-                    continue
-                starved = (
-                    has_norms and count > 1 and args.batch_size < needs.replicas * count * FEWEST_SAMPLES
-                )
-                network = 8 * needs.crossing / cluster.bits_per_second + LATENCY * (ranks > 1)
-                compute = needs.flops / cluster.tflops / 1e12 * (1 + ACCUMULATION * math.log2(count))
-                fits = needs.peak <= (1 - MARGIN) * (cluster.memory or math.inf)
-                order = 0 if fits else round(math.log(needs.peak, 1.02)), (name == "dgc", starved, other)
-                rows.append(
-                    Setting(
-                        *order,
-                        compute + network,
-                        name,
-                        (*needs.flags, *flags),
-                        ranks,
-                        sizes.machines,
-                        network,
-                        needs,
-                    )
-                )
-        if not rows:
-            raise ValueError(f"--batch-size cannot feed {ranks} ranks")
-        yield from dict.fromkeys([rows[0], min(rows)])
+    paragraphs = [
+        "# Plan",
+        *answer(settings, cluster, flags),
+        describe_job(args, sizes),
+        settings_table(settings),
+        describe_host(sizes, model, cluster),
+        describe_method(cluster),
+        *remarks,
+    ]
+    text = "\n\n".join(paragraphs)
+    plan = {
+        "format": 1,
+        "world_size": cluster.ranks,
+        "memory_bytes": cluster.memory,
+        "margin": MARGIN,
+        "rows": [record_of(setting, cluster) for setting in settings],
+    }
+    mark_as_output(out)
+    write_text(out / "plan.json", to_json(plan, indent=1))
+    write_text(out / "plan.md", text + "\n")
+    print(f"{text}\n\nplan: {out}/plan.json")
 
 
-def describe(row: Setting) -> str:
-    return shlex.join([row.strategy, *row.flags]) + (
-        f" on {row.ranks} cards" if row.ranks > 1 else " on one card"
-    )
-
-
-def changes_of(row: Setting) -> str:
-    return " and ".join(itertools.compress(CHANGES, row.changes))
-
-
-def answer(rows: list[Setting], memory: float | None, flags: dict[str, list[str]]) -> list[str]:
-    best = min(rows)
-    if best.excess:
+def answer(settings: list[Setting], cluster: Cluster, flags: dict[str, list[str]]) -> list[str]:
+    """The plan's first paragraphs: which setting to run, and its command."""
+    best = min(settings)
+    if not best.fits:
         return [
             f"**Nothing fits.** The leanest is {describe(best)}, which needs devices of "
             f"{size(best.needs.peak / (1 - MARGIN))}. More ranks shrink the weights and the optimizer's "
             "state. Shorter samples and activation checkpointing shrink the activations."
         ]
     text = f"**Run {describe(best)}.**"
-    if not memory:
+    if cluster.memory is None:
         text += " Add `--memory 24GB`, say, to see if that fits."
     if any(best.changes):
-        text += f" That changes the result, as {changes_of(best)}, but nothing else fits."
-    fastest = min(rows, key=lambda row: (row.excess, row.seconds))
-    if (gain := best.seconds / fastest.seconds) > MUCH_FASTER:
-        text += f" {describe(fastest)} could be {gain:.1f} times as fast, but {changes_of(fastest)}."
+        text += f" That changes the result, as {describe_changes(best.changes)}, but nothing else fits."
+    fitting = [setting for setting in settings if setting.fits]
+    fastest = min(fitting, key=lambda setting: setting.seconds)
+    gain = best.seconds / fastest.seconds
+    if gain > MUCH_FASTER:
+        drawback = describe_changes(fastest.changes)
+        text += f" {describe(fastest)} could be {gain:.1f} times as fast, but {drawback}."
     words = [*scripts.program(best.strategy), *flags[best.strategy], *best.flags]
-    return [text, code(scripts.command(words, best.ranks, best.machines))]
+    return [text, code(scripts.command(words, best.cards.ranks, best.cards.machines))]
 
 
-def write(flags: dict[str, list[str]], cluster: argparse.Namespace) -> None:
-    """Print the plan, and save plan.json and plan.md. `flags` has each script's, and `cluster` ours."""
-    parsed = {name: parse(scripts.load(name).make_parser(), flags[name]) for name in flags}
-    args = next(iter(parsed.values()))
-    rows: list[Setting] = []
-    remarks = []
-    with ExitStack() as cleanup:
-        join_group(argparse.Namespace(**vars(args) | {"device": "cpu", "backend": "gloo"}), cleanup)
-        loader = Loader(args, world := World(args, CPU, cleanup), {})
-        try:
-            sizes = Sizes(args, world, loader)
-            model = sizes.model(cluster.nproc)
-        except RuntimeError as error:
-            raise UserError(
-                f"--model cannot run on shapes alone ({first_line(error)}): "
-                "measure it with --max-steps 2, and no --plan"
-            ) from None
-        # Fewer cards may be quicker: those of one machine, or one alone.
-        local = cluster.nproc // cluster.nnodes
-        for ranks, name in itertools.product(dict.fromkeys([cluster.nproc, local, 1]), flags):
-            try:
-                if ranks == cluster.nproc or (rows and (ranks > 1 or name == "ddp")):
-                    rows += settings(sizes, name, parsed[name], cluster, ranks)
-            except ValueError as error:
-                remarks.append(f"{name} does not apply at {ranks} ranks: {plain(error)}.")
-    if not rows:
-        raise UserError(" ".join(remarks))
+def describe(setting: Setting) -> str:
+    words = shlex.join([setting.strategy, *setting.flags])
+    if setting.cards.ranks == 1:
+        return f"{words} on one card"
+    return f"{words} on {setting.cards.ranks} cards"
 
-    cells = [HEADINGS.split(",")]
-    for row in sorted({(row.strategy, row.ranks): row for row in sorted(rows, reverse=True)}.values()):
-        needs = row.needs
-        amounts = needs.weights, needs.state, needs.gradients + needs.activations, needs.peak, needs.crossing
-        seconds = (
-            ["does not fit", ""]
-            if row.excess
-            else map("{:.3f} s".format, [row.seconds - row.network, row.network])
-        )
-        cells.append([row.strategy, str(row.ranks), " ".join(row.flags), *map(size, amounts), *seconds])
-    facts = locals() | {
-        "parameters": sum(map(Tensor.numel, sizes.built)),
-        "shape": (1, *tensors(sizes.sample)[0].shape[1:]),
-        "host": size(size_of(sizes.built) * (1 if sizes.builder.is_pretrained else local)),
-        "disk": size(5 * (model.trainable + model.state) + 4 * model.weights),
-    }
-    parts = ["# Plan", *answer(rows, cluster.memory, flags), plain(ABOUT.format_map(facts)), table(cells)]
-    text = "\n\n".join([*parts, LEFT_OUT.format_map(facts), *remarks])
-    records = [
-        {
-            "strategy": row.strategy,
-            "flags": row.flags,
-            "ranks": row.ranks,
-            "peak_bytes": round(row.needs.peak),
-        }
-        | dict(zip(RECORDED.split(), map(round, row.needs), strict=False))  # type: ignore[arg-type]
-        | {"step_seconds": row.seconds, "fits": cluster.memory and not row.excess}
-        for row in rows
+
+def describe_changes(changes: Changes) -> str:
+    clauses = []
+    if changes.compresses:
+        clauses.append("DGC compresses the updates")
+    if changes.starves_batch_norm:
+        clauses.append("its micro-batches starve BatchNorm")
+    if changes.other_precision:
+        clauses.append("it has another precision")
+    return " and ".join(clauses)
+
+
+def describe_refusal(refusal: Refusal) -> str:
+    return f"{refusal.strategy} does not apply at {refusal.ranks} ranks: {plain(refusal.why)}."
+
+
+def describe_job(args: argparse.Namespace, sizes: ModelSizes) -> str:
+    parameters = sum(param.numel() for param in sizes.built_weights)
+    inputs = tensors(sizes.two_samples)[0]
+    shape = (1, *inputs.shape[1:])
+    return plain(
+        f"{args.model} ({parameters:,} parameters), batch {args.batch_size}, {args.optimizer}, "
+        f"{args.precision}. A batch is sized as if it held the longest and the shortest of the "
+        f"{sizes.samples_read:,} that were read, of {sizes.loader.samples:,} samples. The longest has the "
+        f"shape {shape}. Each row is the worst rank, at its peak."
+    )
+
+
+def describe_host(sizes: ModelSizes, model: Portion, cluster: Cluster) -> str:
+    # The ranks of a machine map a pretrained model from one file. Any other model is built by each of them.
+    copies = 1 if sizes.model.is_pretrained else cluster.local_ranks
+    host = size_of(sizes.built_weights) * copies
+    disk = 5 * (model.trainable + model.state) + 4 * model.weights
+    return (
+        f"A machine needs up to {size(host)} of host memory for the model, and about 1 GB more a rank. "
+        f"At the job's own --precision, the run's folder needs up to {size(disk)} of disk."
+    )
+
+
+def describe_method(cluster: Cluster) -> str:
+    return (
+        "The memory is that of tensors. It leaves out a device's context, fragmentation, workspace and the "
+        f"backend's buffers, so a setting fits if it leaves {MARGIN:.0%} free. The seconds are estimates. "
+        f"Compute is the matrix products at {cluster.tflops:g} TFLOP/s a card (--tflops) and the idle time, "
+        "whatever the precision. Network is the traffic between machines, as if none of it overlapped. "
+        "Settings that change the result come last."
+    )
+
+
+def settings_table(settings: list[Setting]) -> str:
+    """The best setting of each strategy at each number of ranks, from the best to the worst."""
+    rows = [HEADINGS]
+    shown = set()
+    for setting in sorted(settings):
+        key = (setting.strategy, setting.cards.ranks)
+        if key not in shown:
+            shown.add(key)
+            rows.append(cells_of(setting))
+    return table(rows)
+
+
+def cells_of(setting: Setting) -> list[str]:
+    needs = setting.needs
+    if setting.fits:
+        compute = f"{setting.seconds - setting.network_seconds:.3f} s"
+        network = f"{setting.network_seconds:.3f} s"
+    else:
+        compute = "does not fit"
+        network = ""
+    return [
+        setting.strategy,
+        str(setting.cards.ranks),
+        " ".join(setting.flags),
+        size(needs.weights),
+        size(needs.state),
+        size(needs.gradients + needs.activations),
+        size(needs.peak),
+        size(needs.crossing),
+        compute,
+        network,
     ]
-    plan = {
-        "format": 1,
-        "world_size": cluster.nproc,
-        "memory_bytes": cluster.memory,
-        "margin": MARGIN,
-        "rows": records,
+
+
+def record_of(setting: Setting, cluster: Cluster) -> dict[str, object]:
+    """One of the rows in plan.json."""
+    needs = setting.needs
+    return {
+        "strategy": setting.strategy,
+        "flags": setting.flags,
+        "ranks": setting.cards.ranks,
+        "peak_bytes": round(needs.peak),
+        "weight_bytes": round(needs.weights),
+        "gradient_bytes": round(needs.gradients),
+        "optimizer_state_bytes": round(needs.state),
+        "activation_bytes": round(needs.activations),
+        "bytes_sent_per_step": round(needs.sent),
+        "bytes_between_machines": round(needs.crossing),
+        "step_seconds": setting.seconds,
+        "fits": None if cluster.memory is None else setting.fits,
     }
-    mark_as_output(cluster.out)
-    write_text(cluster.out / "plan.json", to_json(plan, indent=1))
-    write_text(cluster.out / "plan.md", text + "\n")
-    print(f"{text}\n\nplan: {cluster.out}/plan.json")

@@ -1,28 +1,41 @@
-"""Text for reports: tables, sizes, and users' words made inert."""
+"""Markdown for the plan and the report: tables, sizes, and users' text with its markup escaped."""
 
 import re
-from typing import Any
+
+CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+MARKUP = re.compile(r"[\\`*\[\]<>|&]|\b_|_\b")  # an underscore inside a word means nothing to Markdown
 
 
-def plain(text: Any) -> str:
-    """Users' text, made inert for Markdown and terminals."""
-    return re.sub(r"([\\`*\[\]<>|&]|\b_|_\b)", r"\\\1", re.sub(r"[\x00-\x1f\x7f]", " ", str(text)))
+def plain(text: str) -> str:
+    """Escape a user's text, so that neither Markdown nor a terminal acts on it."""
+    printable = CONTROL_CHARACTER.sub(" ", text)
+    return MARKUP.sub(r"\\\g<0>", printable)
 
 
 def code(text: str) -> str:
-    """A block of one line, which nothing in it can end."""
-    return "    " + re.sub(r"[\x00-\x1f\x7f]", " ", text)
+    """A code block of one line. It is indented and not fenced, so that nothing in the text can end it."""
+    return "    " + CONTROL_CHARACTER.sub(" ", text)
 
 
-def table(cells: list[list[str]]) -> str:
-    """Markdown that lines up on a terminal too. A short row's last cell is free text."""
-    full = [row for row in cells if len(row) == len(cells[0])]
-    widths = [max(map(len, column)) for column in zip(*full, strict=True)]
-    cells = [cells[0], ["-" * width for width in widths], *cells[1:]]
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+def table(rows: list[list[str]]) -> str:
+    """A table that lines up on a terminal too. The first row has the headings.
+
+    A row with fewer cells ends in free text, and does not widen any column.
+    """
+    headings, *body = rows
+    full_rows = [row for row in rows if len(row) == len(headings)]
+    widths = [max(len(cell) for cell in column) for column in zip(*full_rows, strict=True)]
+    rule = ["-" * width for width in widths]
+    lines = []
+    for row in [headings, rule, *body]:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=False)]
+        lines.append("| " + " | ".join(cells) + " |")
+    return "\n".join(lines)
 
 
-def size(count: float) -> str:
-    if count >= 1e9:
-        return f"{count / 1e9:,.2f} GB"
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+def size(byte_count: float) -> str:
+    if byte_count >= 1e9:
+        return f"{byte_count / 1e9:,.2f} GB"
+    if byte_count >= 1e6:
+        return f"{byte_count / 1e6:.1f} MB"
+    return f"{byte_count / 1e3:.1f} kB"

@@ -58,10 +58,9 @@ def test_the_verdict_weighs_accuracy_memory_and_one_process(runs, train, monkeyp
     given = parse(train_dgc.make_parser(), [*map(str, TABLE), "--half-values", "--device", "auto"])
     vars(given).update(lr=0.05, compress_ratio=0.028, dense_below=2000)  # the defaults that the run took
     assert parse(train_dgc.make_parser(), command[3:]) == given
-    assert (
-        "run pipeline.**" in (text := make_report(runs, "--memory", "0.9GB"))
-        and "oss is 4.00 times as fast as pipeline, and was dropped because it does not fit" in text
-    )
+    text = make_report(runs, "--memory", "0.9GB")
+    assert "run pipeline.**" in text
+    assert "oss is 4.00 times as fast as pipeline, and was dropped because it does not fit" in text
     edit(runs / "dgc", validation=SCORES | {"top1": 58.0})
     assert (
         "dgc is 2.00 times as fast as oss, and was dropped because it scored 12.0 points less"
@@ -69,7 +68,9 @@ def test_the_verdict_weighs_accuracy_memory_and_one_process(runs, train, monkeyp
     )
     for strategy in STRATEGIES:
         edit(runs / strategy, validation={"top1": None, "loss": 1.5 if strategy == "dgc" else 1.0})
-    assert "run oss.**" in (text := make_report(runs)) and "a loss of 1.5, against 1 for ddp" in text
+    text = make_report(runs)
+    assert "run oss.**" in text
+    assert "a loss of 1.5, against 1 for ddp" in text
     edit(train("ddp", 1, "runs/alone", *TABLE).out, 198, validation={"top1": None, "loss": 1.0})
     assert "run one-process.** It is level with oss" in make_report(runs)
 
@@ -87,7 +88,7 @@ def test_repeats_give_the_median_and_the_spread(runs):
     for name, speed in ("second", 130), ("third", 90):
         edit(shutil.copytree(runs / "ddp", runs / name / "ddp"), speed)
     row = rows.read([runs])[0]
-    assert (row["samples_per_second"], row.spread) == (100, [90, 130])
+    assert (row.speed, row.spread) == (100, (90, 130))
 
 
 def test_the_gate(runs, monkeypatch, capsys):
@@ -128,9 +129,8 @@ def test_the_slow_link_is_measured_or_else_called_an_estimate(runs, monkeypatch)
         edit(runs / strategy, step_seconds=0.1, bytes_sent_per_step=sent)
     (runs / rows.TIMED).mkdir()
     text = make_report(runs)
-    assert (
-        "At 200mbit, estimated, run dgc" in text and "| 20.0 (20.0-20.0)" in text
-    )  # 22 samples in 0.1 + 1 s
+    assert "At 200mbit, estimated, run dgc" in text
+    assert "| 20.0 (20.0-20.0)" in text  # 22 samples in 0.1 + 1 seconds
     for strategy, speed in zip(STRATEGIES, (10, 10, 40, 20), strict=True):
         timed = shutil.copytree(runs / strategy, runs / rows.TIMED / strategy)
         edit(timed, speed, args={"max_steps": 3}, validation={"top1": 1.0, "loss": 9.0})

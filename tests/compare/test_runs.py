@@ -14,14 +14,15 @@ from jobs import HELPERS, ROOT, TABLE, children, family, is_running, run, steps_
 from machines import needs_links
 
 from fourways import compare
-from fourways.compare import rows, runs
+from fourways.compare import launcher, options, rows, shaping
 
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 RUN_ALL = ["bash", ROOT / "run_all.sh"]
 
 
 def test_run_all_from_elsewhere_goes_on_after_a_failure(tmp_path):
-    (home := tmp_path / "my $work `dir`").mkdir()
+    home = tmp_path / "my $work `dir`"
+    home.mkdir()
     shutil.copy(HELPERS / "user_job.py", home / "my job.py")
     (home / "common.py").write_text("raise SystemExit('the user has a common.py too')")
     flags = [*TABLE, "--model", "my job.py:mlp", "--optimizer", "rmsprop", "--balance", "1,99"]
@@ -31,8 +32,9 @@ def test_run_all_from_elsewhere_goes_on_after_a_failure(tmp_path):
     assert code == 1 and "failed: balance must be 2 positive counts" in text, output
     assert "does not apply: DGC has no rule for rmsprop" in text
     alone, sharded = (row for row in rows.read([home / "a b"]) if row.results)
-    assert (alone["world_size"], sharded["world_size"]) == (1, 2) and alone["top1"] == sharded["top1"]
-    assert f"{sharded['top1']:.2f}%" in text and (home / "a b" / "step.png").stat().st_size
+    assert (alone.median("world_size"), sharded.median("world_size")) == (1, 2)
+    assert alone.top1 == sharded.top1
+    assert f"{sharded.top1:.2f}%" in text and (home / "a b" / "step.png").stat().st_size
     with pytest.raises(SystemExit, match="must not be replaced"):
         compare.main(["--out", str(home / "a b")])
 
@@ -67,7 +69,7 @@ def test_a_shaped_link_is_slow_and_ctrl_c_leaves_nothing(tmp_path):
 
 
 def test_links_that_cannot_be_made_get_one_line(monkeypatch, tmp_path):
-    monkeypatch.setattr(compare.shaping, "LINK", ["sh", "-c", "echo tc: not found >&2; exit 127"])
+    monkeypatch.setattr(shaping, "LINK", ["sh", "-c", "echo tc: not found >&2; exit 127"])
     with pytest.raises(SystemExit, match="^error: --link needs .*install iproute2.*tc: not found$"):
         compare.main(["--link", "1gbit", "--out", str(tmp_path)])
 
@@ -84,19 +86,24 @@ def test_bad_flags_start_nothing(tmp_path, flags):
 
 def test_lists_and_rates_as_people_type_them():
     words = ["--link", "1g,", "100Mbps", "2.5 Gbit/s, None", "--only", "ddp, OSS", "dgc"]
-    options = runs.make_parser().parse_args(words)
-    assert options.link == ["1gbit", "100mbit", "2.5gbit", "none"] and options.only == ["ddp", "oss", "dgc"]
+    args = options.make_parser().parse_args(words)
+    assert args.link == ["1gbit", "100mbit", "2.5gbit", "none"]
+    assert args.only == ["ddp", "oss", "dgc"]
 
 
 def commands(monkeypatch, out, *flags, problem=None):
     """What a comparison would launch, by each run's folder."""
     launched = {}
-    monkeypatch.setattr(runs, "launch", lambda command, log: launched.update({log.parent: " ".join(command)}))
-    monkeypatch.setattr(runs, "link_problem", lambda: problem)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    options, flags = runs.make_parser().parse_known_args([*flags, "--out", str(out)])
-    runs.run_all(options, flags, [])
-    return {str(folder.relative_to(out)): command for folder, command in launched.items()}
+
+    def note_command(command, log, threads):
+        launched[str(log.parent.relative_to(out))] = " ".join(command)
+
+    monkeypatch.setattr(launcher, "launch", note_command)
+    monkeypatch.setattr(shaping, "link_problem", lambda: problem)
+    parser = options.make_parser()
+    args, script_flags = parser.parse_known_args([*flags, "--out", str(out)])
+    launcher.run_all(options.resolve(parser, args), script_flags, baseline=[])
+    return launched
 
 
 def test_the_bare_job_is_a_gpt_on_two_links(monkeypatch, tmp_path):

@@ -13,9 +13,9 @@ from jobs import HELPERS, ROOT, STRATEGIES, USER, run
 from machines import needs_links
 
 from fourways import compare
-from fourways.compare import runs, shaping
+from fourways.compare import options, shaping
 from fourways.models import gpt
-from fourways.plan import sizing
+from fourways.plan import sizing, trace
 
 FILE = HELPERS / "transformer_jobs.py"
 TEXT = [
@@ -88,7 +88,8 @@ def test_a_model_of_billions_is_planned_without_its_memory(tmp_path):
 def test_the_plan_sizes_for_the_longest_sample(train, tmp_path, monkeypatch):
     flags = ["--model", f"{FILE}:byte_llama", "--dataset", f"{FILE}:mostly_short", "--collate", f"{FILE}:pad"]
     flags += ["--batch-size", 32, "--device", "cpu"]
-    (row, *_), text = plan(tmp_path, *flags, "--only", "ddp"), (tmp_path / "plan.md").read_text()
+    row = plan(tmp_path, *flags, "--only", "ddp")[0]
+    text = (tmp_path / "plan.md").read_text()
     measured = train("ddp", 2, "run", *flags, "--max-steps", 2).result["peak_tensor_bytes"]
     assert row["peak_bytes"] == pytest.approx(measured, rel=0.1)
     assert "of the 64 that were read, of 64 samples. The longest has the shape (1, 120)" in text
@@ -160,9 +161,8 @@ def test_identical_blocks_run_once(tmp_path):
 
 def test_the_plan_allows_for_cudas_autocast(tmp_path):
     flags = [*JOBS["gpt"], "--only", "ddp", "--precision", "bf16"]
-    cpu, card = (
-        plan(tmp_path, *flags, "--device", device)[0]["activation_bytes"] for device in ("cpu", "auto")
-    )
+    cpu = plan(tmp_path, *flags, "--device", "cpu")[0]["activation_bytes"]
+    card = plan(tmp_path, *flags, "--device", "auto")[0]["activation_bytes"]
     assert card == pytest.approx(1.28 * cpu, rel=0.01)
 
 
@@ -171,7 +171,8 @@ RESNET = ["--model", "resnet20", "--image-size", 224, "--dataset-size", 512, "--
 
 def answer(out, *flags):
     plan(out, *flags)
-    return (out / "plan.md").read_text().splitlines()[2:5:2]
+    _title, advice, command, *_ = (out / "plan.md").read_text().split("\n\n")
+    return advice, command
 
 
 def test_one_machine_is_advised_where_a_slow_link_would_cost_more_than_it_brings(tmp_path):
@@ -213,12 +214,12 @@ def test_micro_batches_that_starve_batch_norm_change_the_result(tmp_path):
 
 def test_a_padded_batch_is_sized_with_its_mask(train, tmp_path):
     flags = ["--model", f"{FILE}:byte_llama", "--dataset", f"{FILE}:mostly_short", "--collate", f"{FILE}:pad"]
-    seen = []
-    with mock.patch.object(
-        sizing, "Trace", side_effect=lambda *args, real=sizing.Trace: seen.append(args[1]) or real(*args)
-    ):
+    with mock.patch.object(trace, "record", wraps=trace.record) as record:
         plan(tmp_path, *flags, "--batch-size", 32, "--only", "ddp")
-    assert seen and all(not inputs["attention_mask"].all() for inputs in seen)
+    assert record.called
+    for call in record.call_args_list:
+        inputs = call.args[1]
+        assert not inputs["attention_mask"].all()
 
 
 def test_attention_dropout_costs_a_card_no_matrix_of_scores(tmp_path):
@@ -259,7 +260,7 @@ def test_the_traffic_between_machines_agrees_with_the_kernel(tmp_path):
     ("24GB", 24e9), ("24 gb", 24e9), ("80G", 80e9), ("1.5GiB", 1.5 * 2**30), ("11,264 MiB", 11264 * 2**20),
 ])  # fmt: skip
 def test_memory_as_people_type_it(text, count):
-    assert runs.memory(text) == count
+    assert options.memory(text) == count
 
 
 @pytest.mark.parametrize(("flags", "why"), [

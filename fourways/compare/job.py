@@ -1,0 +1,91 @@
+"""Choose the job that a comparison trains, and give each script the flags that it knows."""
+
+import argparse
+from typing import Any, NamedTuple
+
+from fourways import scripts
+from fourways.errors import UserError
+from fourways.flags import Parser, make_parser, parse
+from fourways.scripts import STRATEGIES
+
+# This job runs if no flag chooses another. Its weights outweigh its activations, as a large model's do.
+DEFAULT_JOB = [
+    "--dataset", "manual", "--dataset-size", "1440", "--seq-length", "64", "--model", "gpt:2,256",
+    "--epochs", "1", "--batch-size", "16", "--optimizer", "adamw", "--lr", "5e-4",
+    "--schedule", "zero-bubble",
+]  # fmt: skip
+CHOOSE_A_JOB = {
+    "--model", "--dataset", "--data-dir", "--image-size", "--num-classes", "--init-from", "--balance",
+    "--loss", "--collate", "--optimizer",
+}  # fmt: skip
+FAIR_MODEL = "plainnet"  # for --dataset synthetic, as the scripts' convnet cannot be cut into even stages
+
+
+class SortedFlags(NamedTuple):
+    shared: list[str]
+    own: dict[str, list[str]]  # by strategy
+
+
+class ChosenJob(NamedTuple):
+    flags: SortedFlags
+    args: argparse.Namespace  # the shared flags, parsed
+    is_default: bool
+
+
+def choose_job(typed: list[str], baseline_args: dict[str, Any] | None) -> ChosenJob:
+    """The job that the typed flags describe. Where they are silent, it follows the baseline's defaults."""
+    typed_names = {word.partition("=")[0] for word in typed}
+    is_default = typed_names.isdisjoint(CHOOSE_A_JOB)
+    if baseline_args and baseline_args["dataset"] != "manual":
+        is_default = False
+    if is_default:
+        flags = sort_flags(DEFAULT_JOB + typed)
+        return ChosenJob(flags, parse(shared_parser(), flags.shared), is_default)
+
+    flags = sort_flags(typed)
+    args = parse(shared_parser(), flags.shared)
+    if takes_fair_model(typed_names, args, baseline_args):
+        flags = SortedFlags([*flags.shared, "--model", FAIR_MODEL], flags.own)
+        args = parse(shared_parser(), flags.shared)
+    return ChosenJob(flags, args, is_default)
+
+
+def takes_fair_model(
+    typed_names: set[str], args: argparse.Namespace, baseline_args: dict[str, Any] | None
+) -> bool:
+    if "--model" in typed_names:
+        return False
+    if baseline_args:
+        return baseline_args["model"] == FAIR_MODEL
+    # Starting weights and a balance were made for the scripts' own default model.
+    return args.dataset == "synthetic" and typed_names.isdisjoint({"--init-from", "--balance"})
+
+
+def shared_parser() -> Parser:
+    """A parser of the flags that all four scripts take."""
+    parser, _own_group = make_parser("", "")
+    return parser
+
+
+def sort_flags(flags: list[str]) -> SortedFlags:
+    """Tell the shared flags from each script's own. A flag that no script knows counts as shared."""
+    args, unshared = shared_parser().parse_known_args(flags)
+    if args.resume or args.evaluate:
+        raise UserError("--resume and --evaluate are for one script: a plan or a comparison starts anew")
+    shared = flags
+    own = {}
+    for strategy in STRATEGIES:
+        _, unknown = scripts.load(strategy).make_parser().parse_known_args(unshared)
+        own[strategy] = without(unshared, unknown)
+        shared = without(shared, own[strategy])
+    return SortedFlags(shared, own)
+
+
+def without(words: list[str], unwanted: list[str]) -> list[str]:
+    """Remove a subsequence. Each word is looked for after the one before, so a value goes with its flag."""
+    remaining = list(words)
+    position = 0
+    for word in unwanted:
+        position = remaining.index(word, position)
+        del remaining[position]
+    return remaining
