@@ -23,42 +23,58 @@ import argparse
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Protocol
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
 
-from fourways import flags, user_code
+from fourways import flags, machine, settings, user_code
+from fourways.checkpoints import loading
 from fourways.checkpoints.checkpoints import Checkpoints
-from fourways.checkpoints.origin import Origin
+from fourways.checkpoints.origin import check_job, find_origin, starting_progress
 from fourways.checkpoints.run_folder import RunFolder
-from fourways.checkpoints.trainee import Trainee
+from fourways.checkpoints.trainee import Trainee, require_plain_extra_state
+from fourways.data import description
 from fourways.data.batch import Batch, call
-from fourways.data.description import describe
 from fourways.data.loader import Loader
 from fourways.errors import UserError, exit_on_mistake, explain_lack_of_memory
 from fourways.flags import Parser, make_parser, number
 from fourways.job import launch, recipe, screen, signals
-from fourways.job.clock import Clock
+from fourways.job.buffers import SavedBuffer, copy_buffers, restore_buffers
 from fourways.job.failures import Watch
-from fourways.job.masters import Masters
+from fourways.job.log import Log
+from fourways.job.masters import attach_masters
 from fourways.job.meter import Meter
 from fourways.job.peaks import Peaks
-from fourways.models import gpt, pretrained
-from fourways.models.builder import Builder, compile_blocks
+from fourways.job.reporter import Reporter
+from fourways.job.traffic import Traffic
+from fourways.models import builder, gpt, pretrained
 from fourways.models.inventory import Inventory
-from fourways.models.loss import Loss, Tally
+from fourways.models.loss import Loss, load_loss
+from fourways.models.own_loss import OwnLoss, examine
+from fourways.models.precision import cast_weights, compile_blocks
+from fourways.models.scores import Tally
 from fourways.seeds import derive_seed, seed_all
-from fourways.world import CPU, Place, World
+from fourways.world import CPU, World
 
 __all__ = ["Engine", "Job", "Parser", "make_parser", "number", "open_job"]
 
 
 class Engine(Protocol):
-    """What a strategy offers the job: its optimizer, or its pipeline."""
+    """What a strategy offers the job: its optimizer, or its pipeline.
+
+    An optimizer may also have these members:
+
+    - `inner`: the stock optimizer that it wraps. The job puts its hooks there.
+    - `master_weights` and `masters`: true if it keeps float32 masters itself, and a list of those. Each
+      is the entry `master` of its parameter's saved state. Otherwise the job keeps them.
+    - `gathers_state`: true if `state_dict(empty_like=...)` gives rank 0 the whole state, in tensors that
+      `empty_like` allocates, and `load_state_dict` takes it from rank 0.
+    """
 
     loss_scale: float  # the job sets it, and the step divides the gradients by it
     timer: Callable[[str], AbstractContextManager[Any]]  # the job sets it; "wait" marks idle time
@@ -72,85 +88,146 @@ class Engine(Protocol):
 @contextmanager
 def open_job(strategy: str, parser: Parser, argv: list[str] | None) -> Iterator[Job]:
     """Join the process group, or make one. On the way out, clean up and report any error once."""
-    argv = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        argv = sys.argv[1:]
     # Whoever has made a process group already reports errors in their own way.
     with nullcontext() if dist.is_initialized() else exit_on_mistake(), ExitStack() as cleanup:
-        args = flags.parse(parser, argv)
+        typed = flags.parse(parser, argv)
         cleanup.enter_context(user_code.name_set_free(__name__))
         launch.keep_freed_pages()
-        device, store = launch.join_group(args, cleanup)
+        device, store = launch.join_group(typed, cleanup)
         with Watch(store) if store else nullcontext(), explain_lack_of_memory():
-            yield Job(strategy, args, argv, World(args, device, cleanup), cleanup)
+            world = World(device, typed.timeout, cleanup)
+            torch.set_num_threads(typed.threads or max(1, machine.count_cores() // world.local_world_size))
+            yield Job(strategy, typed, argv, world, cleanup)
+
+
+class Built(NamedTuple):
+    """What building the model has shown of it."""
+
+    inventory: Inventory
+    own_loss: OwnLoss
+    is_pretrained: bool
+
+
+class Training(NamedTuple):
+    """What `Job.start` puts together."""
+
+    trainee: Trainee
+    engine: Engine
+    loss: Loss
+    evaluate: Callable[..., None]
+    checkpoints: Checkpoints
+
+
+@dataclass
+class Step:
+    """What the job keeps of a step, from its batch to its `end_step`."""
+
+    lr: float = 0.0
+    samples: int = 0  # in this rank's slice
+    buffers: list[SavedBuffer] = field(default_factory=list)  # as they were before it
+    count: Tensor | float = 0.0  # what this rank's losses have divided by, added up
 
 
 class Job:
     """The calls that a training loop makes. Every rank makes each of them."""
 
     def __init__(
-        self, strategy: str, args: argparse.Namespace, argv: list[str], world: World, cleanup: ExitStack
+        self, strategy: str, typed: argparse.Namespace, argv: list[str], world: World, cleanup: ExitStack
     ) -> None:
         self.strategy = strategy
-        self.args = args
         self.argv = argv
         self.world = world
-        self.clock = Clock(world.device)
         self.cleanup = cleanup
-        world.require_same({"the script": strategy} | flags.same_everywhere(args))
+        world.require_same({"the script": strategy} | settings.same_everywhere(typed))
 
-        self.folder = RunFolder(strategy, args, argv, world, cleanup)
-        origin = Origin(args, world, self.folder)
-        self.loader = loader = Loader(args, world, origin.facts)
-        self.builder = Builder(args, world, loader)
-        self.loss = Loss(args, loader)
-        self.checkpoints = checkpoints = Checkpoints(strategy, origin, loader)
-        self.progress = checkpoints.progress
-        self.meter = Meter(args, world, loader, self.clock, checkpoints.log)
-        self.peaks = Peaks(world)
-        self.usual_count = args.batch_size * loader.labels_a_sample  # that of a batch without padding
-        self.count: Any = 0  # what this rank's losses have divided by in this step, added up
+        # Where the run begins decides its settings and its held-out samples.
+        self.folder = RunFolder(strategy, typed, argv, world, cleanup)
+        self.origin = find_origin(typed, world, self.folder)
+        self.args = self.origin.args
+        self.loader = Loader(self.args, world, self.origin.split, self.origin.continues)
+        self.loss_function = load_loss(self.args.loss)
+        self.digest = description.digest(self.loader)
+        for line in check_job(self.origin, typed, self.loader, self.digest):
+            world.say(line)
+        self.progress = starting_progress(self.origin, self.loader.last_step)
+        torch.backends.cudnn.benchmark = (
+            not self.args.collate
+        )  # whose shapes may vary, and each needs a search
 
         # For the script.
         self.device = world.device
         self.world_size = world.world_size
-        self.steps_per_epoch = loader.steps_per_epoch
-        self.optimizer_class = flags.OPTIMIZERS[args.optimizer]
-        self.optimizer_options: dict[str, Any] = {}  # filled with the model, as the rate depends on that
+        self.steps_per_epoch = self.loader.steps_per_epoch
+        self.optimizer_class = flags.OPTIMIZERS[self.args.optimizer]
+        self.optimizer_options: dict[
+            str, Any
+        ] = {}  # `build_model` fills it, as the rate depends on the model
         self.half_weights = False  # whether `cast` has made the weights bfloat16
-        self.resumed = checkpoints.head.get("strategy", "")  # the one that wrote the checkpoint, if any
-        self.saved_layout = checkpoints.head.get("layout", {})  # what that passed to `start` as `layout`
+        self.resumed = self.origin.resumed.get("strategy", "")  # the one that wrote the checkpoint, if any
+        self.saved_layout = self.origin.resumed.get("layout", {})  # what that passed to `start` as `layout`
         self.notes: list[str] = []  # for result.json and the report
+
+        # For measuring the steps.
+        log = Log(self.folder.path, self.origin.state.get("lines", []) if self.origin.continues else [])
+        steps = range(self.progress.step, self.progress.last_step)
+        self.reporter = Reporter(self.args, world, log, steps, self.steps_per_epoch)
+        self.meter = Meter(world)
+        self.peaks = Peaks(world)
+        self.traffic = Traffic()  # in the last step
+        self.signals = signals.Signals()
+
+        self.step = Step()
+        self.unrounded: dict[Tensor, Tensor] = {}  # pretrained float32 weights, until their masters take them
+        self._built: Built | None = None
+        self._training: Training | None = None
+
+    @property
+    def built(self) -> Built:
+        if self._built is None:
+            raise RuntimeError("call job.build_model() or job.build_layers() first")
+        return self._built
+
+    @property
+    def training(self) -> Training:
+        if self._training is None:
+            raise RuntimeError("call job.start() first")
+        return self._training
 
     # Setting up.
 
     def build_model(self, cast: bool = False) -> nn.Module:
         """The whole model, on this rank's device. With `cast`, it has the dtype that --precision asks for."""
-        return self.cast(self._build(stages=1, lazy=False), cast, self.device)
+        return self.cast(self._build(stages=1, lazy=False), halve=cast, device=self.device)
 
     def build_layers(self, stages: int) -> nn.Sequential:
         """The model as a sequence of layers, on the CPU or still unbuilt."""
-        return self.builder.layers_of(self._build(stages, lazy=True), stages)
+        return builder.layers_of(self._build(stages, lazy=True), stages, self.loader, self.world)
 
     def _build(self, stages: int, lazy: bool) -> nn.Module:
-        if self.builder.kind == "gpt":
-            gpt.require_room(self.args.model, stages)
-        model: Any = self.builder.build(lazy)
-        self.inventory = Inventory(model)
-        if self.builder.kind == "hf":
+        args = self.args
+        kind = flags.model_kind(args.model)
+        if kind == "gpt":
+            gpt.require_room(args.model, stages)
+        model: Any = builder.build(self.loader, self.world, lazy)
+        inventory = Inventory(model)
+        if kind == "hf":
             model.config.use_cache = False  # only now, so that the export keeps the model's own setting
         if not self.resumed:
-            self.builder.require_tokenizer(model)
-        if self.args.lr is None:
-            self.args.lr = recipe.default_rate(self.args, self.builder.is_pretrained)
-        self.optimizer_options = recipe.optimizer_options(self.args)
-        if any(param.is_complex() for param in model.parameters()):
-            self.optimizer_options.pop("fused", None)  # torch's fused steps take only real weights
-        self.loss.examine(model)
+            builder.require_tokenizer(model, self.loader)
+        self._built = Built(inventory, examine(model, self.loader), builder.is_pretrained(model))
+
+        if args.lr is None:  # the one setting that has to wait for the model
+            args.lr = recipe.default_rate(args, self.built.is_pretrained)
+        self.optimizer_options = recipe.optimizer_options(args, model)
         return model
 
     def cast(self, model: nn.Module, halve: bool = True, device: torch.device | None = None) -> nn.Module:
         """Cast the weights to the dtype that --precision asks for. Do this before making the optimizer."""
-        self.half_weights = halve and self.args.precision == "bf16-weights"
-        self.builder.cast(model, self.half_weights, device)
+        precision = self.args.precision
+        self.half_weights = halve and precision == "bf16-weights"
+        self.unrounded |= cast_weights(model, precision, self.half_weights, device, self.built.is_pretrained)
         return model
 
     def sample(self, replicas: int) -> Any:
@@ -181,189 +258,265 @@ class Job:
         """
         args = self.args
         world = self.world
-        self.place = place = Place(*divmod(world.rank, stages), world.world_size // stages, stages)
+        inventory = self.built.inventory
+        place = world.place(stages)
         if args.batch_size < place.replicas:
             raise UserError(f"--batch-size cannot feed {place.replicas} ranks: raise it")
-        self.trainee = trainee = Trainee(model, optimizer, layout or {}, self.inventory, world, place)
-        self.engine: Engine = engine or optimizer  # type: ignore[assignment]
-        self.engine.timer = self.clock
-        self.evaluate = evaluate or self._evaluate_in_pieces
-        self.loss.is_split = place.replicas > 1 or args.micro_batches > 1
-        # The built-in data has no padding, so only with the user's own code can the count vary.
-        if not engine and (self.loader.own_data or args.collate or self.loss.own):
-            optimizer.register_step_pre_hook(self._divide_by_true_count)
+        with world.first_rank_first():
+            require_plain_extra_state(model)
 
-        if self.half_weights and not getattr(optimizer, "master_weights", False):
-            Masters(optimizer)
-        while self.builder.unrounded:
-            trainee.set_master(*self.builder.unrounded.popitem())
-        self.checkpoints.load(trainee)
-        if args.optimizer == "sgd" and args.momentum:
-            getattr(optimizer, "inner", optimizer).register_step_pre_hook(recipe.add_missing_momentum)
+        masters = self._prepare_optimizer(optimizer, is_engine=engine is None)
+        trainee = Trainee(model, optimizer, self.half_weights, masters, layout or {}, inventory, world, place)
+        is_split = place.replicas > 1 or args.micro_batches > 1
+        communicates: Any = engine or optimizer
+        communicates.timer = self.meter.clock
+        self._training = Training(
+            trainee,
+            communicates,
+            Loss(self.loader, self.loss_function, self.built.own_loss, is_split),
+            evaluate or self._evaluate_in_micro_batches,
+            Checkpoints(
+                self.strategy, args, self.folder, trainee, description.record(self.loader, self.digest)
+            ),
+        )
+        self._load(trainee)
         if args.compile:
             compile_blocks(model)
-
-        self.folder.take()
-        if not args.evaluate:
-            self.folder.claim(describe(self.loader))
-            signals.note_signals(self.meter, self.cleanup)
-            if world.rank == 0:
-                self.checkpoints.recall_best()
-                self.meter.log.open(self.progress.step, args.tensorboard, self.cleanup)
-        lines = screen.header(self.strategy, self.loader, world, self.inventory, self.half_weights)
+        self._take_folder()
+        lines = screen.header(self.strategy, self.loader, world, inventory, self.half_weights)
         world.say("\n".join(lines + (header or [])))
+
+    def _prepare_optimizer(self, optimizer: Any, is_engine: bool) -> list[Tensor]:
+        """Give the optimizer the job's hooks, and return its masters."""
+        # The built-in data has no padding, so only with the user's own code can a batch's count vary.
+        if is_engine and (self.loader.own_data or self.args.collate or self.loss_function):
+            optimizer.register_step_pre_hook(self._divide_by_true_count)
+        masters = []
+        if getattr(optimizer, "master_weights", False):
+            masters = optimizer.masters
+        elif self.half_weights:
+            masters = attach_masters(optimizer)
+        if self.args.optimizer == "sgd" and self.args.momentum:
+            stock = getattr(optimizer, "inner", optimizer)
+            stock.register_step_pre_hook(recipe.add_missing_momentum)
+        return masters
+
+    def _load(self, trainee: Trainee) -> None:
+        """Load what the run starts from, and then let go of it."""
+        if self.unrounded:
+            loading.load_masters(trainee, self.unrounded)
+            self.unrounded = {}
+        loading.load(trainee, self.origin, self.strategy, self.loader.classes)
+        self.origin = self.origin._replace(state={})
+
+    def _take_folder(self) -> None:
+        self.folder.take()
+        if self.args.evaluate:
+            return
+        self.folder.claim(description.describe(self.loader), self.loader.split)
+        self.signals.listen(self.cleanup)
+        if self.world.rank == 0:
+            if self.origin.resumed:
+                self.training.checkpoints.recall_best(self.origin.resumed)
+            self.reporter.log.open(self.progress.step, self.args.tensorboard, self.cleanup)
 
     # One step, in running order.
 
     def batches(self) -> Iterator[Batch]:
         """This rank's slice of each remaining batch, with the step's learning rate and seed set."""
-        args = self.args
+        return self.cleanup.enter_context(closing(self._batches()))  # in case the loop stops early
+
+    def _batches(self) -> Generator[Batch]:
         progress = self.progress
-        if args.evaluate:
+        if self.args.evaluate:
             return
-        if progress.step and progress.step % self.steps_per_epoch == 0:
+        if progress.step > 0 and self._ends_epoch():
             self.validate()  # the checkpoint was saved just before this epoch's validation
-        source = self.loader.slices(range(progress.step, progress.last_step), self.place, training=True)
-        self.cleanup.callback(source.close)  # which ends the loader's workers
-        self.cleanup.enter_context(self.peaks.counting)
-        self.clock.restart()
-        while progress.step < progress.last_step:
-            if progress.step == progress.last_step - 1:
-                self.meter.traffic.start()
-                self.peaks.counting.callback(self.meter.traffic.done.set)  # when the step ends
-            with self.clock("data"):
-                batch = next(source)
-            self.lr = recipe.learning_rate(args, progress.step, self.steps_per_epoch)
-            for group in self.trainee.optimizer.param_groups:
-                group["lr"] = self.lr
-            self.engine.loss_scale = progress.loss_scale
-            self.engine.bytes_sent = self.count = 0.0
-            # Seeding every step makes dropout exact after a resume, with no random state to save.
-            seed_all(seed := derive_seed(args.seed, "step", progress.step, self.world.rank))
-            if self.device != CPU:
-                torch.get_device_module(self.device).manual_seed(seed)
-            self.buffers_before = self.trainee.copy_buffers()
-            self.peaks.before_step(progress.step, self.trainee.held)
-            yield batch
+        self.meter.clock.restart()
+        with closing(self.loader.training_batches(progress.step, self.training.trainee.place)) as source:
+            try:
+                while progress.step < progress.last_step:
+                    if progress.step == progress.last_step - 1:
+                        self.traffic.start()
+                    with self.meter.clock("data"):
+                        batch = next(source)
+                    self._begin_step(batch)
+                    yield batch
+            finally:
+                self._stop_measuring()
+
+    def _begin_step(self, batch: Batch) -> None:
+        trainee, engine = self.training.trainee, self.training.engine
+        step = self.progress.step
+        lr = recipe.learning_rate(self.args, step, self.steps_per_epoch)
+        for group in trainee.optimizer.param_groups:
+            group["lr"] = lr
+        engine.loss_scale = self.progress.loss_scale
+        engine.bytes_sent = 0.0
+        # Seeding every step makes dropout exact after a resume, with no random state to save.
+        seed = derive_seed(self.args.seed, "step", step, self.world.rank)
+        seed_all(seed)
+        if self.device != CPU:
+            torch.get_device_module(self.device).manual_seed(seed)
+        self.step = Step(lr, batch.samples, copy_buffers(trainee.model))
+        self.peaks.begin_step(step, trainee.held)
 
     def split(self, batch: Batch) -> Iterator[Batch]:
         """The batch's micro-batches. The gradients need to be averaged only when `last` is set."""
-        return self.loader.split(batch, self.args.micro_batches)
-
-    def counted_loss(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
-        """The mean loss and its count, for an engine that weights by it. Training's calls are logged."""
-        return self.loss(outputs, targets, self.meter.sums if torch.is_grad_enabled() else None)
+        return iter(self.loader.micro_batches(batch))
 
     def scaled_loss(self, model: nn.Module, micro_batch: Batch) -> Tensor:
         """What to call `backward()` on, so that the mean of the ranks' gradients is the whole batch's."""
-        with self.autocast(), self.clock("F"):
+        with self.autocast(), self.meter.clock("F"):
             mean, count = self.counted_loss(call(model, micro_batch.inputs), micro_batch.targets)
-        self.count = self.count + count.double()
-        return mean * (count.double() / self.usual_count * self.place.replicas * self.progress.loss_scale)
+        self.step.count = self.step.count + count.double()
+        share = count.double() / self._usual_count()
+        return mean * (share * self.training.trainee.place.replicas * self.progress.loss_scale)
+
+    def counted_loss(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
+        """The mean loss and its count, for an engine that weights by it. Training's calls are logged."""
+        mean, count, tally = self.training.loss(outputs, targets, self.step.samples, self._checks_loss())
+        if torch.is_grad_enabled():
+            tally.add_to(self.meter.sums)
+        return mean, count
+
+    def _checks_loss(self) -> bool:
+        return (self.progress.step + 1).bit_count() == 1  # in steps 1, 2, 4, 8 and so on
+
+    def _usual_count(self) -> int:
+        """That of a whole batch without padding."""
+        return self.args.batch_size * self.loader.labels_a_sample
 
     def _divide_by_true_count(self, *_: object) -> None:
-        """Each loss was weighted as if the batch had `usual_count`. The step divides out the difference."""
-        with self.clock("wait"):
-            total = torch.as_tensor(self.count, dtype=torch.float64).cpu()
+        """Each loss was weighted as if the batch had the usual count. The step divides out the difference."""
+        with self.meter.clock("wait"):
+            total = torch.as_tensor(self.step.count, dtype=torch.float64).cpu()
             dist.all_reduce(total, group=self.world.control)
-        self.engine.loss_scale = self.progress.loss_scale * (total.item() / self.usual_count or 1)
+        correction = total.item() / self._usual_count() if total else 1
+        self.training.engine.loss_scale = self.progress.loss_scale * correction
 
     def end_step(self) -> None:
         """Log the step and adjust the loss scale. Save, stop for a signal or validate, when it is time."""
         progress = self.progress
-        engine = self.engine
-        meter = self.meter
+        engine = self.training.engine
         if engine.step_skipped:
-            self.trainee.restore_buffers(self.buffers_before)
-        self.peaks.counting.close()
+            restore_buffers(self.step.buffers)
+        self._stop_measuring()
         line = {
             "step": progress.step + 1,
             "epoch": progress.step // self.steps_per_epoch + 1,
-            "lr": self.lr,
+            "lr": self.step.lr,
             "skipped": engine.step_skipped,
             "grad_norm": engine.grad_norm,
             "loss_scale": progress.loss_scale,
         }
-        meter.end_step(line, engine.bytes_sent)
+        self.reporter.steps(self.meter.end_step(line, engine.bytes_sent, self.signals.received))
         progress.advance(engine.step_skipped)
-        self.loss.checking = (progress.step + 1).bit_count() == 1  # in steps 1, 2, 4, 8 and so on
 
-        ends_epoch = progress.step % self.steps_per_epoch == 0
-        is_due = self.checkpoints.is_due()
-        if ends_epoch or meter.stopping or is_due:
-            meter.flush()  # which may bring word of a signal
+        if self._ends_epoch() or self._save_is_due():
+            self.reporter.steps(self.meter.flush(self.signals.received))  # which may bring word of a signal
             self.peaks.pause()
-            if meter.stopping or is_due:
+            if self._save_is_due():
                 self._save()
-            if ends_epoch:
+            if self._ends_epoch():
                 self.validate()
-            self.clock.restart()
+            self.meter.clock.restart()
+
+    def _stop_measuring(self) -> None:
+        self.peaks.end_step()
+        if self.traffic.is_alive():
+            self.traffic.done.set()
+
+    def _ends_epoch(self) -> bool:
+        return self.progress.step % self.steps_per_epoch == 0
+
+    def _save_is_due(self) -> bool:
+        step = self.progress.step
+        if self.meter.stop_signal or step == self.progress.last_step:
+            return True
+        every = self.steps_per_epoch if self.args.save_every is None else self.args.save_every
+        return every > 0 and step % every == 0
 
     def _save(self) -> None:
         step = self.progress.step
-        last = step == self.progress.last_step
-        self.trainee.require_finite(step)
-        if last:  # first, as a full disk must not cost the result
-            self.checkpoints.save_weights(self.trainee, "model.pt")
-        self.checkpoints.save(self.trainee)
-        if self.meter.stopping and not last:
+        is_last = step == self.progress.last_step
+        self.training.trainee.require_finite(step)
+        if is_last:  # first, as a full disk must not cost the result
+            self.training.checkpoints.save_weights("model.pt")
+        self.training.checkpoints.save(self.progress, self.reporter.log.lines)
+        if self.meter.stop_signal and not is_last:
             resume = [] if self.args.resume is True else ["--out", str(self.folder.path), "--resume"]
-            signals.leave(self.meter.stopping, step, self.strategy, self.argv + resume, self.world)
+            signals.leave(self.meter.stop_signal, step, self.strategy, self.argv + resume, self.world)
 
     # Validation and results.
 
     def validate(self) -> None:
         """Score every validation sample once, and keep the best weights."""
-        trainee = self.trainee
-        held_out = self.loader.held_out
+        trainee = self.training.trainee
         trainee.require_finite(self.progress.step)
-        sums = torch.zeros_like(self.meter.sums)
-        numbers = range(math.ceil(held_out / self.args.batch_size))
+        sums = Tally.zeros(self.device)
+
+        def score(slice_size: int, outputs: Any, targets: Any) -> None:
+            _, _, tally = self.training.loss(outputs, targets, slice_size, self._checks_loss())
+            if (
+                slice_size > 0
+            ):  # a replica that has no sample of its own gets a stand-in, which must not count
+                tally.add_to(sums)
+
         trainee.model.eval()
         with trainee.averaged_buffers(), torch.no_grad():
-            for batch in self.loader.slices(numbers, self.place, training=False):
-                # A replica that has no sample of its own gets a stand-in, which must not count.
-                score = functools.partial(self.loss, sums=sums if self.loader.slice_size else None)
+            for batch in self.loader.validation_batches(trainee.place):
                 with self.autocast():
-                    self.evaluate(batch.inputs, batch.targets, score)
+                    self.training.evaluate(
+                        batch.inputs, batch.targets, functools.partial(score, batch.samples)
+                    )
         trainee.model.train()
-        dist.all_reduce(totals := sums.cpu(), group=self.world.control)
-        scores = Tally(*totals.tolist()).means() if held_out else None
-        self.meter.validated(self.progress.step, scores)
-        if scores:
-            self.checkpoints.keep_if_best(trainee, scores)
 
-    def _evaluate_in_pieces(self, inputs: Any, targets: Any, score: Callable[[Any, Any], Any]) -> None:
-        for piece in self.loader.split(Batch(inputs, targets), self.args.micro_batches):
-            score(call(self.trainee.model, piece.inputs), piece.targets)
+        totals = sums.cpu()
+        dist.all_reduce(totals, group=self.world.control)
+        scores = Tally(*totals.tolist()).means() if self.loader.held_out else None
+        self.reporter.validation(self.progress.step, scores)
+        if scores:
+            self.training.checkpoints.keep_if_best(scores)
+
+    def _evaluate_in_micro_batches(
+        self, inputs: Any, targets: Any, score: Callable[[Any, Any], None]
+    ) -> None:
+        for micro_batch in self.split(Batch(inputs, targets, samples=0)):
+            score(call(self.training.trainee.model, micro_batch.inputs), micro_batch.targets)
 
     def finish(self, **own_results: Any) -> None:
         """Write `model.pt`, `result.json` and any export, and print the summary."""
         world = self.world
         progress = self.progress
+        inventory = self.built.inventory
         if not self.args.evaluate:
-            progress.require_mostly_trained(is_trial=bool(self.args.max_steps))
-        if self.meter.scored_at != progress.step:
+            progress.require_mostly_trained(is_trial=self.args.max_steps is not None)
+        if self.reporter.scored_at != progress.step:
             self.validate()
-        self.checkpoints.save_weights(self.trainee, "model.pt")
+        self.training.checkpoints.save_weights("model.pt")
+
+        state_bytes = sum(tensor.nbytes for tensor in self.training.trainee.optimizer_state())
+        sending = [("send", start, end) for start, end in self.traffic.spans.items()]
         result = {
             "format": 1,
             "strategy": self.strategy,
             "world_size": world.world_size,
             "steps": progress.step,
             "skipped_steps": progress.skipped_steps,
-            "weight_bytes": self.inventory.weight_bytes // (2 if self.half_weights else 1),
-            "optimizer_state_bytes": max(world.everyone(sum(each.nbytes for each in self.trainee.state()))),
+            "weight_bytes": inventory.weight_bytes // 2 if self.half_weights else inventory.weight_bytes,
+            "optimizer_state_bytes": max(world.everyone(state_bytes)),
             **own_results,
             "notes": self.notes,
             "args": vars(self.args),
-            "environment": world.environment,
+            "environment": machine.environment(self.device),
             **self.peaks.summary(),
-            **self.meter.summary(),
+            **self.reporter.summary(),
+            "timeline": world.everyone([*self.meter.timeline, *sending]),
         }
         with world.first_rank_first():  # which may outlast --timeout
             if world.rank == 0:
                 self.folder.write_result(result)
                 world.say("\n".join([*screen.summary(result), f"results: {self.folder.path}"]))
-                if self.inventory.skeleton and not self.args.evaluate:
-                    pretrained.export(self.inventory.skeleton, self.loader, self.folder.path)
+                if inventory.skeleton is not None and not self.args.evaluate:
+                    pretrained.export(inventory.skeleton, self.loader, self.folder.path)

@@ -818,8 +818,8 @@ def view_like(flat: Tensor, param: Tensor) -> Tensor:
 
 def view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
     """A view of `flat` through a separate storage object, so that `torch.save` writes only this part."""
-    offset = start * flat.element_size()
-    storage = flat.untyped_storage()[offset : offset + param.nbytes]
+    stop = start + param.numel()
+    storage = flat.untyped_storage()[start * flat.itemsize : stop * flat.itemsize]
     return flat.new_empty(0).set_(storage, 0, param.shape, dense_strides(param))
 
 

@@ -24,11 +24,12 @@ import torch.distributed as dist
 from bench import harness
 from common import Job
 from fourways import files, scripts
+from fourways.checkpoints import loading
 from fourways.checkpoints.checkpoints import Checkpoints
 from fourways.models import pretrained
 
 PHASES = {
-    "start": (Checkpoints, "load"),
+    "start": (loading, "load"),
     "save": (Checkpoints, "save"),
     "model.pt": (Checkpoints, "save_weights"),
     "export": (pretrained, "export"),
@@ -64,9 +65,9 @@ class Sampler:
 def racing(save, times):
     """After each save, time one `torch.save` of the same tensors from memory. Both flush to the disk."""
 
-    def both(checkpoints, trainee):
+    def both(checkpoints, *args):
         start = time.perf_counter()
-        save(checkpoints, trainee)
+        save(checkpoints, *args)
         ours = time.perf_counter() - start
         if dist.get_rank() == 0:
             saved = torch.load(

@@ -8,7 +8,9 @@ USAGE = "usage: fourways {ddp,oss,pipeline,dgc,compare} [flags]; each of them ha
 
 
 def main() -> None:
-    name, *flags = sys.argv[1:] or [""]
+    if len(sys.argv) < 2:
+        sys.exit(USAGE)
+    name, *flags = sys.argv[1:]
     if name in scripts.STRATEGIES:
         scripts.load(name).main(flags)
     elif name == "compare":

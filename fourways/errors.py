@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+SCRIPTS = ("train_ddp.py", "train_oss.py", "train_pipeline.py", "train_dgc.py")
+OUT_OF_MEMORY = re.compile(r"^\w*MemoryError|CPUAllocator: can't allocate|CUDA error: out of memory")
 OTHER_DATA = "--resume: the data is not what the run began with: restore it, or start anew with --init-from"
 
 
@@ -21,13 +23,18 @@ def is_explained(error: BaseException) -> bool:
     It is enough for a UserError, and for an ImportError, OSError or ValueError that comes from our own
     code. The strategies import only torch, so they refuse a setting with a plain ValueError.
     """
-    caller = ""  # the innermost one's package and file, other than torch and Python's own library
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        package = frame.f_globals.get("__name__", "").split(".")[0]  # a traced layer's code has no name
-        if package not in {*sys.stdlib_module_names, "torch"}:
-            caller = f"{package} {frame.f_code.co_filename}"
-    ours = re.search(r"^(fourways|filelock) |\btrain_(ddp|oss|pipeline|dgc)\.py$", caller)
-    return isinstance(error, (ImportError, OSError, ValueError) if ours else UserError)
+    if isinstance(error, UserError):
+        return True
+    return isinstance(error, ImportError | OSError | ValueError) and comes_from_our_code(error)
+
+
+def comes_from_our_code(error: BaseException) -> bool:
+    """Whether the innermost caller, other than torch and Python's own library, is this project."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]  # a traced layer's code has no name
+        if package != "torch" and package not in sys.stdlib_module_names:
+            return package in ("fourways", "filelock") or Path(frame.f_code.co_filename).name in SCRIPTS
+    return False
 
 
 @contextmanager
@@ -51,9 +58,7 @@ def explain_lack_of_memory() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not re.search(
-            "^\\w*MemoryError|CPUAllocator: can't allocate|CUDA error: out of memory", repr(error)
-        ):
+        if not OUT_OF_MEMORY.search(repr(error)):
             raise
         raise UserError(
             f"out of memory ({first_line(error)}): "
@@ -62,4 +67,5 @@ def explain_lack_of_memory() -> Iterator[None]:
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    line, _, _ = str(error).strip().partition("\n")
+    return line.rstrip(".") or type(error).__name__

@@ -57,7 +57,8 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    os.fsync(folder := os.open(path.parent, os.O_RDONLY))
+    folder = os.open(path.parent, os.O_RDONLY)
+    os.fsync(folder)  # so that the new name survives a crash too
     os.close(folder)
 
 
@@ -67,7 +68,8 @@ def write_text(path: Path, text: str) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent) + "\n"
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent) + "\n"
 
 
 def scratch_like(folder: Path, like: Tensor, **options: Any) -> Tensor:
@@ -78,7 +80,9 @@ def scratch_like(folder: Path, like: Tensor, **options: Any) -> Tensor:
         # Some FUSE mounts allow no shared mapping. There the tensor is in memory.
         with writing(folder), tempfile.TemporaryFile(dir=folder) as file, suppress(RuntimeError):
             os.posix_fallocate(file.fileno(), 0, form.nbytes)  # or a full disk would be a bus error
-            flat = torch.from_file(f"/dev/fd/{file.fileno()}", True, form.numel(), dtype=form.dtype)
+            flat = torch.from_file(
+                f"/dev/fd/{file.fileno()}", shared=True, size=form.numel(), dtype=form.dtype
+            )
             return flat.as_strided(form.shape, form.stride())
     return form
 

@@ -1,4 +1,4 @@
-"""The flags that the four scripts share, and what each means for resuming and comparing runs."""
+"""The flags that the four scripts share."""
 
 from __future__ import annotations
 
@@ -37,14 +37,18 @@ LONGEST_TIMEOUT = 1_000_000_000
 
 
 def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._ArgumentGroup]:
-    """The shared flags, and an empty group for the script's own. A new shared flag needs its `ROLES` too."""
+    """The shared flags, and an empty group for the script's own. settings.py lists each flag's roles."""
     parser = Parser(description=(doc or "").split("\n")[0], formatter_class=Help, allow_abbrev=False)
     own = parser.add_argument_group(strategy)
-    count = number(int, least=1)
-    whole = number(int, least=0)
-    amount = number(float, least=0)
+    add_data_flags(parser.add_argument_group("data").add_argument)
+    add_model_flags(parser.add_argument_group("model").add_argument)
+    add_recipe_flags(parser.add_argument_group("recipe").add_argument)
+    add_machine_flags(parser.add_argument_group("machine").add_argument)
+    add_output_flags(parser.add_argument_group("output").add_argument)
+    return parser, own
 
-    add = parser.add_argument_group("data").add_argument
+
+def add_data_flags(add: Callable[..., Any]) -> None:
     add("--dataset", default="synthetic", help=DATASETS)
     add("--data-dir", default="data", help="where the data is, or is downloaded to")
     add(
@@ -68,7 +72,9 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
         help="tokens a sample, for text (default: 128)",
     )
     add("--collate", help="FILE.py:function that turns a list of samples into a batch")
-    add = parser.add_argument_group("model").add_argument
+
+
+def add_model_flags(add: Callable[..., Any]) -> None:
     add(
         "--model",
         default="convnet",
@@ -82,7 +88,12 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
         help="cross-entropy, mse, binary-cross-entropy (from logits) or FILE.py:function(outputs, targets)",
     )
     add("--compile", action="store_true", help="torch.compile the model, or the stage")
-    add = parser.add_argument_group("recipe").add_argument
+
+
+def add_recipe_flags(add: Callable[..., Any]) -> None:
+    count = number(int, least=1)
+    whole = number(int, least=0)
+    amount = number(float, least=0)
     add("--epochs", type=count, default=3, help="the schedule's length")
     add("--max-steps", type=count, help="stop at this step, without changing the schedule")
     add("--batch-size", type=count, default=128, help="samples a step, over all ranks")
@@ -105,7 +116,9 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
         help="autocast's dtype; bf16-weights casts the weights too",
     )
     add("--seed", type=whole, default=0, help="of the weights, order, augmentation and dropout")
-    add = parser.add_argument_group("machine").add_argument
+
+
+def add_machine_flags(add: Callable[..., Any]) -> None:
     devices = {"auto", "cpu", "cuda", str(torch.accelerator.current_accelerator() or "cpu")}
     add("--device", choices=sorted(devices), default="auto", help="auto: a GPU each, if there are enough")
     add("--backend", choices=["auto", "gloo", "nccl"], default="auto", help="auto: torch's choice")
@@ -125,14 +138,16 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
         default=600.0,
         help="seconds to wait for another rank",
     )
-    add = parser.add_argument_group("output").add_argument
+
+
+def add_output_flags(add: Callable[..., Any]) -> None:
+    whole = number(int, least=0)
     add("--out", help="the run's folder (default: a new one under runs/)")
     add("--resume", nargs="?", const=True, metavar="PATH", help="continue from --out, or from PATH")
     add("--save-every", type=whole, help="steps between checkpoints; 0: only at the end (default: an epoch)")
     add("--evaluate", action="store_true", help="only score --init-from or --resume")
     add("--skip-steps", type=whole, default=5, help="first steps left out of the timing")
     add("--tensorboard", action="store_true", help="log to OUT/tensorboard too")
-    return parser, own
 
 
 def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
@@ -156,52 +171,21 @@ def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
     return args
 
 
-ROLES = {
-    # These may differ between the machines of one job.
-    "per_machine": "data_dir out resume threads num_workers",
-    # A resumed run must keep these, or its step and its optimizer's state would change their meaning.
-    "fixed": "model dataset dataset_size image_size batch_size seed optimizer momentum seq_length",
-    # Their defaults depend on the job, or on the release. Unless they are given, a resumed run keeps its own.
-    "inherited": "lr image_size seq_length dataset_size "
-    "compress_ratio compress_warmup_epochs dense_below momentum_masking",
-    # A resumed run does not announce that these have changed.
-    "unannounced": "resume out max_steps evaluate",
-    # Runs of different strategies are comparable if these are equal.
-    "job": "model dataset dataset_size image_size num_classes loss init_from epochs max_steps batch_size "
-    "optimizer lr momentum nesterov weight_decay no_decay_norm lr_schedule lr_milestones warmup_epochs "
-    "clip_grad precision seq_length collate",
-    # Repeats of one strategy may differ in these alone.
-    "repeat": "out data_dir resume seed timeout save_every tensorboard",
-    # A comparison sets these itself, so the command that it recommends leaves them out.
-    "comparison": "out threads device resume evaluate",
-}
-
-
-def having(role: str) -> list[str]:
-    return ROLES[role].split()
-
-
-def spelling(key: str) -> str:
-    return "--" + key.replace("_", "-")
-
-
 def model_kind(name: str) -> str:
     """What --model names: "hf", "file", "gpt", or else "image", for the built-in and torchvision models."""
     if name.startswith("hf:"):
         return "hf"
-    return "file" if ".py" in name else "gpt" if name.partition(":")[0] == "gpt" else "image"
+    if ".py" in name:
+        return "file"
+    if name == "gpt" or name.startswith("gpt:"):
+        return "gpt"
+    return "image"
 
 
-def model_size(name: str) -> tuple[int, ...]:
+def model_size(name: str) -> tuple[int, int]:
     """The depth and the width in a --model such as gpt:L,D, or zeros if it has none."""
     match = re.fullmatch(r"(?:gpt|amoebanet-d): ?(\d+), ?(\d+)", name)
-    return tuple(map(int, match.groups())) if match else (0, 0)
-
-
-def same_everywhere(args: argparse.Namespace) -> dict[str, Any]:
-    """The values that all ranks must share, by flag. Only the path of --resume may differ."""
-    shared = {spelling(key): value for key, value in vars(args).items() if key not in having("per_machine")}
-    return shared | {"--resume": bool(args.resume)}
+    return (int(match[1]), int(match[2])) if match else (0, 0)
 
 
 # How argparse reads and reports them.
@@ -211,7 +195,8 @@ def number(kind: type, least: float = -math.inf, above: float = -math.inf, most:
     """An argparse type with bounds."""
 
     def parse(text: str) -> Any:
-        if not (least <= (value := kind(text)) <= most and value > above):
+        value = kind(text)
+        if not (least <= value <= most and value > above):
             bound = f"above {above}" if above > least else f"at least {least}"
             raise argparse.ArgumentTypeError(f"{text} must be {bound}, and at most {most}")
         return value
@@ -225,6 +210,7 @@ def listing(parse_item: Callable[[str], Any]) -> type[argparse.Action]:
 
     class Listing(argparse.Action):
         def __call__(self, parser: Any, args: argparse.Namespace, words: Any, flag: Any = None) -> None:
+            # An item may be a number and its unit, as in "100 Mbit/s". Brackets around a list are dropped.
             items = re.findall(r"[\d.]+ [a-zA-Z/]+|[^\s,\[\]]+", ",".join(words)) or [""]
             try:
                 setattr(args, self.dest, [parse_item(item) for item in items])
@@ -241,5 +227,6 @@ class Parser(argparse.ArgumentParser):
 
 class Help(argparse.ArgumentDefaultsHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str | None:
-        plain = action.default is None or action.default is False
-        return action.help if plain else super()._get_help_string(action)
+        if action.default is None or action.default is False:  # such a default says nothing
+            return action.help
+        return super()._get_help_string(action)

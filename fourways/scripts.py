@@ -1,14 +1,14 @@
 """Where the four scripts are, and how to start one. They lie beside this package, or in it if installed."""
 
 import importlib
-import os
 import shlex
 from pathlib import Path
 from types import ModuleType
 
 STRATEGIES = ("ddp", "oss", "pipeline", "dgc")
 INSTALLED = Path(__file__).with_name("common.py").exists()
-FOLDER = Path(__file__).resolve().parents[0 if INSTALLED else 1]
+PACKAGE = Path(__file__).resolve().parent
+FOLDER = PACKAGE if INSTALLED else PACKAGE.parent
 
 
 def load(strategy: str) -> ModuleType:
@@ -19,7 +19,8 @@ def program(strategy: str) -> list[str]:
     """The words that name a script, in the current folder."""
     if INSTALLED:
         return ["-m", "fourways", strategy]
-    return [os.path.join("" if FOLDER.samefile(".") else FOLDER, f"train_{strategy}.py")]
+    name = f"train_{strategy}.py"
+    return [name if FOLDER.samefile(".") else str(FOLDER / name)]
 
 
 def command(words: list[str], ranks: int, machines: int = 1) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fourways.errors import UserError
@@ -21,19 +22,29 @@ def load_function(flag: str, text: str, required: bool = True) -> Any:
         raise UserError(f"{flag} {text}: there is no such file; give FILE.py:function")
     module = sys.modules.get(path.stem)
     if getattr(module, "__file__", None) != str(path):
-        key = path.stem if module is None else uuid.uuid4().hex  # another module may have the file's name
-        spec: Any = importlib.util.spec_from_file_location(key, path)
-        folder = str(path.parent)
-        # The file can import its neighbours. A common.py among them must be found before ours.
-        sys.path.insert(0 if PathFinder.find_spec("common", [folder]) else len(sys.path), folder)
-        module = sys.modules[key] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        is_name_taken = module is not None
+        module = import_file(path, uuid.uuid4().hex if is_name_taken else path.stem)
     function = getattr(module, name, None)
     if not required:
         return function if inspect.isfunction(function) else None
     if not callable(function):
         raise UserError(f"{flag} {text}: the file has no function called {name!r}")
     return function
+
+
+def import_file(path: Path, name: str) -> ModuleType:
+    """The file can import its neighbours. A common.py among them is found before ours."""
+    folder = str(path.parent)
+    if PathFinder.find_spec("common", [folder]):
+        sys.path.insert(0, folder)
+    else:
+        sys.path.append(folder)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    spec.loader.exec_module(module)
+    return module
 
 
 @contextmanager

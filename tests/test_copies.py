@@ -1,4 +1,4 @@
-"""A script must stand alone, so it has its own copy of some helpers. All copies are equal, letter for letter."""
+"""A script must stand alone, so it has its own copy of some helpers. All copies must be equal."""
 
 import ast
 from collections import defaultdict

@@ -56,3 +56,10 @@ def test_the_package_never_imports_common_even_through_a_script(tmp_path):
     )
     subprocess.run([sys.executable, "-c", program, tmp_path], cwd=ROOT, check=True, capture_output=True)
     assert (tmp_path / "plan.json").exists()
+
+
+def test_only_one_module_knows_of_earlier_releases():
+    marks = ("old_split", "no_momentum_masking", "10e2e0e", "23a7db0", "release")
+    for path in *PACKAGE.rglob("*.py"), ROOT / "common.py":
+        if path.name not in ("upgrade.py", "__init__.py"):
+            assert not [mark for mark in marks if mark in path.read_text()], path

@@ -11,6 +11,7 @@ from ranks import refusal
 
 from fourways import compare
 from fourways.compare import rows
+from fourways.data.tree import code_of
 
 FROZEN = ["--model", f"{HELPERS}/odd_jobs.py:mostly_frozen"]
 MASTERS = ["--precision", "bf16-weights", "--optimizer", "adamw"]
@@ -120,9 +121,23 @@ def test_more_pictures_cannot_leak_into_an_old_runs_validation(train, ranks, tmp
     tuned = train("ddp", 1, "tuned", *flags, stored / weights).out  # which keeps the old split
     (tmp_path / "photos" / added).parent.mkdir(exist_ok=True)
     picture(99).save(tmp_path / "photos" / added)
-    for start in stored / weights, tuned / "model.pt":
-        (why,) = ranks(1)(refusal, "ddp", *flags, start, "--out", tmp_path / "more")
-        assert "only new pictures in val" in why
+    (why,) = ranks(1)(refusal, "ddp", *flags, stored / weights, "--out", tmp_path / "refused")
+    assert "only new pictures in val" in why
+
+    # The run that today's code made has recorded its pictures, so it can go on with more of them.
+    more = train("ddp", 1, "more", *flags, tuned / "model.pt").out
+    before, after = (trained_pictures(out, tmp_path / "photos") for out in (tuned, more))
+    assert len(before) == 33 and after - {str(tmp_path / "photos" / added)} == before
+
+
+def trained_pictures(out, root):
+    split = torch.load(out / "model.split", weights_only=True)
+    return {
+        str(path)
+        for label, name in enumerate(split["classes"])
+        for path in (root / name).iterdir()
+        if code_of(f"/{path.name}") + label in split["trained"]
+    }
 
 
 def test_a_run_on_a_folder_keeps_the_pictures_that_it_held_out(train, tmp_path):

@@ -1,6 +1,5 @@
 """Which checkpoints a folder offers, and which of them can be read."""
 
-import os
 import pickle
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,8 @@ def files_in(path: Path) -> list[Path]:
         return [path]
     folders = [folder for folder in (path / "checkpoints", path) if folder.is_dir()]
     files = [file for folder in folders for file in folder.iterdir()]  # glob would hide a refusal
-    return sorted(
-        (file for file in files if file.match("step-?????????.pt")), key=os.path.basename, reverse=True
-    )
+    checkpoints = [file for file in files if file.match("step-?????????.pt")]
+    return sorted(checkpoints, key=lambda file: file.name, reverse=True)
 
 
 def read(path: Path) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """Frozen weights are saved once, in a file beside the checkpoints that name it."""
 
+import copy
 import errno
 import hashlib
 import os
@@ -27,9 +28,10 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-def set_apart(checkpoint: dict[str, Any], names: Collection[str], folder: Path) -> None:
-    """Move these weights out of the checkpoint. The file's name is a digest, so a change makes a new one."""
-    weights = {name: checkpoint["model"].pop(name) for name in sorted(checkpoint["model"].keys() & names)}
+def set_apart(checkpoint: dict[str, Any], names: Collection[str], folder: Path) -> dict[str, Any]:
+    """Save these weights, and return the checkpoint without them. A digest of them names their file."""
+    rest = copy.copy(checkpoint["model"])
+    weights = {name: rest.pop(name) for name in sorted(rest.keys() & names)}
     digest = hashlib.sha256()
     for name, weight in weights.items():
         digest.update(name.encode())
@@ -39,7 +41,7 @@ def set_apart(checkpoint: dict[str, Any], names: Collection[str], folder: Path) 
         path.touch()
     else:
         write_atomically(path, lambda file: torch.save(weights, file))
-    checkpoint.update(format=FORMAT, frozen=path.name)
+    return checkpoint | {"format": FORMAT, "model": rest, "frozen": path.name}
 
 
 def weights_of(checkpoint: dict[str, Any], path: Path) -> dict[str, Tensor]:

@@ -3,144 +3,133 @@
 import argparse
 import copy
 import json
-import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fourways import flags
-from fourways.checkpoints import starting
-from fourways.checkpoints.finding import files_in, read
+from fourways import settings
+from fourways.checkpoints import finding, starting, upgrade
 from fourways.checkpoints.run_folder import RunFolder
+from fourways.checkpoints.transfer import transfer
 from fourways.data import description
 from fourways.data.loader import Loader
+from fourways.data.sets import Split
 from fourways.errors import OTHER_DATA, UserError
 from fourways.job import log
+from fourways.job.progress import FIRST_LOSS_SCALE, Progress
 from fourways.world import World
 
 LARGE = ("model", "optimizer", "per_rank", "lines")  # a checkpoint's entries that stay on rank 0
-PLACE = re.compile("^hf:.*|.*/")  # what may change in a flag: a file's folder, or a whole hf: name
-SIZES = ("image_size", "seq_length", "dataset_size")
 
 
-class Origin:
-    """Every rank makes each call. The constructor gives `args` the values that the earlier run hands down."""
+class Origin(NamedTuple):
+    args: argparse.Namespace  # the run's settings, with those that the earlier run hands down
+    split: Split  # of the earlier run, whose checkpoint or weights this one starts from
+    classes: list[str] | None  # their names in that run
+    resumed: dict[str, Any]  # the small entries of the checkpoint of --resume, if there is one
+    state: dict[str, Any]  # on rank 0: its large entries, or the weights of --init-from as "model"
 
-    def __init__(self, args: argparse.Namespace, world: World, folder: RunFolder) -> None:
-        self.args = args
-        self.asked = vars(args).copy()
-        self.world = world
-        self.folder = folder
-        self.saved: dict[str, Any] = {}  # on rank 0: the checkpoint, or the weights of --init-from as "model"
-        self.head: dict[str, Any] = {}  # on every rank: the checkpoint's small entries
+    @property
+    def continues(self) -> bool:
+        """Whether the checkpoint's training goes on."""
+        return bool(self.resumed) and not self.args.evaluate
 
-        in_place = self.search(folder.path if folder.continues else None)
+
+def find_origin(typed: argparse.Namespace, world: World, folder: RunFolder) -> Origin:
+    """Every rank calls this."""
+    record = find_checkpoint(folder.path if folder.continues else None, world, folder)
+    with world.first_rank_first():
+        if folder.keeper:
+            folder.require_ours(resumed=record is not None)
+    if record is None and folder.source:
+        record = find_checkpoint(folder.source, world, folder)
+    is_resumed = record is not None
+    if record is None:
+        if folder.source or (typed.resume and typed.evaluate):
+            raise UserError(f"--resume: there is no checkpoint at {folder.source or folder.path}")
+        record = {"args": {}, "classes": None, "split": {}}
         with world.first_rank_first():
-            if folder.keeper:
-                folder.require_ours(in_place)
-        if not (in_place or self.search(folder.source)):
-            if folder.source or (args.resume and args.evaluate):
-                raise UserError(f"--resume: there is no checkpoint at {folder.source or folder.path}")
-            with world.first_rank_first():
-                if args.init_from and world.rank == 0:
-                    self.saved = starting.read(args.init_from)
-        self.goes_on = bool(self.head) and not args.evaluate
-        # What the data must know of the earlier run. If its files lack `old_split`, an older release wrote
-        # them. That held out other samples, and its weights must go on being scored on those.
-        facts = self.head or world.share({key: self.saved[key] for key in self.saved.keys() & starting.FACTS})
-        self.facts: dict[str, Any] = (
-            {"old_split": bool(facts)} | facts | ({} if self.goes_on else {"pictures": None})
-        )
+            if typed.init_from and world.rank == 0:
+                record = starting.read(typed.init_from)
 
-        earlier = facts.get("args", facts)  # model.json has the sizes too
-        if "no_momentum_masking" in earlier:  # an older release's run of DGC keeps that release's defaults
-            earlier["momentum_masking"] = not earlier["no_momentum_masking"]
-            earlier["dense_below"] = facts.get("layout", {}).get("dense_below", 0)
-            if earlier["compress_warmup_epochs"] is None:
-                earlier["compress_warmup_epochs"] = min(4, earlier["epochs"] / 4)
-        for key in flags.having("inherited") if self.head or args.evaluate else []:
-            if getattr(args, key, "absent") is None or (self.goes_on and key in SIZES):
-                setattr(args, key, earlier.get(key))
+    state = {key: value for key, value in record.items() if key in LARGE}
+    small = {key: value for key, value in record.items() if key not in LARGE}
+    small = world.share(copy.deepcopy(small))  # a view would keep the file mapped
 
-    def search(self, place: Path | None) -> bool:
-        """Bring the newest whole checkpoint of all machines to rank 0, if there is one."""
-        world = self.world
-        damaged = []
-        newest: Any = None
-        with world.first_rank_first():
-            for path in files_in(place) if place and self.folder.keeper else []:
-                if newest := read(path):
-                    newest |= past_of(newest, place) | {"path": path}  # type: ignore[arg-type]
+    inherits = is_resumed or typed.evaluate
+    args = settings.resolve(
+        typed, small["args"] if inherits else {}, continues=is_resumed and not typed.evaluate
+    )
+    with world.first_rank_first():
+        split = upgrade.split_of(small, args)
+    return Origin(args, split, small["classes"], small if is_resumed else {}, state)
+
+
+def find_checkpoint(place: Path | None, world: World, folder: RunFolder) -> dict[str, Any] | None:
+    """The newest whole checkpoint in any machine's `place`, or None. The ranks other than 0 get {} for it."""
+    newest = None
+    damaged = []
+    with world.first_rank_first():
+        if folder.keeper and place:
+            for path in finding.files_in(place):
+                newest = read_with_log(path, place)
+                if newest:
                     break
                 damaged.append(str(path))
-        steps = world.everyone(newest["step"] if newest else -1)
-        damaged = sorted(set().union(*world.everyone(damaged)))
-        if max(steps) < 0:
-            if damaged:
-                raise UserError(
-                    f"every checkpoint is damaged, {damaged}: restore a copy, or start in another --out"
-                )
-            return False
-        for name in damaged:
-            world.say(f"warning: {name} is damaged; using the checkpoint of step {max(steps)}")
-        if source := steps.index(max(steps)):
-            newest = world.transfer(newest, source, 0, self.folder.scratch)
-        self.saved = {} if world.rank else newest
-        small = {key: value for key, value in self.saved.items() if key not in LARGE}
-        self.head = world.share(copy.deepcopy(small))  # a view would keep the file mapped
-        return True
+    steps = world.everyone(newest["step"] if newest else -1)
+    damaged = sorted({name for names in world.everyone(damaged) for name in names})
+    if max(steps) < 0:
+        if damaged:
+            raise UserError(
+                f"every checkpoint is damaged, {damaged}: restore a copy, or start in another --out"
+            )
+        return None
 
-    def check_job(self, loader: Loader, digest: list[float]) -> None:
-        """Refuse a resume that would change the saved state's meaning, and announce the other changes."""
-        head = self.head
-        facts = description.describe(loader) | {"dataset_size": loader.samples}
-        if change := description.renamed(self.facts.get("classes"), loader):
-            if head or self.args.evaluate:
-                raise UserError(f"{change}: restore the names, or train anew with --init-from")
-            self.world.say(f"--init-from: {change}")
-        if not head:
-            return
-        changes = ""
-        for key, new in self.asked.items():
-            old = head["args"].get(key, new)
-            if old == new or (key in flags.having("inherited") and new in (None, facts.get(key))):
-                continue  # a default may be spelt out
-            is_fixed = key == "model" or (key in flags.having("fixed") and self.goes_on)
-            if is_fixed and PLACE.sub("", str(old)) != PLACE.sub("", str(new)):
-                raise UserError(
-                    f"--resume: the run was trained with {flags.spelling(key)} {old}, not {new}: "
-                    "pass the flags that it began with, or start anew with --init-from"
-                )
-            if key not in flags.having("unannounced"):
-                changes += f", {flags.spelling(key)} {new} (was {old})"
-        if self.goes_on and (
-            head["samples"] != loader.samples
-            or head.get("corpus") not in (None, facts.get("corpus"))
-            or description.differ(head.get("digest", []), digest)
+    for name in damaged:
+        world.say(f"warning: {name} is damaged; using the checkpoint of step {max(steps)}")
+    source = steps.index(max(steps))
+    if source != 0:
+        newest = transfer(world, newest, source, 0, folder.scratch)
+    return newest if world.rank == 0 else {}
+
+
+def read_with_log(path: Path, place: Path) -> dict[str, Any] | None:
+    """The checkpoint, with the log up to it and the paths that go with it. None if it is damaged."""
+    saved = finding.read(path)
+    if saved is None:
+        return None
+    lines = log.lines_before(saved["step"], log.read(place)) or json.loads(saved["metrics"])
+    return upgrade.checkpoint(saved, lines) | {"lines": lines, "path": path, "best_file": place / "best.pt"}
+
+
+def check_job(origin: Origin, typed: argparse.Namespace, loader: Loader, digest: list[float]) -> list[str]:
+    """Refuse a job that would change the saved state's meaning. Return what to say of its other changes."""
+    resumed = origin.resumed
+    if change := description.renamed(origin.classes, description.class_names(loader)):
+        if resumed or typed.evaluate:
+            raise UserError(f"{change}: restore the names, or train anew with --init-from")
+        return [f"--init-from: {change}"]
+    if not resumed:
+        return []
+
+    sizes = loader.description | {"dataset_size": loader.samples}
+    changes = settings.check_changes(typed, resumed["args"], sizes, origin.continues)
+    if origin.continues:
+        same_corpus = resumed["corpus"] in (None, loader.description.get("corpus"))
+        if (
+            resumed["samples"] != loader.samples
+            or not same_corpus
+            or description.differ(resumed["digest"], digest)
         ):
             raise UserError(OTHER_DATA)
-        if not head.get("sampled"):
-            loader.chosen = None  # the run began when --dataset-size took the first samples
-        self.world.say("resuming {path} at step {step}".format_map(head) + changes)
-
-    def check_frozen(self, fingerprints: dict[str, float]) -> None:
-        """An adapter is of use only on the base that it was trained on."""
-        for name, before in self.head.get("frozen_digest", {}).items() if self.goes_on else []:
-            if description.differ([before], [fingerprints.get(name, before)]):
-                raise UserError(
-                    f"--resume: the frozen weight {name} is not the one that the run began with: "
-                    "give the same base model, or start anew"
-                )
+    return [", ".join([f"resuming {resumed['path']} at step {resumed['step']}", *changes])]
 
 
-def past_of(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The log up to a checkpoint, and its best weights. The oldest lack `best` and `skipped_steps`."""
-    # A checkpoint is saved before its step's validation, which runs again if that step ends an epoch.
-    lines = [line for line in log.read(folder) if line["step"] + ("validation" in line) <= checkpoint["step"]]
-    lines = lines or json.loads(checkpoint["metrics"])
-    merits = [log.merit(line["validation"]) for line in lines if "validation" in line]
-    return {
-        "lines": lines,
-        "best_file": folder / "best.pt",
-        "best": checkpoint.get("best", max(merits, default=None)),
-        "skipped_steps": checkpoint.get("skipped_steps", sum(line.get("skipped", 0) for line in lines)),
-    }
+def starting_progress(origin: Origin, last_step: int) -> Progress:
+    scaling = origin.args.precision == "fp16"
+    progress = Progress(last_step, scaling, loss_scale=FIRST_LOSS_SCALE if scaling else 1.0)
+    if resumed := origin.resumed:
+        progress.step = resumed["step"]
+        progress.skipped_steps = resumed["skipped_steps"]
+        if resumed["args"]["precision"] == origin.args.precision:
+            progress.loss_scale, progress.steps_at_scale = resumed["loss_scale"]
+    return progress

@@ -13,14 +13,17 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import torch
 import torch.distributed as dist
 
 from fourways.checkpoints.finding import files_in
+from fourways.data.sets import Split
 from fourways.errors import UserError
-from fourways.files import MARK, require_free, scratch_like, to_json, write_text
+from fourways.files import MARK, require_free, scratch_like, to_json, write_atomically, write_text
 from fourways.world import World
 
 PARTIAL = ".*.????????????????????????????????.partial"  # what a kill can leave of `write_atomically`
+SPLIT_FILE = "model.split"
 JOBS_IN_PROCESS = itertools.count()
 
 
@@ -34,13 +37,8 @@ class RunFolder:
         self.world = world
         self.cleanup = cleanup
         self.keeper = world.local_rank == 0
-        self.names = set(world.everyone(identity(strategy, argv)))
-        if args.out:
-            self.path = Path(args.out).expanduser()
-        else:  # a restart finds the default folder of its first attempt
-            earlier = [path for path in Path("runs").glob(f"{strategy}-*") if self.is_ours(path)]
-            new = Path(f"runs/{strategy}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
-            self.path = next(itertools.chain(*world.everyone(earlier)), world.share(new))
+        self.names = set(world.everyone(identity(strategy, argv)))  # of this job
+        self.path = Path(args.out).expanduser() if args.out else self.default_path(strategy)
         self.scratch = functools.partial(scratch_like, self.path)
         self.source = Path(args.resume).expanduser() if isinstance(args.resume, str) else None
         self.mirrors: list[int] = []  # the ranks that keep copies of the checkpoints
@@ -49,9 +47,18 @@ class RunFolder:
             if self.locked:
                 self.lock()
             self.restarted = self.is_ours(self.path)
-            self.continues = self.restarted or self.resumes_in_place()
-        beside = args.evaluate and any(map(self.holds, ["result.json", "metrics.jsonl"]))
-        self.result = self.path / ("evaluation.json" if beside else "result.json")
+            self.continues = self.restarted or self.resumes_in_place()  # on this machine
+        has_run = self.holds("result.json") or self.holds("metrics.jsonl")
+        self.result = self.path / ("evaluation.json" if args.evaluate and has_run else "result.json")
+
+    def default_path(self, strategy: str) -> Path:
+        """A new folder under runs/, unless this is a restart, which finds that of its first attempt."""
+        new = Path(f"runs/{strategy}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+        earlier = [path for path in Path("runs").glob(f"{strategy}-*") if self.is_ours(path)]
+        for paths in self.world.everyone(earlier):
+            if paths:
+                return paths[0]
+        return self.world.share(new)
 
     def holds(self, name: str) -> bool:
         return (self.path / name).exists()
@@ -67,24 +74,34 @@ class RunFolder:
 
     def require_ours(self, resumed: bool = False) -> None:
         """Refuse to replace what this run did not write. `resumed` says if it continues a checkpoint here."""
-        has_run_here = resumed and self.holds("metrics.jsonl")  # or else the checkpoint was only copied in
-        names = ["pretrained/*"]  # a run writes it after result.json, so until then it is the user's
+        require_free(self.path, self.files_of_others(resumed))
+
+    def files_of_others(self, resumed: bool) -> list[str]:
+        """The files that this job will write, and that cannot be its own if they are there already."""
         if self.args.evaluate:
-            names = [self.result.name]
-        elif self.restarted or (has_run_here and self.result.exists()):
-            names = []
-        elif not has_run_here:
-            names += ["model.pt", "best.pt", "result.json"] + ([] if resumed else ["checkpoints/*.pt"])
-            # An attempt that ended before its first checkpoint leaves its mark, model.json and its log.
-            marked = owners(self.path)
-            names += [] if marked else [MARK, "model.json"]
-            names += [] if marked and self.continues else ["metrics.jsonl"]
-        require_free(self.path, names)
+            return [self.result.name]
+        has_run_here = resumed and self.holds("metrics.jsonl")  # or else the checkpoint was only copied in
+        if self.restarted or (has_run_here and self.result.exists()):
+            return []
+        names = ["pretrained/*"]  # a run writes it after result.json, so until then it is the user's
+        if has_run_here:
+            return names
+        names += ["model.pt", "best.pt", "result.json"]
+        if not resumed:
+            names.append("checkpoints/*.pt")
+        # An attempt that ended before its first checkpoint has left these behind.
+        is_marked = bool(owners(self.path))
+        if not is_marked:
+            names += [MARK, "model.json", SPLIT_FILE]
+        if not (is_marked and self.continues):
+            names.append("metrics.jsonl")
+        return names
 
     def lock(self) -> None:
         """Keep other jobs out. The system frees the lock when this process ends, however it does."""
+        lock = self.path / ".lock"
         try:
-            self.cleanup.enter_context(filelock.FileLock(lock := self.path / ".lock").acquire(timeout=2))
+            self.cleanup.enter_context(filelock.FileLock(lock).acquire(timeout=2))
         except filelock.Timeout:
             raise UserError(
                 "--out is in use by a running job: "
@@ -99,7 +116,7 @@ class RunFolder:
                 self.lock()
                 self.require_ours()  # a job that began at the same time may have been quicker
 
-    def claim(self, description: dict[str, Any]) -> None:
+    def claim(self, description: dict[str, Any], split: Split) -> None:
         """Mark the folder as this job's, and find the machines that need copies of checkpoints."""
         world = self.world
         attempt = world.share(uuid.uuid4().hex)
@@ -112,12 +129,13 @@ class RunFolder:
             for partial in [*self.path.glob(PARTIAL), *self.path.glob(f"checkpoints/{PARTIAL}")]:
                 partial.unlink()
             mark()
-            write_text(self.path / "model.json", to_json(description, indent=1))
+            write_atomically(self.path / SPLIT_FILE, lambda file: torch.save(split, file))
+            write_text(self.path / "model.json", to_json(description | {"split": SPLIT_FILE}, indent=1))
         dist.barrier(world.control)
         # A job that torchrun may restart can lose any machine, so each disk gets the checkpoints.
-        restartable = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
-        apart = world.everyone(self.keeper and restartable and attempt not in owners(self.path))
-        self.mirrors = [rank for rank, wanted in enumerate(apart) if wanted]
+        is_restartable = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
+        needs_copy = self.keeper and is_restartable and attempt not in owners(self.path)
+        self.mirrors = [rank for rank, needs in enumerate(world.everyone(needs_copy)) if needs]
         if world.rank in self.mirrors:
             mark()
 

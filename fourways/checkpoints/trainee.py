@@ -1,17 +1,18 @@
-"""What this rank trains, and how its part of the weights joins or leaves the whole model's state."""
+"""What this rank trains, and how its part of the state joins the whole model's."""
 
 import copy
 import io
 import pickle
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn, optim
 
+from fourways.checkpoints.transfer import Allocate, gather
 from fourways.errors import UserError
+from fourways.job.masters import params_in
 from fourways.models.inventory import Inventory
 from fourways.world import CPU, Place, World
 
@@ -19,37 +20,42 @@ STATISTICS = ("running_mean", "running_var")  # of BatchNorm
 EXTRA = "_extra_state"  # ends the key of what a module's get_extra_state() gives
 
 
-@dataclass
-class Trainee:
+class Trainee(NamedTuple):
     model: nn.Module  # the whole model, or a stage
     optimizer: optim.Optimizer
+    half_weights: bool
+    masters: list[Tensor]  # the float32 copies of those that this rank steps
     layout: dict[str, Any]  # what the strategy wants back when it resumes
     inventory: Inventory
     world: World
     place: Place
 
-    def state(self) -> list[Tensor]:
-        """The optimizer's, on this rank."""
+    @property
+    def gathers_state(self) -> bool:
+        return getattr(self.optimizer, "gathers_state", False)
+
+    def optimizer_state(self) -> list[Tensor]:
+        """On this rank, without single numbers such as a count of steps."""
         values = [value for state in self.optimizer.state.values() for value in state.values()]
-        values += getattr(self.optimizer, "masters", [])
-        return [value for value in values if isinstance(value, Tensor) and value.dim()]
+        return [value for value in values + self.masters if isinstance(value, Tensor) and value.dim()]
 
     def held(self) -> list[Tensor]:
-        return [*self.model.parameters(), *self.model.buffers(), *self.state()]
+        return [*self.model.parameters(), *self.model.buffers(), *self.optimizer_state()]
 
-    def copy_buffers(self) -> dict[str, Tensor]:
-        """A dtype at a time, as only then a GPU copies them in one launch."""
+    def named_params(self) -> dict[str, Tensor]:
+        """The optimizer's, in the order in which its state_dict numbers them, by the model's first names."""
+        names: dict[Tensor, str] = {}
+        for name, param in self.model.named_parameters():
+            names[param] = self.inventory.ties.get(name, name)
+        return {names[param]: param for param in params_in(self.optimizer.param_groups)}
+
+    def own_state(self) -> dict[str, Any]:
+        """What may differ between replicas: buffers, and what `get_extra_state` gives."""
         buffers = dict(self.model.named_buffers())
-        for dtype in {buffer.dtype for buffer in buffers.values()}:
-            same = {name: buffer for name, buffer in buffers.items() if buffer.dtype == dtype}
-            buffers.update(zip(same, torch._foreach_mul([*same.values()], True), strict=True))
-        return buffers
+        state = self.model.state_dict()
+        return {name: value for name, value in state.items() if name in buffers or name.endswith(EXTRA)}
 
-    def restore_buffers(self, copies: dict[str, Tensor]) -> None:
-        """After a skipped step, whose forward may have left NaN in BatchNorm's statistics."""
-        for name, buffer in self.model.named_buffers():
-            if name in copies and copies[name].shape == buffer.shape:
-                buffer.detach().copy_(copies[name])
+    # Every rank makes each of the calls below.
 
     @contextmanager
     def averaged_buffers(self) -> Iterator[None]:
@@ -57,68 +63,39 @@ class Trainee:
         buffers = [value for key, value in self.model.state_dict().items() if key.endswith(STATISTICS)]
         own = [buffer.to(CPU, copy=True) for buffer in buffers]
         replicas = self.world.everyone(own)[self.place.stage :: self.place.stages]
-        with ExitStack() as undo:
-            for buffer, before, *copies in zip(buffers, own, *replicas, strict=True):
-                undo.callback(buffer.copy_, before)
-                buffer.copy_(torch.stack(copies).mean(0))
+        for number, buffer in enumerate(buffers):
+            buffer.copy_(torch.stack([replica[number] for replica in replicas]).mean(0))
+        try:
             yield
+        finally:
+            for buffer, before in zip(buffers, own, strict=True):
+                buffer.copy_(before)
 
-    def gather(self, scratch: Callable[..., Tensor]) -> dict[str, Tensor]:
+    def gather_weights(self, allocate: Allocate) -> dict[str, Tensor]:
         """The whole model's state, on rank 0. A tied tensor's names share it, so a file has it once."""
-        with self.averaged_buffers():  # which end with this block, so they are copied
-            own = {
-                key: value.clone() if key.endswith(STATISTICS) else value
-                for key, value in self.model.state_dict().items()
-            }
-        weights = copy.copy(self.inventory.shapes)
-        weights.update(self.world.gather(self.inventory.untied(own), scratch))
-        weights.update({key: weights[first] for key, first in self.inventory.ties.items()})
+        with self.averaged_buffers():
+            own = self.model.state_dict()
+            own |= {key: value.clone() for key, value in own.items() if key.endswith(STATISTICS)}
+        weights = copy.copy(self.inventory.shapes)  # which has the model's order and its version marks
+        weights.update(gather(self.world, self.inventory.untied(own), allocate))
+        for name, first_name in self.inventory.ties.items():
+            weights[name] = weights[first_name]
         return weights
 
-    def load(self, weights: dict[str, Any], flag: str, classes: int | None = None) -> None:
-        """Check rank 0's `weights` against the whole model, and copy in what this rank holds.
-
-        Given the number of `classes`, a head for another number is left out.
-        """
-        weights = self.inventory.untied(weights)
-        wanted = self.inventory.untied(self.inventory.shapes)
-        shapes = self.world.share({key: getattr(value, "shape", None) for key, value in weights.items()})
-        head = []
-        for key in wanted | shapes:
-            here, there = wanted.get(key, "absent"), shapes.get(key, "absent")
-            if here == there or (there == "absent" and key.endswith("num_batches_tracked")):
-                continue
-            if key.endswith(EXTRA) and "absent" not in (here, there):
-                continue
-            if not (there and here == (classes, *there[1:])):
-                raise UserError(
-                    f"{flag} is of another model: {key} is {there} there and {here} in --model. "
-                    f"The file's keys begin with {list(shapes)[:3]}"
-                )
-            head.append(key)
-        if head:
-            self.world.say(f"{flag}: a new head for {classes} classes replaces {', '.join(head)}")
-        self.put((key, value) for key, value in self.world.scatter(weights) if key not in head)
-
-    def put(self, entries: Iterable[tuple[str, Any]]) -> None:
-        """Load the entries that this rank holds. A weight's master gets its value before rounding."""
-        own = self.inventory.untied(self.model.state_dict(keep_vars=True))
-        modules = dict(self.model.named_modules(remove_duplicate=False))
-        for key, value in entries:
-            if key in own and key.endswith(EXTRA):
-                modules[key.rpartition(".")[0]].set_extra_state(copy.deepcopy(value))
-            elif isinstance(own.get(key), Tensor):
-                own[key].detach().copy_(value)
-                self.set_master(own[key], value)
-
-    def set_master(self, param: Tensor, value: Tensor) -> None:
-        if param.requires_grad and getattr(self.optimizer, "masters", None):
-            self.optimizer._set_master(param, value)  # type: ignore[attr-defined]
+    def gather_optimizer(self, allocate: Allocate) -> tuple[dict[str, Any], dict[str, Any]]:
+        """On rank 0: each parameter's state by its name, and the further entries of the optimizer's dict."""
+        optimizer: Any = self.optimizer
+        saved = optimizer.state_dict(empty_like=allocate) if self.gathers_state else optimizer.state_dict()
+        names = list(self.named_params())
+        states = {names[number]: state for number, state in saved.get("state", {}).items()}
+        extras = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+        return gather(self.world, states, allocate), extras
 
     def require_finite(self, step: int) -> None:
-        for name in filter(None, self.world.everyone(first_non_finite(self.model))):
+        names = [name for name in self.world.everyone(first_non_finite(self.model)) if name]
+        if names:
             raise UserError(
-                f"{name} is not finite at step {step}, and is not saved: "
+                f"{names[0]} is not finite at step {step}, and is not saved: "
                 "lower --lr, or check the data and the starting weights"
             )
 
@@ -126,22 +103,26 @@ class Trainee:
 def first_non_finite(model: nn.Module) -> str | None:
     """A buffer such as a mask or a running bound may be infinite by design."""
     for name, value in model.state_dict(keep_vars=True).items():
-        if isinstance(value, Tensor) and not value.is_quantized and not value.sum().isfinite():
-            learnt = value.requires_grad or name.endswith(STATISTICS)
-            if value.isnan().any() or (learnt and value.isinf().any()):
-                return name
+        if not isinstance(value, Tensor) or value.is_quantized or value.sum().isfinite():
+            continue
+        is_learnt = value.requires_grad or name.endswith(STATISTICS)
+        if value.isnan().any() or (is_learnt and value.isinf().any()):
+            return name
     return None
 
 
 def require_plain_extra_state(model: nn.Module) -> None:
     """Better now than when a checkpoint is needed, and cannot be read."""
     for key, value in model.state_dict().items():
-        if key.endswith(EXTRA):
-            torch.save(value, file := io.BytesIO())
-            try:
-                torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-            except pickle.UnpicklingError:
-                raise UserError(
-                    f"{key} could not be loaded again without unpickling: "
-                    "let get_extra_state() return tensors, numbers, strings, lists and dicts"
-                ) from None
+        if not key.endswith(EXTRA):
+            continue
+        file = io.BytesIO()
+        torch.save(value, file)
+        file.seek(0)
+        try:
+            torch.load(file, weights_only=True)
+        except pickle.UnpicklingError:
+            raise UserError(
+                f"{key} could not be loaded again without unpickling: "
+                "let get_extra_state() return tensors, numbers, strings, lists and dicts"
+            ) from None

@@ -19,7 +19,7 @@ from fourways.compare.rows import ALONE, SLOW_LINK, TIMED, Row, first_result, re
 from fourways.errors import UserError
 from fourways.files import mark_as_output, write_text, writing
 from fourways.job.launch import accelerator
-from fourways.world import count_cores
+from fourways.machine import count_cores
 
 MOST_RANKS = 16  # or one for each core or card, if that is more; each rank is a process of over 500 MB
 TIMED_STEPS = 10  # of the default job on the slow link

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fourways.errors import UserError
-from fourways.flags import having, spelling
 from fourways.scripts import STRATEGIES
+from fourways.settings import JOB, REPEAT, spelling
 
 ALONE = "one-process"
 # The default job runs on a slow link too, in this folder. A link changes no result, so a few steps do.
@@ -184,13 +184,13 @@ def require_one_job(rows: list[Row]) -> None:
 
 def require_same_job(args: dict[str, Any], other_args: dict[str, Any], subject: str) -> None:
     """Refuse two runs that trained different things. Their strategies may differ."""
-    require_equal_flags(args, other_args, having("job"), subject)
+    require_equal_flags(args, other_args, list(JOB), subject)
 
 
 def require_same_run(args: dict[str, Any], other_args: dict[str, Any], subject: str) -> None:
     """Refuse two runs of one strategy that differ in more than repeats may."""
     common_keys = args.keys() & other_args.keys()
-    require_equal_flags(args, other_args, sorted(common_keys - set(having("repeat"))), subject)
+    require_equal_flags(args, other_args, sorted(common_keys - set(REPEAT)), subject)
 
 
 def require_equal_flags(

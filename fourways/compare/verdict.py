@@ -4,9 +4,9 @@ import math
 
 from fourways import scripts
 from fourways.compare.rows import ALONE, Row, memory_key
-from fourways.flags import having, spelling
 from fourways.plan.markdown import code, plain, size
 from fourways.plan.settings import MARGIN
+from fourways.settings import COMPARISON, spelling
 
 SPEED_TIE = 1.05  # speeds within this factor are level
 NOISY_TIE = 1.25  # and so are those within this factor, if their spreads overlap
@@ -104,7 +104,7 @@ def command_for(row: Row) -> str:
     defaults = vars(scripts.load(result["strategy"]).make_parser().parse_args([]))
     words = scripts.program(result["strategy"])
     for key, value in result["args"].items():
-        if key in having("comparison") or key not in defaults:
+        if key in COMPARISON or key not in defaults:
             continue
         if value != defaults[key]:
             words += flag_words(key, value)

@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fourways.cut.layers import Named, computed, forked, run, twin
+from fourways.cut.layers import Named, computed_tensors, run, twin
 from fourways.cut.outline import Outline, find_outline, is_inside
-from fourways.nested import each_tensor, tensors
+from fourways.nested import map_nested, tensors_in
+from fourways.seeds import fork_rng
 
 
 @torch.no_grad()
@@ -37,7 +38,7 @@ def layers_of(model: nn.Module, sample: Any, keywords: bool) -> list[nn.Module]:
         relay, used_in_front = try_out(front, sample, training)
         for block in blocks[:2]:  # two blocks show that one can feed the next
             relay, _ = try_out(block, relay, training)
-        last_relay = relay._replace(hidden=tensors(last_outputs)[0])
+        last_relay = relay._replace(hidden=tensors_in(last_outputs)[0])
         _, used_in_back = try_out(back, last_relay, training)
         front_names.update(used_in_front)
         back_names.update(used_in_back)
@@ -84,7 +85,7 @@ class Relay(NamedTuple):
 
     def fill(self, value: Any) -> Any:
         """A nested value with this relay's tensors in place of its slots."""
-        return replace(value, Slot, self.tensor_for)
+        return map_nested(self.tensor_for, value, Slot)
 
     def tensor_for(self, slot: Slot) -> Tensor:
         return self.hidden if slot.number is None else self.tensors[slot.number]
@@ -98,9 +99,9 @@ def pack_relay(hidden: Tensor, calls: list[Any], inputs: Any, early: list[Any]) 
             numbers[tensor] = len(numbers)
         return Slot(numbers[tensor])
 
-    calls = replace(calls, Tensor, slot_for)
-    inputs = replace(inputs, Tensor, slot_for)
-    early = replace(early, Tensor, slot_for)
+    calls = map_nested(slot_for, calls)
+    inputs = map_nested(slot_for, inputs)
+    early = map_nested(slot_for, early)
     return Relay(hidden, list(numbers), calls, inputs, early)
 
 
@@ -112,13 +113,8 @@ def take_hidden(call: Any) -> tuple[Tensor, Any]:
         seen.append(tensor)
         return Slot() if len(seen) == 1 else tensor
 
-    call_with_slot = replace(call, Tensor, slot_for_first)
+    call_with_slot = map_nested(slot_for_first, call)
     return seen[0], call_with_slot
-
-
-def replace(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    """Apply `function` to each object of one kind in a nested value. Lists stay lists."""
-    return each_tensor(function, value, kind, lists=list)
 
 
 def blank_if_floating(tensor: Tensor) -> Tensor | Blank:
@@ -160,7 +156,7 @@ class Shell(nn.Module):
     def __init__(self, model: nn.Module, outline: Outline) -> None:
         super().__init__()
         self.outline = outline
-        memo = computed(model)  # `deepcopy` takes what is in the memo, and does not copy it
+        memo = computed_tensors(model)  # `deepcopy` takes what is in the memo, and does not copy it
         for tensor in named_tensors(model).values():
             memo[id(tensor)] = tensor
         for block in model.get_submodule(outline.list_name).children():
@@ -245,7 +241,7 @@ class Front(Shell):
             self.handed = []
 
     def note_early(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
-        self.early.append(replace(outputs, Tensor, blank_if_floating))
+        self.early.append(map_nested(blank_if_floating, outputs))
 
     def at_block(self, call: Any) -> Tensor:
         hidden, call_with_slot = take_hidden(call)
@@ -272,7 +268,7 @@ class Block(Named):
     def forward(self, relay: Relay) -> Relay:
         args, kwargs = relay.fill(relay.calls[self.number])
         outputs = self.get_submodule(self.path)(*args, **kwargs)
-        return relay._replace(hidden=tensors(outputs)[0])
+        return relay._replace(hidden=tensors_in(outputs)[0])
 
 
 class Back(Shell):
@@ -288,13 +284,13 @@ class Back(Shell):
     @torch.compiler.disable
     def forward(self, relay: Relay) -> Any:
         device = relay.hidden.device
-        self.early = replace(relay.fill(relay.early), Blank, lambda blank: nan_like(blank, device))
+        self.early = map_nested(lambda blank: nan_like(blank, device), relay.fill(relay.early), Blank)
         self.hidden = [nan_like(relay.hidden, device)] * (self.outline.blocks - 1)
         self.hidden.append(relay.hidden)
         # The code before the blocks drew its random numbers in the front layer. What it draws again here
         # is undone at the last stub.
         with self.replay:
-            self.replay.enter_context(forked([relay.hidden]))
+            self.replay.enter_context(fork_rng(relay.hidden.device))
             return self.call_model(relay.fill(relay.inputs))
 
     def skip_early(self, *args: Any, **kwargs: Any) -> Any:
@@ -328,7 +324,7 @@ class TensorUses(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if attribute_read_by(func) not in ("dtype", "device"):
-            self.ids.update(id(tensor) for tensor in tensors((args, kwargs)))
+            self.ids.update(id(tensor) for tensor in tensors_in((args, kwargs)))
         return func(*args, **(kwargs or {}))
 
 

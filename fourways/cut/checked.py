@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fourways.cut import blocks, traced
-from fourways.cut.layers import Layers, forked, run, twin
+from fourways.cut.layers import Layers, run, twin
 from fourways.errors import first_line
-from fourways.nested import tensors
+from fourways.nested import tensors_in
+from fourways.seeds import fork_rng
 
 TOLERANCE = 1e-4  # as a share of a tensor's largest entry
 ABSOLUTE_TOLERANCE = 1e-6
@@ -41,7 +42,7 @@ def cut(
     failures = []
     for description, make_layers in ways.items():
         try:
-            with forked(model.parameters()):
+            with fork_rng(device_of(model)):
                 layers = make_layers()
             if check and sample is not None:
                 require_same(model, layers, sample, keywords)
@@ -59,9 +60,9 @@ def require_same(model: nn.Module, layers: Layers, sample: Any, keywords: bool) 
     probes = smallest_weights(layers)
     for training in True, False:
         # Both runs start from the same random state, so they draw the same dropout and output gradients.
-        with forked(model.parameters()):
+        with fork_rng(device_of(model)):
             expected = outputs_and_gradients(model, sample, probes, keywords=keywords, training=training)
-        with forked(model.parameters()):
+        with fork_rng(device_of(model)):
             found = outputs_and_gradients(layers, sample, probes, keywords=False, training=training)
         for found_tensor, expected_tensor in zip(found, expected, strict=True):
             if not is_close(found_tensor, expected_tensor):
@@ -87,7 +88,7 @@ def outputs_and_gradients(
     if not training:  # there is no switch the other way, as what the user has put in eval mode stays so
         for module in trial.modules():
             module.training = False
-    outputs = tensors(run(trial, copy.deepcopy(sample), keywords))
+    outputs = tensors_in(run(trial, copy.deepcopy(sample), keywords))
     differentiable = [output for output in outputs if output.requires_grad]
     if differentiable:
         output_gradients = [torch.randn(output.shape).to(output) for output in differentiable]
@@ -109,3 +110,7 @@ def is_close(found: Tensor, expected: Tensor) -> bool:
     largest = expected.nan_to_num(nan=0, posinf=0, neginf=0).abs().max().item()
     margin = TOLERANCE * largest + ABSOLUTE_TOLERANCE
     return found.allclose(expected, rtol=0, atol=margin, equal_nan=True)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((param.device for param in model.parameters()), torch.device("cpu"))

@@ -1,11 +1,9 @@
 """What the two ways to cut a model share: layers that keep the model's own names, and trial copies."""
 
 import copy
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 
@@ -51,19 +49,10 @@ def run(model: nn.Module, inputs: Any, keywords: bool) -> Any:
     return model(**inputs) if keywords else model(inputs)
 
 
-def is_computed(value: object) -> bool:
-    """Whether this is a tensor that autograd has computed from trainable ones."""
-    return isinstance(value, Tensor) and value.grad_fn is not None
-
-
-def computed(model: nn.Module) -> dict[int, Any]:
-    """A memo for `deepcopy`, which refuses the weights that `weight_norm` and pruning compute."""
-    memo = {}
-    for module in model.modules():
-        for value in vars(module).values():
-            if is_computed(value):
-                memo[id(value)] = value.detach()
-    return memo
+def computed_tensors(model: nn.Module) -> dict[int, Any]:
+    """A memo for `deepcopy`, which refuses what `weight_norm` and pruning compute from the parameters."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    return {id(value): value.detach() for value in values if isinstance(value, Tensor) and value.grad_fn}
 
 
 def twin(model: nn.Module, trainable: Collection[Tensor] = ()) -> nn.Module:
@@ -71,15 +60,7 @@ def twin(model: nn.Module, trainable: Collection[Tensor] = ()) -> nn.Module:
 
     Only the copies of the parameters in `trainable` get gradients.
     """
-    memo = computed(model)
+    memo = computed_tensors(model)
     for param in model.parameters():
         memo[id(param)] = nn.Parameter(param.detach(), requires_grad=param in trainable)
     return copy.deepcopy(model, memo)
-
-
-def forked(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
-    """A context that restores, on exit, the random state of the CPU and of the first tensor's device."""
-    first = next(iter(tensors), None)
-    device = torch.get_default_device() if first is None else first.device
-    accelerators = [] if device.type == "cpu" else [device]
-    return torch.random.fork_rng(accelerators, device_type=device.type)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fourways.cut.layers import Layers, Named, is_computed
+from fourways.cut.layers import Layers, Named
 
 Landmark = Tensor | str  # a weight or a module's name; a layer may start where one is first used
 
@@ -169,7 +169,7 @@ class Layer(Named):
             if node.op in ("call_module", "get_attr"):
                 used[node.target] = find(model, node)
         for name in sorted(used):  # a module comes before its own attributes
-            if is_computed(used[name]):
+            if isinstance(used[name], Tensor) and used[name].grad_fn:
                 raise ValueError("it computes with weights in a way that tracing would turn into a constant")
             self.adopt(name, used[name], persistent=name in saved_names)
 

@@ -1,12 +1,11 @@
 """A batch of inputs and targets, and cutting it into micro-batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from fourways.nested import each_tensor, tensors
+from fourways.nested import count_rows, split_rows, split_sizes
 
 PADDING = -100  # a target that does not count, as in torch's losses
 
@@ -14,6 +13,7 @@ PADDING = -100  # a target that does not count, as in torch's losses
 class Batch(NamedTuple):
     inputs: Any
     targets: Any
+    samples: int  # that count; a stand-in for a replica that has no sample of its own has 0
     last: bool = True  # whether it is the step's last micro-batch
 
 
@@ -25,28 +25,14 @@ def call(model: Callable[..., Any], inputs: Any) -> Any:
     return model(**inputs) if isinstance(inputs, Keywords) else model(inputs)
 
 
-def length(value: Any) -> int:
-    return next(len(tensor) for tensor in tensors(value) if tensor.dim())
-
-
-def split_rows(batch: Batch, count: int) -> Iterator[Batch]:
+def micro_batches(batch: Batch, count: int) -> list[Batch]:
     """Tensors without a row for each sample, such as a table of positions, go whole into each piece."""
-    rows = length(batch.targets)
-    start = 0
-
-    def take(tensor: Tensor) -> Tensor:
-        return tensor[start:stop] if tensor.shape[:1] == (rows,) else tensor
-
-    for piece in torch.arange(rows).tensor_split(min(count, rows)):
-        stop = start + len(piece)
-        yield each_tensor(take, batch)._replace(last=stop == rows)
-        start = stop
-
-
-def join(pieces: list[Batch]) -> Batch:
-    """Undo `split_rows`. What has no rows is repeated, so a single number becomes one for each piece."""
-    columns = zip(*map(tensors, pieces), strict=True)
-    return each_tensor(lambda _: torch.cat(torch.atleast_1d(next(columns))), pieces[0])
+    sizes = split_sizes(count_rows(batch.targets), count)
+    pieces = split_rows((batch.inputs, batch.targets), sizes)
+    return [
+        Batch(inputs, targets, samples=sizes[number], last=number == len(sizes) - 1)
+        for number, (inputs, targets) in enumerate(pieces)
+    ]
 
 
 def are_labels(targets: Any) -> bool:

@@ -1,85 +1,142 @@
-"""`--dataset folder`: a folder for each class, with or without a train and validation split."""
+"""`--dataset folder`: a folder for each class, with or without folders for training and validation.
 
-import itertools
+A picture is known by a key: the hash of its path within its class, plus its label. The split has the
+`classes`, the keys that are `trained` on, in their order, those that are `held_out`, and `marks` for both.
+"""
+
 import mimetypes
 import os
 import random
 import textwrap
-import warnings
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
-from torch import Tensor
-from torchvision import transforms
+from PIL import Image
 
+from fourways.data.pictures import Photos, Picture, preparation
+from fourways.data.sets import Sets, Split
 from fourways.data.tree import TENTH, TRAINING_NAMES, VALIDATION_NAMES, Tree, code_of, scan
 from fourways.errors import OTHER_DATA, UserError
 
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-MEAN = [0.485, 0.456, 0.406]
-DEVIATION = [0.229, 0.224, 0.225]
-MOST_PIXELS = 80_000_000
 MOST_READ = 1000  # a resume knows about this many pictures by their content, and the others by their size
-OTHER_SPLIT = (
-    "the data is not what the earlier run began with. That run's split depends on the number of pictures, so "
-    "validation would now get some that it trained on: restore the folder, or divide it into folders called "
-    "train and val, with only new pictures in val"
-)
 
 
-class Photos:
+class Found(NamedTuple):
+    """What a folder holds."""
+
+    classes: list[str]
+    pictures: dict[int, Picture]  # by their keys, which are negative for those of a validation folder
+    has_validation_folder: bool
     notices: list[str]
-    pictures: list[Tensor]  # for a resume: the keys for training and for validation, and `mark_of` each
-    old_split: bool
-
-    def __init__(self, samples: list[tuple[str, int]], classes: list[str], side: int, train: bool) -> None:
-        # Arrays, as a forked loader worker would copy Python objects merely by reading them.
-        self.paths = np.array([os.fsencode(path) for path, _ in samples])
-        self.labels = np.array([label for _, label in samples])
-        self.classes = classes
-        resize = round(side * 256 / 224)
-        self.description = {"image_size": side, "resize": resize, "mean": MEAN, "deviation": DEVIATION}
-        crop = [transforms.Resize(resize), transforms.CenterCrop(side)]
-        if train:
-            crop = [transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip()]
-        self.transform = transforms.Compose(
-            [*crop, transforms.ToTensor(), transforms.Normalize(MEAN, DEVIATION)]
-        )
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self.transform(read_image(os.fsdecode(self.paths[index]))), int(self.labels[index])
 
 
-def read_image(path: str) -> Image.Image:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow's remarks on EXIF, palettes and size
-            with Image.open(path) as file:
-                if file.width * file.height > MOST_PIXELS or max(file.size) > 1000 * min(file.size):
-                    raise ValueError(f"its size, {file.size}, is over 80 million pixels or 1000 to 1")
-                image = ImageOps.exif_transpose(file)
-                if image.mode.startswith("I;16"):  # convert() would clip these to white
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                if image.mode in ("I", "F"):
-                    raise ValueError(
-                        "its values have no known range, as those of an 8-bit or 16-bit PNG have"
-                    )
-                if image.has_transparency_data:
-                    image = Image.alpha_composite(
-                        Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-                    )
-                return image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(
-            f"cannot use the image {path} ({error}): replace or remove it, but do not rename it"
-        ) from None
+def load(root: Path, side: int, size: int | None, earlier: Split, continues: bool) -> Sets:
+    found = find_pictures(root)
+    if continues and earlier.get("classes") == found.classes:  # the job refuses other classes
+        split = record(found, earlier["trained"].tolist(), earlier["held_out"].tolist())
+        require_unchanged(found, split, earlier)
+    else:
+        trained = choose_trained(found, earlier)
+        if size:  # --dataset-size takes the first ones, which must not all be of one class
+            random.Random(0).shuffle(trained)
+        split = record(found, trained, held_out_of(found, trained))
+
+    # A resumed run keeps its order, so a spare picture takes the place of one that has been removed.
+    pictures = found.pictures
+    trained = split["trained"].tolist()
+    spares = [pictures[key] for key in trained if key in pictures]
+    train = [pictures.get(key, spares[0]) for key in trained] if spares else []
+    validation = [pictures[key] for key in split["held_out"].tolist() if key in pictures]
+    return Sets(
+        Photos(train, found.classes, side, augment=True),
+        Photos(validation, found.classes, side, augment=False),
+        preparation(side),
+        split,
+        found.notices,
+    )
+
+
+# Which pictures are held out.
+
+
+def choose_trained(found: Found, earlier: Split) -> list[int]:
+    """The keys to train on. A picture's own name decides, so more pictures never move one into validation."""
+    if found.has_validation_folder:
+        return [key for key in found.pictures if key > 0]
+    highest_held_out = max(TENTH, min(found.pictures))  # even a small set holds out its lowest key
+    was_trained = earlier_choices(found, earlier)
+    return [key for key in found.pictures if was_trained.get(key, key > highest_held_out)]
+
+
+def earlier_choices(found: Found, earlier: Split) -> dict[int, bool]:
+    """Whether the earlier run trained on each picture that it had, if it had to hold some out itself."""
+    if "trained" not in earlier or (earlier["held_out"] < 0).any():
+        return {}
+    if set(earlier["classes"]).isdisjoint(found.classes):  # it learnt other data
+        return {}
+    was_trained = dict.fromkeys(earlier["trained"].tolist(), True)
+    was_trained |= dict.fromkeys(earlier["held_out"].tolist(), False)
+    earlier_labels = {name: label for label, name in enumerate(earlier["classes"])}
+    choices = {}
+    for key, (_, label) in found.pictures.items():
+        earlier_key = key - label + earlier_labels.get(found.classes[label], label)
+        if earlier_key in was_trained:
+            choices[key] = was_trained[earlier_key]
+    return choices
+
+
+def held_out_of(found: Found, trained: list[int]) -> list[int]:
+    return sorted(found.pictures.keys() - trained, key=lambda key: found.pictures[key])
+
+
+def record(found: Found, trained: list[int], held_out: list[int]) -> Split:
+    """A picture's mark is a checksum of its content, or else its size. A removed one has 0."""
+    keys = trained + held_out
+    marks = []
+    for number, key in enumerate(keys):
+        if key not in found.pictures:
+            marks.append(0)
+        elif number % (1 + len(keys) // MOST_READ) == 0:
+            marks.append(zlib.crc32(Path(found.pictures[key].path).read_bytes()))
+        else:
+            marks.append(os.path.getsize(found.pictures[key].path))
+    return {
+        "classes": found.classes,
+        "trained": torch.tensor(trained, dtype=torch.int64),
+        "held_out": torch.tensor(held_out, dtype=torch.int64),
+        "marks": torch.tensor(marks, dtype=torch.int64),
+    }
+
+
+def require_unchanged(found: Found, split: Split, earlier: Split) -> None:
+    """No picture may be new. A few may be gone or replaced, as our message asks of damaged ones."""
+    known = split["trained"].tolist() + split["held_out"].tolist()
+    changed = (split["marks"] != earlier["marks"]).sum()
+    if found.pictures.keys() - known or changed > 2 + len(known) // 10_000:
+        raise UserError(OTHER_DATA)
+
+
+# Finding the classes and their pictures.
+
+
+def find_pictures(root: Path) -> Found:
+    whole = scan(root, wanted=lambda name: os.path.splitext(name)[1].lower() in SUFFIXES)
+    train_tree, validation_tree = find_splits(whole.unwrapped())
+    classes = sorted(train_tree.folders)
+    pictures = pictures_in(train_tree, classes)
+    if validation_tree:
+        pictures |= {-key: picture for key, picture in pictures_in(validation_tree, classes).items()}
+
+    notices = [
+        f"{len(classes):,} classes in {train_tree.path}: {textwrap.shorten(', '.join(classes), 120)}",
+        f"validation on {validation_tree.path if validation_tree else 'about a tenth of the pictures'}",
+    ]
+    if unused := {*whole.files, *whole.others} - {picture.path for picture in pictures.values()}:
+        notices.append(f"files left out, as no picture of a class: {len(unused):,}, such as {min(unused)}")
+    return Found(classes, pictures, validation_tree is not None, notices)
 
 
 def folders_called(root: Tree, words: tuple[str, ...]) -> list[Tree]:
@@ -89,105 +146,51 @@ def folders_called(root: Tree, words: tuple[str, ...]) -> list[Tree]:
 
 def find_splits(root: Tree) -> tuple[Tree, Tree | None]:
     """The folders that hold the classes, for training and for validation."""
-    for train in map(Tree.unwrapped, folders_called(root, TRAINING_NAMES)):
+    for folder in folders_called(root, TRAINING_NAMES):
+        train = folder.unwrapped()
         if len(train.folders) > 1:  # a folder called train that holds no classes is a class
-            for tree in folders_called(root, VALIDATION_NAMES):
-                tree = tree if tree.folders.keys() <= train.folders.keys() else tree.unwrapped()
-                if tree.folders.keys() & train.folders.keys() or len(tree.folders) > 1:
-                    return train, tree
-            return train, None
+            return train, find_validation(root, set(train.folders))
     require_classes(root)
     return root, None
 
 
+def find_validation(root: Tree, classes: set[str]) -> Tree | None:
+    for tree in folders_called(root, VALIDATION_NAMES):
+        if not classes.issuperset(tree.folders):
+            tree = tree.unwrapped()
+        if classes.intersection(tree.folders) or len(tree.folders) > 1:
+            return tree
+    return None
+
+
 def require_classes(root: Tree) -> None:
     """Refuse folders that are too few to be classes, or that look like splits under other names."""
-    nested = {name: tree.unwrapped().folders.keys() - {name} for name, tree in root.folders.items()}
     # A name that comes twice, as a folder here or among several in such a folder, is a class within a split.
-    names = [
-        *nested,
-        *(name for inside in nested.values() for name in inside if len(inside) > 1 or name in nested),
-    ]
-    if len(nested) < 2 or len(set(names)) < len(names) or folders_called(root, VALIDATION_NAMES):
+    names = list(root.folders)
+    for name, tree in root.folders.items():
+        inside = tree.unwrapped().folders.keys() - {name}
+        names += [inner for inner in inside if len(inside) > 1 or inner in root.folders]
+    looks_split = len(set(names)) < len(names) or folders_called(root, VALIDATION_NAMES)
+    if len(root.folders) < 2 or looks_split:
         raise UserError(
             f"--data-dir: {root.path} needs a folder for each of two or more classes, either directly or "
-            f"inside folders called train and val; found {len(root.files):,} images, in {list(nested)[:5]}"
+            f"inside folders called train and val; "
+            f"found {len(root.files):,} images, in {list(root.folders)[:5]}"
         )
 
 
-def pictures_in(tree: Tree, classes: list[str]) -> dict[int, tuple[str, int]]:
-    """Each picture's path and label, keyed by the hash of its path within its class, plus the label."""
+def pictures_in(tree: Tree, classes: list[str]) -> dict[int, Picture]:
     for path in tree.others:
-        if str(mimetypes.guess_type(path)[0]).startswith("image"):
+        kind, _ = mimetypes.guess_type(path)
+        if kind and kind.startswith("image"):
             raise UserError(
                 f"Pillow cannot read {path}: convert such files to JPEG or PNG, or move them away"
             )
-    labels = dict(zip(classes, itertools.count()))
-    for name in tree.folders.keys() - labels:
-        raise UserError(f"the class {name!r} is in {tree.path} but not in training: add or remove it")
-    return {
-        code_of(path.removeprefix(str(inner.path))) + labels[name]: (path, labels[name])
-        for name, inner in sorted(tree.folders.items())
-        for path in inner.files
-    }
-
-
-def load(root: Path, side: int, size: int | None, origin: dict[str, Any]) -> tuple[Photos, Photos]:
-    """`origin` is what is known of the run that this one continues."""
-    whole = scan(root, lambda name: os.path.splitext(name)[1].lower() in SUFFIXES)
-    train_tree, validation_tree = find_splits(whole.unwrapped())
-    classes = sorted(train_tree.folders)
-    found = pictures_in(train_tree, classes)
-    train = list(found)
-    shuffler = random.Random(0)
-    # Weights that have learnt none of these classes need not keep their split.
-    old_split: Any = origin.get("old_split") and not set(classes).isdisjoint(
-        origin.get("classes", classes) or []
-    )
-    if validation_tree:  # negative keys keep its pictures apart
-        found |= {-key: picture for key, picture in pictures_in(validation_tree, classes).items()}
-    elif old_split:  # the first tenth of each class, after a shuffle
-        train = []
-        for _, group in itertools.groupby(found, lambda key: found[key][1]):
-            shuffler.shuffle(keys := list(group))
-            train += keys[max(1, len(keys) // 10) % len(keys) :]
-        if origin.get("samples", size) not in (size, len(train)) and not origin.get("pictures"):
-            raise UserError(OTHER_SPLIT)
-    else:  # more pictures never move one into validation, and a small set holds out its lowest key
-        highest = max(TENTH, min(found))
-        train = [key for key in found if key > highest]
-    if size:  # --dataset-size takes the first ones, which must not all be of one class
-        shuffler.shuffle(train)
-    held_out = sorted(found.keys() - train, key=found.__getitem__)
-
-    # A resumed run keeps its order, even if a picture has been removed. `Origin` refuses other classes.
-    if saved := origin.get("classes") == classes and origin.get("pictures"):
-        train, held_out = saved[0].tolist(), saved[1].tolist()
-    keys = train + held_out
-    marks = [
-        mark_of(found.get(key), place % (1 + len(keys) // MOST_READ) == 0) for place, key in enumerate(keys)
-    ]
-    pictures = list(map(torch.tensor, (train, held_out, marks)))
-    # None may be new. A few may be gone or replaced, as our message asks of damaged ones.
-    if saved and (found.keys() - keys or (pictures[2] != saved[2]).sum() > 2 + len(keys) // 10_000):
-        raise UserError(OTHER_DATA)
-    spare: Any = next(filter(None, map(found.get, train)), None)  # it takes the place of a removed one
-    photos = Photos([found.get(key, spare) for key in train], classes, side, train=True)
-    photos.pictures = pictures
-    photos.old_split = old_split
-    photos.notices = [
-        f"{len(classes):,} classes in {train_tree.path}: {textwrap.shorten(', '.join(classes), 120)}",
-        f"validation on {validation_tree.path if validation_tree else 'about a tenth of the pictures'}",
-    ]
-    if unused := {*whole.files, *whole.others} - dict(found.values()).keys():
-        photos.notices.append(
-            f"files left out, as no picture of a class: {len(unused):,}, such as {min(unused)}"
-        )
-    return photos, Photos([found[key] for key in held_out if key in found], classes, side, train=False)
-
-
-def mark_of(picture: tuple[str, int] | None, is_read: bool) -> int:
-    """What a resume knows a picture by: a checksum if it `is_read`, or else its size. A removed one has 0."""
-    if not picture:
-        return 0
-    return zlib.crc32(Path(picture[0]).read_bytes()) if is_read else os.path.getsize(picture[0])
+    if unknown := tree.folders.keys() - classes:
+        raise UserError(f"the class {min(unknown)!r} is in {tree.path} but not in training: add or remove it")
+    pictures = {}
+    for label, name in enumerate(classes):
+        if folder := tree.folders.get(name):
+            for path in folder.files:
+                pictures[code_of(path.removeprefix(str(folder.path))) + label] = Picture(path, label)
+    return pictures

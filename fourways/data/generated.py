@@ -5,6 +5,8 @@ import argparse
 import torch
 from torch import Tensor, nn
 
+from fourways.data.sets import Sets
+
 
 class Generated:
     """Images made when asked for. A learnable one is one of its class's four patterns, in noise."""
@@ -12,7 +14,6 @@ class Generated:
     def __init__(self, count: int, side: int, classes: int, learnable: bool, split: int) -> None:
         generator = torch.Generator().manual_seed(0)
         self.side = side
-        self.description = {"image_size": side}
         self.classes = range(classes)
         self.learnable = learnable
         self.patterns = torch.randn(4 * classes, 3, 6, 6, generator=generator)
@@ -36,9 +37,12 @@ class Generated:
         return images, kind % len(self.classes)
 
 
-def load(args: argparse.Namespace) -> tuple[Generated, Generated]:
+def load(args: argparse.Namespace) -> Sets:
     count = args.dataset_size or 12800
+    side = args.image_size or 32
+    classes = args.num_classes or 10
     learnable = args.dataset == "synthetic"
-    shape = (args.image_size or 32, args.num_classes or 10, learnable)
     held_out = min(2000 if learnable else args.batch_size, count)
-    return Generated(count, *shape, split=0), Generated(held_out, *shape, split=1)
+    train = Generated(count, side, classes, learnable, split=0)
+    validation = Generated(held_out, side, classes, learnable, split=1)
+    return Sets(train, validation, description={"image_size": side}, split={}, notices=[])

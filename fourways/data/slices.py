@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fourways.data.batch import Batch
 from fourways.data.collate import Collate
 from fourways.errors import UserError
 from fourways.seeds import derive_seed, seed_all
@@ -30,26 +31,31 @@ class Slices:
     shuffle: bool
     collate: Collate
 
-    def __getitem__(self, step: int) -> Any:
+    def __getitem__(self, step: int) -> Batch | UserError:
         size = self.args.batch_size
-        epoch, number = divmod(step, self.count // size) if self.shuffle else (None, step)
-        whole = epoch_order(self.count, self.args.seed, epoch)[number * size : (number + 1) * size]
+        if self.shuffle:
+            epoch, number = divmod(step, self.count // size)
+            indices = epoch_order(self.count, self.args.seed, epoch)[number * size : (number + 1) * size]
+        else:
+            indices = torch.arange(step * size, min(self.count, (step + 1) * size))
+        if self.chosen is not None:
+            indices = self.chosen[indices]
         generator = torch.Generator().manual_seed(derive_seed(self.args.seed, self.shuffle, step))
-        draws = torch.randint(1 << 31, whole.shape, generator=generator)  # a seed for each sample
-        own = torch.arange(len(whole)).tensor_split(self.place.replicas)[self.place.replica]
-        indices, draws = (tensor[own] if len(own) else tensor[:1] for tensor in (whole, draws))
+        draws = torch.randint(1 << 31, indices.shape, generator=generator)  # a seed for each sample
+
+        own = torch.arange(len(indices)).tensor_split(self.place.replicas)[self.place.replica]
+        samples = len(own)
+        if samples == 0:  # all ranks must make the same calls, so after a short last batch it gets a stand-in
+            own = torch.tensor([0])
         try:
-            return load(
-                self.data, indices if self.chosen is None else self.chosen[indices], draws, self.collate
-            )
+            inputs, targets = load(self.data, indices[own], draws[own], self.collate)
         except UserError as error:
             return error  # raised in a loader worker, it would be buried in a traceback
+        return Batch(inputs, targets, samples)
 
 
 @functools.lru_cache(maxsize=2)
-def epoch_order(count: int, seed: int, epoch: int | None) -> Tensor:
-    if epoch is None:
-        return torch.arange(count)
+def epoch_order(count: int, seed: int, epoch: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(derive_seed(seed, "order", epoch)))
 
 
@@ -68,5 +74,11 @@ def follow_rank(_: int) -> None:
     """In a loader worker: ignore signals, so that the rank can reach its checkpoint. Exit with it."""
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)
-    rank: Any = multiprocessing.parent_process()  # torch would watch the fork server, if there is one
-    threading.Thread(target=lambda: rank.join() or os._exit(1), daemon=True).start()
+    threading.Thread(target=exit_with_rank, daemon=True).start()
+
+
+def exit_with_rank() -> None:
+    rank = multiprocessing.parent_process()  # torch would watch the fork server, if there is one
+    assert rank is not None
+    rank.join()
+    os._exit(1)

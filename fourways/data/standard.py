@@ -7,21 +7,27 @@ from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from tarfile import TarError
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
+from fourways.data.sets import Sets
 from fourways.errors import UserError
 
-CIFAR_MOMENTS = [0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]
-# The class in torchvision.datasets, and each channel's mean and standard deviation.
+
+class Standard(NamedTuple):
+    class_name: str  # in torchvision.datasets
+    mean: list[float]  # of each channel
+    deviation: list[float]
+
+
 SETS = {
-    "cifar10": ("CIFAR10", *CIFAR_MOMENTS),
-    "cifar100": ("CIFAR100", *CIFAR_MOMENTS),
-    "mnist": ("MNIST", [0.1307] * 3, [0.3081] * 3),
-    "fashion-mnist": ("FashionMNIST", [0.2860] * 3, [0.3530] * 3),
+    "cifar10": Standard("CIFAR10", [0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]),
+    "cifar100": Standard("CIFAR100", [0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]),
+    "mnist": Standard("MNIST", [0.1307] * 3, [0.3081] * 3),
+    "fashion-mnist": Standard("FashionMNIST", [0.2860] * 3, [0.3530] * 3),
 }
 FAILURES = (OSError, RuntimeError, EOFError, HTTPException, TarError, zlib.error)
 
@@ -34,38 +40,44 @@ class Images:
         self.classes = data.classes
         self.side = side or pixels.shape[1]
         self.augment = augment
-        _, mean, deviation = SETS[name]
-        self.mean, self.deviation = 255 * torch.tensor([mean, deviation]).view(2, 3, 1, 1)
-        self.description = {
-            "image_size": self.side,
-            "resize": self.side,
-            "mean": mean,
-            "deviation": deviation,
-        }
+        self.mean = 255 * torch.tensor(SETS[name].mean).view(3, 1, 1)
+        self.deviation = 255 * torch.tensor(SETS[name].deviation).view(3, 1, 1)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def load_batch(self, indices: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         images = self.images[indices]
-        if self.augment:  # pad by 4; each sample's seed then picks the crop's row and column, and a flip
-            side = images.shape[-1]
-            crops = nn.functional.pad(images, [4] * 4).unfold(2, side, 1).unfold(3, side, 1)
-            images = crops[torch.arange(len(indices)), :, draws % 9, draws // 9 % 9]
-            images = torch.where((draws // 81 % 2 == 1).view(-1, 1, 1, 1), images.flip(3), images)
+        if self.augment:
+            images = crop_and_flip(images, draws)
         images = (images - self.mean) / self.deviation  # which gives grey images three channels
         if self.side != images.shape[-1]:
             images = nn.functional.interpolate(images, self.side, mode="bilinear", antialias=True)
         return images.contiguous(), self.labels[indices]
 
 
+def crop_and_flip(images: Tensor, draws: Tensor) -> Tensor:
+    """Pad by 4. Each sample's seed then picks its crop's row and column, and whether to flip it."""
+    side = images.shape[-1]
+    rows = draws % 9
+    columns = draws // 9 % 9
+    flips = draws // 81 % 2 == 1
+    all_crops = nn.functional.pad(images, [4] * 4).unfold(2, side, 1).unfold(3, side, 1)
+    crops = all_crops[torch.arange(len(images)), :, rows, columns]
+    return torch.where(flips.view(-1, 1, 1, 1), crops.flip(3), crops)
+
+
 def fetch(name: str, root: Path) -> list[Any]:
     """torchvision's training and test sets. A folder that already has the files may be read-only."""
     from torchvision import datasets
 
-    source = getattr(datasets, SETS[name][0])
-    archives = [source.filename] if "cifar" in name else list(dict(source.resources))
-    inner = "" if "cifar" in name else f"{source.__name__}/raw"  # where torchvision keeps the files
+    source = getattr(datasets, SETS[name].class_name)
+    if "cifar" in name:
+        archives = [source.filename]
+        inner = ""  # the folder in which torchvision keeps the files
+    else:
+        archives = [file for file, _ in source.resources]
+        inner = f"{source.__name__}/raw"
 
     def read(folder: Path | str, download: bool = False) -> list[Any]:
         return [source(folder, train, download=download) for train in (True, False)]
@@ -74,7 +86,8 @@ def fetch(name: str, root: Path) -> list[Any]:
         return read(root)
     for folder in root / inner, root / name, root:  # the archives may lie in any of these
         with suppress(*FAILURES), tempfile.TemporaryDirectory() as unpacked:
-            (target := Path(unpacked, inner)).mkdir(parents=True, exist_ok=True)
+            target = Path(unpacked, inner)
+            target.mkdir(parents=True, exist_ok=True)
             for file in archives:
                 datasets.utils.extract_archive(folder / file, target)
             return read(unpacked)
@@ -92,6 +105,10 @@ def fetch(name: str, root: Path) -> list[Any]:
         socket.setdefaulttimeout(timeout)
 
 
-def load(name: str, root: Path, side: int | None) -> tuple[Images, Images]:
-    train, test = fetch(name, root)
-    return Images(name, train, side, augment="cifar" in name), Images(name, test, side, augment=False)
+def load(name: str, root: Path, side: int | None) -> Sets:
+    train_set, test_set = fetch(name, root)
+    train = Images(name, train_set, side, augment="cifar" in name)
+    validation = Images(name, test_set, side, augment=False)
+    _, mean, deviation = SETS[name]
+    description = {"image_size": train.side, "resize": train.side, "mean": mean, "deviation": deviation}
+    return Sets(train, validation, description, split={}, notices=[])

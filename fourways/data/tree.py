@@ -18,9 +18,8 @@ TENTH = 2**56 // 10  # of the values of `code_of`
 
 def code_of(name: str) -> int:
     """A number below 2 ** 56 that depends on a file's name alone. macOS spells accents in its own way."""
-    return int(
-        hashlib.sha256(unicodedata.normalize("NFC", name).encode(errors="replace")).hexdigest()[:14], 16
-    )
+    spelling = unicodedata.normalize("NFC", name).encode(errors="replace")
+    return int.from_bytes(hashlib.sha256(spelling).digest()[:7], "big")
 
 
 def is_visible(name: str) -> bool:
@@ -37,26 +36,31 @@ class Tree(NamedTuple):
 
     def unwrapped(self) -> Tree:
         """Archives often unpack into one folder that holds everything."""
-        if len(self.folders) == 1 and (inner := next(iter(self.folders.values()))).folders:
-            return inner.unwrapped()
-        return self
+        if len(self.folders) != 1:
+            return self
+        (inner,) = self.folders.values()
+        return inner.unwrapped() if inner.folders else self
 
 
 def scan(path: Path, wanted: Callable[[str], bool], above: frozenset[Path] = frozenset()) -> Tree:
     """Links are followed, except back to a folder above. The folders of earlier runs are left out."""
     tree = Tree(path, [], [], {})
     real = path.resolve()
-    if any(folder.is_relative_to(real) for folder in above) or (above and (path / MARK).exists()):
+    leads_back = any(folder.is_relative_to(real) for folder in above)
+    is_output = len(above) > 0 and (path / MARK).exists()
+    if leads_back or is_output:
         return tree._replace(others=[str(path)])
     with os.scandir(path) as listing:
         entries = sorted((entry.is_dir(), entry.name) for entry in listing if is_visible(entry.name))
     for is_folder, name in entries:
-        if not is_folder:
-            (tree.files if wanted(name) else tree.others).append(os.path.join(path, name))
-            continue
-        inner = scan(path / name, wanted, above | {real})
-        tree.files.extend(inner.files)
-        tree.others.extend(inner.others)
-        if inner.files:  # macOS spells accents in another way than Linux does
-            tree.folders[unicodedata.normalize("NFC", name)] = inner
+        if is_folder:
+            inner = scan(path / name, wanted, above | {real})
+            tree.files.extend(inner.files)
+            tree.others.extend(inner.others)
+            if inner.files:  # macOS spells accents in another way than Linux does
+                tree.folders[unicodedata.normalize("NFC", name)] = inner
+        elif wanted(name):
+            tree.files.append(os.path.join(path, name))
+        else:
+            tree.others.append(os.path.join(path, name))
     return tree

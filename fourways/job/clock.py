@@ -3,13 +3,19 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fourways.world import CPU
 
-Span = tuple[str, Any, Any]  # a label, a start and an end
+
+class Span(NamedTuple):
+    label: str
+    start: Any  # seconds, or an event until it has been read
+    end: Any
+
+
 Lap = Callable[[], tuple[float, list[Span]]]  # gives a step's seconds and spans, once the device is that far
 
 
@@ -18,10 +24,11 @@ class Clock:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.restart()
+        self.spans: list[Span] = []
+        self.start = self.now()
 
     def restart(self) -> None:
-        self.spans: list[Span] = []
+        self.spans = []
         self.start = self.now()
 
     def now(self) -> Any:
@@ -35,7 +42,7 @@ class Clock:
     def __call__(self, label: str) -> Iterator[None]:
         start = self.now()
         yield
-        self.spans.append((label, start, self.now()))
+        self.spans.append(Span(label, start, self.now()))
 
     def end_lap(self) -> Lap:
         start = self.start
@@ -43,12 +50,14 @@ class Clock:
         self.restart()
         end = self.start
 
-        def since(mark: Any) -> float:
+        def seconds_to(mark: Any) -> float:
             return mark - start if self.device == CPU else start.elapsed_time(mark) / 1e3
 
         def read() -> tuple[float, list[Span]]:
             if self.device != CPU:
                 end.synchronize()
-            return since(end), [(label, since(begun), since(ended)) for label, begun, ended in spans]
+            return seconds_to(end), [
+                Span(span.label, seconds_to(span.start), seconds_to(span.end)) for span in spans
+            ]
 
         return read

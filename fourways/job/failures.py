@@ -19,28 +19,32 @@ def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: float) -
     torchrun's store outlives a restart with the dead workers' addresses in it, and its restart
     count differs between machines. So rank 0 names the attempt, in reply to fresh greetings.
     """
-    name = uuid.uuid4().hex
+    if rank != 0:
+        greeting = uuid.uuid4().hex
+        store.set(f"greeting/{rank}", greeting)
+        attempt = store.get(f"reply/{greeting}").decode()
+        store.add(f"{attempt}/joined", 1)
+        return dist.PrefixStore(attempt, store)
+
+    store.delete_key("exception_dump")  # torch leaves it after an NCCL error, and aborts on seeing it
+    attempt = uuid.uuid4().hex
     deadline = time.monotonic() + timeout
-    if rank:
-        store.set(f"greeting/{rank}", name)
-        name = store.get(f"reply/{name}").decode()
-        store.add(f"{name}/joined", 1)
-    else:
-        store.delete_key("exception_dump")  # torch leaves it after an NCCL error, and aborts on seeing it
-    while rank == 0 and store.add(f"{name}/joined", 0) < world_size - 1:
+    while store.add(f"{attempt}/joined", 0) < world_size - 1:
         for peer in range(1, world_size):
-            store.set(f"reply/{store.get(f'greeting/{peer}').decode()}", name)
+            greeting = store.get(f"greeting/{peer}").decode()
+            store.set(f"reply/{greeting}", attempt)
         if time.monotonic() > deadline:
             raise UserError("some ranks did not start within --timeout: see their machines' logs")
         time.sleep(0.01)
-    return dist.PrefixStore(name, store)
+    return dist.PrefixStore(attempt, store)
 
 
 def blame(store: dist.Store, error: Exception) -> None:
     """Put the job's first error into the store. A broken link is a symptom: find who is absent."""
     rank = dist.get_rank()
-    message = f"error: {error}"
-    if not is_explained(error):
+    if is_explained(error):
+        message = f"error: {error}"
+    else:
         message = f"rank {rank} failed:\n" + "".join(traceback.format_exception(error)).rstrip()
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/" in str(error)):
         store.set(f"present/{rank}", "")

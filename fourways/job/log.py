@@ -17,13 +17,13 @@ class Log:
 
     def __init__(self, folder: Path, lines: list[dict[str, Any]]) -> None:
         self.path = folder / "metrics.jsonl"
-        self.lines = lines
+        self.lines = list(lines)
         self.elapsed = lines[-1]["elapsed"] if lines else 0.0
         self.board: Any = None
 
     def open(self, step: int, tensorboard: bool, cleanup: ExitStack) -> None:
         """Write the lines so far. A resumed run thereby drops those that came after its checkpoint."""
-        write_text(self.path, "".join(map(to_json, self.lines)))
+        write_text(self.path, "".join(to_json(line) for line in self.lines))
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -32,22 +32,22 @@ class Log:
 
     def add(self, line: dict[str, Any]) -> None:
         self.elapsed += line.get("seconds", 0)
-        self.lines.append(line := line | {"elapsed": self.elapsed})
+        line = line | {"elapsed": self.elapsed}
+        self.lines.append(line)
         with writing(self.path), self.path.open("a") as file:
             file.write(to_json(line))
-        kind, values = ("validation", line["validation"]) if "validation" in line else ("train", line)
-        for key in BOARD_KEYS:
-            if self.board and values.get(key) is not None:
-                self.board.add_scalar(f"{kind}/{key}", values[key], line["step"])
+        if self.board:
+            kind = "validation" if "validation" in line else "train"
+            values = line.get("validation", line)
+            for key in BOARD_KEYS:
+                if values.get(key) is not None:
+                    self.board.add_scalar(f"{kind}/{key}", values[key], line["step"])
 
     def epoch_mean(self, key: str) -> float:
         """The mean of a figure's finite values in the last epoch."""
-        values = [
-            line[key]
-            for line in self.lines
-            if line["epoch"] == self.lines[-1]["epoch"] and line.get(key) is not None
-        ]
-        return statistics.fmean(list(filter(math.isfinite, values)) or [math.nan])
+        values = [line.get(key) for line in self.lines if line["epoch"] == self.lines[-1]["epoch"]]
+        finite = [value for value in values if value is not None and math.isfinite(value)]
+        return statistics.fmean(finite) if finite else math.nan
 
 
 def read(folder: Path) -> list[dict[str, Any]]:
@@ -62,7 +62,8 @@ def read(folder: Path) -> list[dict[str, Any]]:
     return lines
 
 
-def merit(scores: dict[str, Any]) -> float:
-    """Higher is better: top-1 if there is one, or else minus the loss. A file has None for NaN."""
-    top1, loss = (math.nan if scores[key] is None else scores[key] for key in ("top1", "loss"))
-    return next(value for value in (top1, -loss, -math.inf) if not math.isnan(value))
+def lines_before(step: int, lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The lines that the log had when this step's checkpoint was saved, which is before its validation."""
+    return [
+        line for line in lines if line["step"] < step or (line["step"] == step and "validation" not in line)
+    ]

@@ -2,79 +2,129 @@
 
 While the optimizer steps or loads, the masters stand in for the parameters. In its `state_dict()`
 a master is one more entry of its parameter's state, as in `ShardedOptimizer`'s.
-It is loaded apart from the rest, by `set_master`.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+ALIGNMENT = 8  # elements; each master starts on a multiple, as GPU kernels prefer
+CHUNKS = 8  # in which edits are looked for, as that needs temporaries
+
+
+def attach_masters(optimizer: Optimizer) -> list[Tensor]:
+    """Make the optimizer, or the `inner` one that it wraps, step masters from now on, and return those."""
+    stock = getattr(optimizer, "inner", optimizer)
+    masters = Masters(stock)
+    stock.register_load_state_dict_pre_hook(masters.before_loading)
+    stock.register_load_state_dict_post_hook(masters.put_params_back)
+    if masters.of:  # a stage may have only norms, which stay in float32
+        stock.register_step_pre_hook(masters.before_step)
+        stock.register_step_post_hook(masters.after_step)
+        stock.register_state_dict_post_hook(masters.after_saving)
+    return list(masters.of.values())
+
 
 class Masters:
-    """Makes `optimizer`, or the `inner` one that it wraps, step masters from now on."""
+    """The masters lie in one flat tensor, so that a GPU handles all of them in a few launches."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = inner = getattr(optimizer, "inner", optimizer)
-        self.masters = {
-            param: param.detach().float()
-            for param in self.params()
-            if param.requires_grad and param.itemsize == 2
-        }
-        # ZeRO-1 has these two as well.
-        vars(optimizer).update(masters=list(self.masters.values()), _set_master=self.set_master)
-        if not self.masters:  # as on a stage that has only norms
-            return
-        inner.register_step_pre_hook(self.before_step)
-        inner.register_step_post_hook(self.after_step)
-        inner.register_state_dict_post_hook(self.after_saving)
-        inner.register_load_state_dict_pre_hook(self.before_loading)
-        inner.register_load_state_dict_post_hook(self.restore_params)
+        self.starts: dict[Tensor, int] = {}
+        size = 0
+        for param in params_in(optimizer.param_groups):
+            if param.requires_grad and param.itemsize == 2:
+                self.starts[param] = size
+                size += math.ceil(param.numel() / ALIGNMENT) * ALIGNMENT
+        self.params = list(self.starts)
+        self.flat = torch.zeros(size, dtype=torch.float32, device=self.params[0].device if size else None)
+        self.of = {param: view_in_flat(self.flat, start, param) for param, start in self.starts.items()}
+        for param, master in self.of.items():
+            master.copy_(param.detach())
 
-    def set_master(self, param: Tensor, value: Tensor) -> None:
-        if param in self.masters:
-            self.masters[param].copy_(value)
+    def flatten(self, tensors: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+        """Copy one tensor for each parameter into the masters' layout. Return the whole and its parts."""
+        flat = torch.zeros_like(self.flat, dtype=dtype)
+        parts = [
+            flat.as_strided(master.shape, master.stride(), self.starts[param])
+            for param, master in self.of.items()
+        ]
+        torch._foreach_copy_(parts, tensors)
+        return flat, parts
 
-    def params(self) -> list[Tensor]:
-        return [param for group in self.optimizer.param_groups for param in group["params"]]
-
-    def replace(self, replacements: dict[Tensor, Tensor]) -> None:
-        for group in self.optimizer.param_groups:
-            group["params"] = [replacements.get(param, param) for param in group["params"]]
-        for old, new in replacements.items():
-            if old in self.optimizer.state:
-                self.optimizer.state[new] = self.optimizer.state.pop(old)
-
-    def restore_params(self, *_: Any) -> None:
-        self.replace({master: param for param, master in self.masters.items()})
+    def adopt_weight_edits(self) -> None:
+        weights, _ = self.flatten(self.params, self.params[0].dtype)
+        for master, chunk in zip(self.flat.chunk(CHUNKS), weights.chunk(CHUNKS), strict=True):
+            adopt_edits(master, chunk)
 
     @torch.no_grad()
-    def before_step(self, *_: Any) -> None:
-        weights, masters = list(self.masters), list(self.masters.values())
-        # If someone has changed a weight since the last step, its master changes by as much.
-        # On a GPU, only `_foreach_copy_` takes two dtypes in one launch, so the difference is widened first.
-        undone, wide = torch._foreach_mul(weights, 0), torch._foreach_mul(masters, 0)
-        torch._foreach_copy_(undone, masters)
-        torch._foreach_sub_(undone, weights)
-        torch._foreach_copy_(wide, undone)
-        torch._foreach_sub_(masters, wide)
-        torch._foreach_copy_(wide, [param if param.grad is None else param.grad for param in weights])
-        for param, master, grad in zip(weights, masters, wide, strict=True):
-            master.grad = None if param.grad is None else grad
-        self.replace(self.masters)
+    def before_step(self, optimizer: Optimizer, *hook_arguments: Any) -> None:
+        self.adopt_weight_edits()
+        # A parameter that has no gradient fills its own place, which is then not used.
+        narrow = [param if param.grad is None else param.grad for param in self.params]
+        _, grads = self.flatten(narrow, torch.float32)
+        for param, grad in zip(self.params, grads, strict=True):
+            self.of[param].grad = None if param.grad is None else grad
+        replace_params(optimizer, self.of)
 
     @torch.no_grad()
-    def after_step(self, *_: Any) -> None:
-        torch._foreach_copy_(list(self.masters), list(self.masters.values()))
-        for master in self.masters.values():
+    def after_step(self, optimizer: Optimizer, *hook_arguments: Any) -> None:
+        torch._foreach_copy_(self.params, list(self.of.values()))
+        for master in self.of.values():
             master.grad = None
-        self.restore_params()
+        self.put_params_back(optimizer)
 
-    def after_saving(self, _: Optimizer, saved: dict[str, Any]) -> None:
-        for number, param in enumerate(self.params()):
-            if param in self.masters:
-                saved["state"][number] = saved["state"].get(number, {}) | {"master": self.masters[param]}
+    def put_params_back(self, optimizer: Optimizer) -> None:
+        replace_params(optimizer, {master: param for param, master in self.of.items()})
 
-    def before_loading(self, *_: Any) -> None:
-        self.replace(self.masters)  # or torch would cast the state to half precision
+    def after_saving(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        for number, param in enumerate(params_in(optimizer.param_groups)):
+            if param in self.of:
+                saved["state"][number] = saved["state"].get(number, {}) | {"master": self.of[param]}
+
+    def before_loading(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """Load the masters, and return the rest for torch to load."""
+        states = {}
+        for number, param in enumerate(params_in(optimizer.param_groups)):
+            state = dict(saved["state"].get(number, {}))
+            master = state.pop("master", None)
+            if master is not None and param in self.of:
+                self.of[param].copy_(master)
+            if state:
+                states[number] = state
+        replace_params(optimizer, self.of)  # or torch would cast the state to half precision
+        return saved | {"state": states}
+
+
+def replace_params(optimizer: Optimizer, replacements: dict[Tensor, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        group["params"] = [replacements.get(param, param) for param in group["params"]]
+    for old, new in replacements.items():
+        if old in optimizer.state:
+            optimizer.state[new] = optimizer.state.pop(old)
+
+
+# train_oss.py has these too.
+
+
+def adopt_edits(master: Tensor, weights: Tensor) -> None:
+    """Where the master no longer rounds to the weight, someone has set the weight. Take that value."""
+    torch.where(master.to(weights.dtype) == weights, master, weights, out=master)
+
+
+def view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
+    """A view of `flat` through a separate storage object, so that `torch.save` writes only this part."""
+    stop = start + param.numel()
+    storage = flat.untyped_storage()[start * flat.itemsize : stop * flat.itemsize]
+    return flat.new_empty(0).set_(storage, 0, param.shape, dense_strides(param))
+
+
+def dense_strides(param: Tensor) -> tuple[int, ...]:
+    """The strides of a tensor in the parameter's memory order, which fused optimizers rely on."""
+    return torch.empty_like(param, device="meta").stride()
+
+
+def params_in(param_groups: list[dict[str, Any]]) -> list[Tensor]:
+    return [param for settings in param_groups for param in settings["params"]]

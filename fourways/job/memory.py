@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fourways.nested import tensors
+from fourways.nested import tensors_in
 
 
 @dataclass
@@ -17,6 +17,9 @@ class Extent:
     start: int
     size: int
     borrowed: bool  # its memory is part of another storage, or of a file
+
+    def holds(self, address: int) -> bool:
+        return self.start <= address < self.start + self.size
 
 
 class Tensors(TorchDispatchMode):
@@ -27,7 +30,8 @@ class Tensors(TorchDispatchMode):
     def __init__(self, held: Iterable[Any] = ()) -> None:
         super().__init__()
         self.alive: dict[int, Extent] = {}  # by the storage's id
-        self.live = self.peak = 0
+        self.live = 0
+        self.peak = 0
         self.note(list(held), new=False)
 
     @classmethod
@@ -41,9 +45,14 @@ class Tensors(TorchDispatchMode):
         return results
 
     def note(self, values: Any, new: bool) -> None:
-        for tensor in filter(self.follows, tensors(values)):
-            if id(storage := tensor.untyped_storage()) not in self.alive:
-                self.alive[id(storage)] = extent = self.extent(storage, new)
+        """Count the tensors among these values. They are `new` if an operation has just returned them."""
+        for tensor in tensors_in(values):
+            if not self.follows(tensor):
+                continue
+            storage = tensor.untyped_storage()
+            if id(storage) not in self.alive:
+                extent = self.extent(storage, new)
+                self.alive[id(storage)] = extent
                 self.live += extent.size
                 self.peak = max(self.peak, self.live)
                 weakref.finalize(storage, self.drop, id(storage))
@@ -53,14 +62,16 @@ class Tensors(TorchDispatchMode):
 
     def extent(self, storage: torch.UntypedStorage, new: bool) -> Extent:
         """A flat buffer and the storages that are cut from it count once, in whichever order they come."""
-        start, size, borrowed = storage.data_ptr(), storage.nbytes(), not storage.resizable()
-        for other in list(self.alive.values()) if borrowed or not new else []:
-            if borrowed and other.start <= start < other.start + other.size:
-                size = 0
-            elif other.borrowed and start <= other.start < start + size:
+        extent = Extent(storage.data_ptr(), storage.nbytes(), borrowed=not storage.resizable())
+        if new and not extent.borrowed:  # fresh memory overlaps nothing
+            return extent
+        for other in list(self.alive.values()):
+            if extent.borrowed and other.holds(extent.start):
+                extent.size = 0
+            elif other.borrowed and extent.holds(other.start):
                 self.live -= other.size
                 other.size = 0
-        return Extent(start, size, borrowed)
+        return extent
 
     def drop(self, key: int) -> None:
         size = self.alive.pop(key).size  # first, as a collection during it may drop another

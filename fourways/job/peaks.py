@@ -19,12 +19,14 @@ COUNTED_STEPS = 2  # whose tensors a CPU counts; the first makes the optimizer's
 def peak_memory(device: torch.device) -> int:
     if device != CPU:
         return torch.accelerator.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def reset_peak_memory(device: torch.device) -> None:
     if device != CPU:
-        return torch.accelerator.reset_peak_memory_stats()
+        torch.accelerator.reset_peak_memory_stats()
+        return
     with suppress(OSError):  # only Linux can
         Path("/proc/self/clear_refs").write_text("5")
 
@@ -37,7 +39,7 @@ class Peaks:
         self.counter = Tensors()
         self.counting = ExitStack()  # it holds the counter during a step
 
-    def before_step(self, step: int, held: Callable[[], list[Tensor]]) -> None:
+    def begin_step(self, step: int, held: Callable[[], list[Tensor]]) -> None:
         """Counting is slow and can change a kernel's rounding, so a resumed run does not count again."""
         if self.paused or step == COUNTED_STEPS - 1:  # trying out kernels takes memory too
             self.paused = False
@@ -46,6 +48,9 @@ class Peaks:
             self.counter.note(held(), new=False)
             self.counting.enter_context(self.counter)
 
+    def end_step(self) -> None:
+        self.counting.close()
+
     def pause(self) -> None:
         self.peak = max(self.peak, peak_memory(self.world.device))
         self.paused = True
@@ -53,5 +58,6 @@ class Peaks:
     def summary(self) -> dict[str, Any]:
         """The worst rank's."""
         peak = max(self.world.everyone(self.peak or peak_memory(self.world.device)))
-        counted = max(self.world.everyone(self.counter.peak)) or None
-        return {"peak_memory_bytes": peak, "peak_tensor_bytes": counted if self.world.device == CPU else peak}
+        counted = max(self.world.everyone(self.counter.peak))
+        tensors = counted if self.world.device == CPU else peak  # a GPU's allocator sees only tensors
+        return {"peak_memory_bytes": peak, "peak_tensor_bytes": tensors or None}

@@ -1,35 +1,25 @@
-"""What a run prints before its first step and after its last."""
+"""What a run prints: before its first step, after a validation, and at its end."""
 
+import math
 from typing import Any
 
 import torch
 
+from fourways import machine
 from fourways.data.loader import Loader
 from fourways.models.inventory import Inventory
 from fourways.world import CPU, World
 
-HEADER = (
-    "{strategy}: {args.model} ({inventory.parameters:,} parameters) on {args.dataset} "
-    "({loader.samples:,} samples, {held_out})\n"
-    "{loader.last_step} steps, {loader.steps_per_epoch} an epoch; batch {args.batch_size}, "
-    "micro-batches {args.micro_batches}, {args.optimizer} at {args.lr:g}, {args.precision}\n"
-    "world size {world.world_size}, {device}, {backend}, threads a rank {threads}, torch {torch}"
-)
 NO_GPU = (
     "on the CPU, as there are more ranks than GPUs or the driver is too old for this torch. "
     "To share the GPUs, pass --device cuda --backend gloo"
 )
-# Each line is shown if the result has the figure that it is listed under. Bytes are shown as MB.
-SUMMARY = {
-    "step_seconds": "{samples_per_second:,.1f} samples/s (quartiles {samples_per_second_quartiles[0]:,.1f} "
-    "to {samples_per_second_quartiles[1]:,.1f}); a step: data {data_seconds:.4f} s, compute "
-    "{compute_seconds:.4f} s, waiting {wait_seconds:.4f} s",
-    "tokens_per_second": "{tokens_per_second:,.0f} tokens/s",
-    "peak_memory_bytes": "peak memory {peak_memory_bytes:,.0f} MB, "
-    "optimizer state {optimizer_state_bytes:,.2f} MB",
-    "peak_tensor_bytes": "tensors take {peak_tensor_bytes:,.1f} MB of that peak",
-    "bytes_sent_per_step": "sent {bytes_sent_per_step:,.3f} MB a step",
-    "skipped_steps": "{skipped_steps} of {steps} steps were skipped, as not finite",
+SCORES = {
+    "train_loss": "train loss {:.4f}",
+    "loss": "validation loss {:.4f}",
+    "top1": "top-1 {:.2f}%",
+    "top5": "top-5 {:.2f}%",
+    "perplexity": "perplexity {:,.2f}",
 }
 
 
@@ -38,7 +28,16 @@ def header(
 ) -> list[str]:
     args = loader.args
     held_out = f"{loader.held_out:,} for validation" if loader.held_out else "no validation set"
-    lines = [HEADER.format(**locals(), **world.environment), *getattr(loader.train, "notices", [])]
+    environment = machine.environment(world.device)
+    lines = [
+        f"{strategy}: {args.model} ({inventory.parameters:,} parameters) on {args.dataset} "
+        f"({loader.samples:,} samples, {held_out})",
+        f"{loader.last_step} steps, {loader.steps_per_epoch} an epoch; batch {args.batch_size}, "
+        f"micro-batches {args.micro_batches}, {args.optimizer} at {args.lr:g}, {args.precision}",
+        f"world size {world.world_size}, {environment['device']}, {environment['backend']}, "
+        f"threads a rank {environment['threads']}, torch {environment['torch']}",
+        *loader.notices,
+    ]
     if frozen := inventory.parameters - inventory.trainable:
         lines.append(f"{inventory.trainable:,} trainable parameters, {frozen:,} frozen")
     if args.precision == "bf16-weights" and not half_weights:
@@ -48,6 +47,34 @@ def header(
     return lines
 
 
+def scores_line(epoch: float, epochs: float, train_loss: float, scores: dict[str, Any]) -> str:
+    figures = scores | {"train_loss": train_loss}
+    parts = [f"epoch {epoch:.4g}/{epochs}"]
+    for key, form in SCORES.items():
+        if not math.isnan(figures.get(key, math.nan)):
+            parts.append(form.format(figures[key]))
+    return "  ".join(parts)
+
+
 def summary(result: dict[str, Any]) -> list[str]:
-    figures = result | {key: value / 1e6 for key, value in result.items() if "bytes" in key and value}
-    return [line.format_map(figures) for key, line in SUMMARY.items() if result.get(key)] + result["notes"]
+    lines = []
+    if result["step_seconds"]:
+        slow, fast = result["samples_per_second_quartiles"]
+        lines.append(
+            f"{result['samples_per_second']:,.1f} samples/s (quartiles {slow:,.1f} to {fast:,.1f}); "
+            f"a step: data {result['data_seconds']:.4f} s, compute {result['compute_seconds']:.4f} s, "
+            f"waiting {result['wait_seconds']:.4f} s"
+        )
+    if "tokens_per_second" in result:
+        lines.append(f"{result['tokens_per_second']:,.0f} tokens/s")
+    lines.append(
+        f"peak memory {result['peak_memory_bytes'] / 1e6:,.0f} MB, "
+        f"optimizer state {result['optimizer_state_bytes'] / 1e6:,.2f} MB"
+    )
+    if result["peak_tensor_bytes"]:
+        lines.append(f"tensors take {result['peak_tensor_bytes'] / 1e6:,.1f} MB of that peak")
+    if result["bytes_sent_per_step"]:
+        lines.append(f"sent {result['bytes_sent_per_step'] / 1e6:,.3f} MB a step")
+    if result["skipped_steps"]:
+        lines.append(f"{result['skipped_steps']} of {result['steps']} steps were skipped, as not finite")
+    return lines + result["notes"]

@@ -1,6 +1,6 @@
-"""SIGTERM, Ctrl-C and a closed terminal. Ranks see a signal at different steps, so it only sets a flag.
+"""SIGTERM, Ctrl-C and a closed terminal. Ranks see a signal at different steps, so it is only noted.
 
-`meter.signal` travels with each step's figures, and all ranks save at the step at which they learn of it.
+It then travels with a step's figures, and all ranks save at the step at which they learn of it.
 """
 
 import os
@@ -12,28 +12,34 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from fourways import scripts
-from fourways.job.meter import Meter
 from fourways.world import World
 
 
-def note_signals(meter: Meter, cleanup: ExitStack) -> None:
-    def note(number: int, _: Any) -> None:
-        if meter.signal == signal.SIGINT:  # a second Ctrl-C; schedulers may send SIGTERM twice
-            os._exit(130)
-        meter.signal = number
+class Signals:
+    def __init__(self) -> None:
+        self.received = 0
 
-    with suppress(ValueError):  # only the main thread may set handlers
-        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                cleanup.callback(signal.signal, number, signal.signal(number, note))
+    def listen(self, cleanup: ExitStack) -> None:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+            numbers.append(signal.SIGHUP)
+        with suppress(ValueError):  # only the main thread may set handlers
+            for number in numbers:
+                earlier_handler = signal.signal(number, self.note)
+                cleanup.callback(signal.signal, number, earlier_handler)
+
+    def note(self, number: int, frame: Any) -> None:
+        if self.received == signal.SIGINT:  # a second Ctrl-C; schedulers may send SIGTERM twice
+            os._exit(130)
+        self.received = number
 
 
 def leave(number: int, step: int, strategy: str, flags: list[str], world: World) -> NoReturn:
     """Print the command that continues with these flags, and exit as the signal would have."""
-    words = (
-        scripts.program(strategy) if scripts.INSTALLED else sys.argv[:1]
-    )  # it may be the user's own script
-    command = scripts.command(words + flags, world.world_size, int(os.environ.get("GROUP_WORLD_SIZE", 1)))
-    world.say(f"Saved at step {step}. To continue:\n{command}")
+    program = scripts.program(strategy) if scripts.INSTALLED else sys.argv[:1]  # maybe the user's own script
+    machines = int(os.environ.get("GROUP_WORLD_SIZE", 1))
+    world.say(
+        f"Saved at step {step}. To continue:\n{scripts.command(program + flags, world.world_size, machines)}"
+    )
     dist.barrier(world.control)
     raise SystemExit(128 + number)

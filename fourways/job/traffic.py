@@ -11,7 +11,8 @@ BUSY = 4000  # bytes in an interval; acknowledgements are fewer
 
 def bytes_sent() -> int:
     """By all of this machine's interfaces. NVLink and shared memory are none."""
-    return sum(int(line.split()[9]) for line in Path("/proc/net/dev").read_text().splitlines()[2:])
+    interfaces = Path("/proc/net/dev").read_text().splitlines()[2:]
+    return sum(int(line.split()[9]) for line in interfaces)
 
 
 class Traffic(threading.Thread):
@@ -24,12 +25,14 @@ class Traffic(threading.Thread):
 
     def run(self) -> None:
         zero = time.perf_counter()
-        begun = 0.0
+        idle_until = 0.0
         with suppress(OSError):
-            sent = bytes_sent()
+            before = bytes_sent()
             while not self.done.wait(INTERVAL):
-                before, sent, now = sent, bytes_sent(), time.perf_counter() - zero
+                sent = bytes_sent()
+                now = time.perf_counter() - zero
                 if sent - before > BUSY:
-                    self.spans[begun] = now
+                    self.spans[idle_until] = now
                 else:
-                    begun = now
+                    idle_until = now
+                before = sent

@@ -1,3 +1,3 @@
 """The built-in and the pretrained models, and how a model's loss is counted and scored.
 
-The job uses `builder.Builder` and `loss.Loss`."""
+The job calls `builder.build` and `loss.Loss`."""

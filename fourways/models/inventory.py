@@ -6,18 +6,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from fourways.cut.layers import twin
-from fourways.nested import fingerprint
+from fourways.data.description import fingerprint
+
+SAMPLED_VALUES = 251  # of each frozen weight, at most
 
 
 class Inventory:
     def __init__(self, model: nn.Module) -> None:
         trainable = [param for param in model.parameters() if param.requires_grad]
-        self.parameters = sum(map(Tensor.numel, model.parameters()))
-        self.trainable = sum(map(Tensor.numel, trainable))
+        self.parameters = sum(param.numel() for param in model.parameters())
+        self.trainable = sum(param.numel() for param in trainable)
         self.weight_bytes = sum(param.numel() * max(4, param.itemsize) for param in trainable)
-        # By name, a fingerprint of some hundred values of each frozen weight, or NaN if it is not built yet.
         self.frozen = {
-            name: math.nan if param.is_meta else fingerprint(param.flatten()[:: 1 + param.numel() // 251])
+            name: sampled_fingerprint(param)
             for name, param in model.named_parameters(remove_duplicate=False)
             if not param.requires_grad
         }
@@ -25,13 +26,32 @@ class Inventory:
         self.skeleton = twin(model).to("meta") if hasattr(model, "save_pretrained") else None
 
         state = model.state_dict(keep_vars=True)
-        names = {value: key for key, value in reversed(state.items()) if isinstance(value, Tensor)}
-        # From each further name of a tied tensor to its first.
-        self.ties = {k: names[v] for k, v in state.items() if isinstance(v, Tensor) and names[v] != k}
+        self.ties = find_ties(state)
         # The shapes replace the tensors in place, as some models load only with this dict's version marks.
-        state.update({key: getattr(value, "shape", None) for key, value in state.items()})
+        for key, value in state.items():
+            state[key] = getattr(value, "shape", None)
         self.shapes = state
 
     def untied(self, state: dict[str, Any]) -> dict[str, Any]:
         """With each tied tensor once, under its first name. A file or a stage may know it by another."""
         return {self.ties.get(key, key): value for key, value in state.items()}
+
+
+def sampled_fingerprint(param: Tensor) -> float:
+    if param.is_meta:  # it is not built yet
+        return math.nan
+    return fingerprint(param.flatten()[:: 1 + param.numel() // SAMPLED_VALUES])
+
+
+def find_ties(state: dict[str, Any]) -> dict[str, str]:
+    """From each further name of a tied tensor to its first."""
+    first_names: dict[Tensor, str] = {}
+    ties = {}
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            continue
+        if value in first_names:
+            ties[name] = first_names[value]
+        else:
+            first_names[value] = name
+    return ties

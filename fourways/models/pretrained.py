@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fourways.data import description
 from fourways.data.batch import PADDING, Keywords
 from fourways.data.hub import library
 from fourways.data.loader import Loader
-from fourways.data.text import find_tokenizer
+from fourways.data.tokens import find_tokenizer
 from fourways.errors import UserError
 from fourways.files import load_mapped, writing
 
@@ -21,20 +21,28 @@ OWN_FILE = "build the model yourself, in --model FILE.py:function"
 
 def task_of(loader: Loader) -> str:
     """Which of the library's AutoModelFor classes suits the data."""
-    inputs, targets, *_ = loader.first(4)
+    batch = loader.first(4)
+    inputs, targets = batch.inputs, batch.targets
     keywords = isinstance(inputs, Keywords)
-    if "pixel_values" in inputs if keywords else inputs.is_floating_point():
+    are_images = "pixel_values" in inputs if keywords else inputs.is_floating_point()
+    if are_images:
         return "ImageClassification"
     if targets.dim() < 2 or targets.is_floating_point():
         return "SequenceClassification"
-    # The model shifts a dict's labels itself. A pair's targets are already the next tokens.
-    tokens, labels = (
-        (inputs.get("input_ids", targets), targets) if keywords else (inputs[:, 1:], targets[:, :-1])
-    )
-    are_text = tokens.shape == labels.shape and not (tokens != labels)[labels != PADDING].float().mean() > 0.5
+    if keywords:  # the model shifts a dict's labels itself
+        are_text = mostly_equal(inputs.get("input_ids", targets), targets)
+    else:  # a pair's targets are already the next tokens
+        are_text = mostly_equal(inputs[:, 1:], targets[:, :-1])
     if not are_text and loader.args.loss == "cross-entropy":
         raise UserError(f"--model hf: the labels are not the text's own tokens; {OWN_FILE}")
     return "CausalLM"
+
+
+def mostly_equal(tokens: Tensor, labels: Tensor) -> bool:
+    if tokens.shape != labels.shape:
+        return False
+    differences = (tokens != labels)[labels != PADDING]
+    return 2 * int(differences.sum()) <= len(differences)
 
 
 def load(loader: Loader, task: str) -> Any:
@@ -46,7 +54,9 @@ def load(loader: Loader, task: str) -> Any:
             names = description.class_names(loader) or [str(label) for label in range(loader.classes)]
             config.id2label = dict(enumerate(names))
             config.label2id = {name: label for label, name in enumerate(names)}
-            options = {"dtype": torch.float32 if "Image" in task else "auto", "ignore_mismatched_sizes": True}
+            options["ignore_mismatched_sizes"] = True
+        if task == "ImageClassification":
+            options["dtype"] = torch.float32
         auto = getattr(transformers, f"AutoModelFor{task}")
         return auto.from_pretrained(name, config=config, trust_remote_code=False, **options)
 
@@ -54,7 +64,8 @@ def load(loader: Loader, task: str) -> Any:
 @torch.no_grad()
 def build(loader: Loader) -> nn.Module:
     """The model, once it is seen to take the data."""
-    model = load(loader, task := task_of(loader))
+    task = task_of(loader)
+    model = load(loader, task)
     flag = f"--model {loader.args.model}"
     if task == "CausalLM":
         longest = getattr(model.config, "max_position_embeddings", None)
@@ -74,7 +85,9 @@ def build(loader: Loader) -> nn.Module:
 
 
 def sees_ahead(model: nn.Module) -> bool:
-    one, other = (model(torch.tensor([[5, last]])).logits[0, 0].float() for last in (6, 7))
+    """Whether the scores at the first position depend on the second token."""
+    one = model(torch.tensor([[5, 6]])).logits[0, 0].float()
+    other = model(torch.tensor([[5, 7]])).logits[0, 0].float()
     return not torch.allclose(one, other, rtol=0, atol=1e-4 * one.abs().max().item())
 
 

@@ -11,7 +11,7 @@ from fourways.errors import UserError, first_line
 from fourways.files import mark_as_output, to_json, write_text
 from fourways.flags import parse
 from fourways.job.launch import join_group
-from fourways.nested import tensors
+from fourways.nested import tensors_in
 from fourways.plan.markdown import code, plain, size, table
 from fourways.plan.settings import MARGIN, Changes, Cluster, Refusal, Setting, search
 from fourways.plan.sizing import ModelSizes, Portion, with_overrides
@@ -31,8 +31,8 @@ def write(flags: dict[str, list[str]], cluster: Cluster, out: Path) -> None:
     args = next(iter(args_by_strategy.values()))  # the model and the data are the same for all
     with ExitStack() as cleanup:
         join_group(with_overrides(args, device="cpu", backend="gloo"), cleanup)
-        world = World(args, CPU, cleanup)
-        loader = Loader(args, world, {})
+        world = World(CPU, args.timeout, cleanup)
+        loader = Loader(args, world, earlier={}, continues=False)
         try:
             sizes = ModelSizes(args, world, loader)
             model = sizes.whole(args, cluster.ranks)
@@ -117,7 +117,7 @@ def describe_refusal(refusal: Refusal) -> str:
 
 def describe_job(args: argparse.Namespace, sizes: ModelSizes) -> str:
     parameters = sum(param.numel() for param in sizes.built_weights)
-    inputs = tensors(sizes.two_samples)[0]
+    inputs = tensors_in(sizes.two_samples)[0]
     shape = (1, *inputs.shape[1:])
     return plain(
         f"{args.model} ({parameters:,} parameters), batch {args.batch_size}, {args.optimizer}, "

@@ -12,7 +12,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fourways.cut import cut
 from fourways.data.loader import Loader
-from fourways.models.builder import Builder
+from fourways.flags import model_kind
+from fourways.models import builder
+from fourways.world import World
 
 
 class FakeModel(NamedTuple):
@@ -22,15 +24,16 @@ class FakeModel(NamedTuple):
     is_pretrained: bool
 
 
-def build(builder: Builder, loader: Loader) -> FakeModel:
-    with register_module_parameter_registration_hook(move_to_meta), without_pretrained_weights(builder.kind):
-        model = builder.build(lazy=builder.kind != "image")
+def build(loader: Loader, world: World) -> FakeModel:
+    kind = model_kind(loader.args.model)
+    with register_module_parameter_registration_hook(move_to_meta), without_pretrained_weights(kind):
+        model = builder.build(loader, world, lazy=kind != "image")
     make_parameters_fake(model)
     try:
         layers = layers_of(model, loader)
     except ValueError as error:
-        return FakeModel(model, [model], str(error), builder.is_pretrained)
-    return FakeModel(model, layers, None, builder.is_pretrained)
+        return FakeModel(model, [model], str(error), builder.is_pretrained(model))
+    return FakeModel(model, layers, None, builder.is_pretrained(model))
 
 
 def move_to_meta(module: nn.Module, name: str, param: nn.Parameter) -> None:
@@ -40,9 +43,9 @@ def move_to_meta(module: nn.Module, name: str, param: nn.Parameter) -> None:
         torch.utils.swap_tensors(param, on_meta)
 
 
-def without_pretrained_weights(model_kind: str) -> AbstractContextManager[object]:
+def without_pretrained_weights(kind: str) -> AbstractContextManager[object]:
     """Within this context, transformers' `from_pretrained` builds a model from its config alone."""
-    if model_kind not in ("hf", "file") or not importlib.util.find_spec("transformers"):
+    if kind not in ("hf", "file") or not importlib.util.find_spec("transformers"):
         return nullcontext()
     from transformers import PreTrainedModel
 

@@ -20,7 +20,6 @@ from fourways.plan.sizing import (
     with_overrides,
 )
 
-MASTERS_AT_STEP = 1.5  # times the masters' bytes: their gradients, and a half-precision copy of the masters
 INDEX_BYTES = 4  # of an entry that DGC sends
 
 
@@ -81,7 +80,7 @@ def ddp(sizes: ModelSizes, args: argparse.Namespace, cards: Cards) -> list[Footp
     model = sizes.whole(args, cards.ranks)
     bucket_bytes = scripts.load("ddp").BUCKET_BYTES[device_kind(args)]
     being_packed = np.minimum(model.complete / 2, bucket_bytes)
-    at_step = model.trainable + MASTERS_AT_STEP * model.masters
+    at_step = model.trainable + model.masters  # the masters' gradients take as much as they do
     peak = model.peak(model.accumulated + being_packed, at_step)
     sent = all_reduce_bytes(model.trainable, cards.ranks)
     return [replicated(sizes, args, cards, model, peak=peak, state=model.state, sent=sent)]

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from fourways.data.batch import call
 from fourways.data.loader import Loader
 from fourways.job.recipe import autocast
-from fourways.models.builder import Builder
-from fourways.models.loss import Loss
+from fourways.models.loss import Loss, load_loss
+from fourways.models.own_loss import OwnLoss
+from fourways.models.precision import cast_weights
 from fourways.plan import fake_model, trace
 from fourways.plan.trace import LayerTrace, size_of
 from fourways.world import CPU, World
@@ -79,11 +80,10 @@ class ModelSizes:
     """What the strategies' formulas start from. Each method takes the flags of one setting as `args`."""
 
     def __init__(self, args: argparse.Namespace, world: World, loader: Loader) -> None:
-        self.world = world
         self.loader, self.samples_read = with_extreme_samples(loader)
         self.two_samples = self.loader.first(2)
-        self.loss = Loss(args, self.loader)
-        self.model = fake_model.build(Builder(args, world, self.loader), self.loader)
+        self.loss = Loss(self.loader, load_loss(args.loss), OwnLoss(), is_split=False)
+        self.model = fake_model.build(self.loader, world)
         self.built_weights = weights_of(self.model.whole)
         self.measurements: dict[tuple[str, bool], Measurement] = {}  # by --precision, and `half_weights`
 
@@ -119,7 +119,7 @@ class ModelSizes:
 
     def measure(self, args: argparse.Namespace, half_weights: bool) -> Measurement:
         """Cast the model as a script would, trace it, and undo the cast."""
-        Builder(args, self.world, self.loader).cast(self.model.whole, half_weights)
+        cast_weights(self.model.whole, args.precision, half_weights)
         measurement = Measurement(
             weights=weights_of(self.model.whole),
             few_rows=self.trace_batch(args, FEW_ROWS),
@@ -133,8 +133,7 @@ class ModelSizes:
         batch = self.loader.first(rows)
 
         def loss_of(outputs: Any) -> Tensor:
-            mean, _count = self.loss(outputs, batch.targets, None)
-            return mean
+            return self.loss.mean(outputs, batch.targets).value
 
         layers: Sequence[trace.Layer] = self.model.layers
         if self.model.why_uncut:

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from fourways import scripts
-from fourways.plan.footprints import MASTERS_AT_STEP, Cards, Footprint, all_reduce_bytes
+from fourways.plan.footprints import Cards, Footprint, all_reduce_bytes
 from fourways.plan.sizing import FLOAT32_BYTES, ModelSizes, Portion
 
 RECOMPUTE_SLOWDOWN = 4 / 3  # backward costs two forwards, and recomputing adds one to those three
@@ -33,7 +33,7 @@ def pipeline(sizes: ModelSizes, args: argparse.Namespace, cards: Cards) -> list[
     footprints = []
     if given := given_balance(args):
         for recompute, layout in itertools.product(recomputes, layouts):
-            balance = scripts.load("pipeline")._check_balance(given, layout.stages, layers)
+            balance = scripts.load("pipeline").check_balance(given, layout.stages, layers)
             footprints.append(worst_rank(sizes, args, cards, layout, balance, recompute))
         return footprints
 
@@ -73,7 +73,7 @@ def layout_of(args: argparse.Namespace, ranks: int, stages: int) -> Layout:
     replicas = ranks // stages
     micro_batches = min(args.micro_batches, math.ceil(args.batch_size / replicas))
     schedule = script.SCHEDULES[args.schedule]
-    held = [script._most_held(schedule(stage, stages, micro_batches)) for stage in range(stages)]
+    held = [script.most_held(schedule(stage, stages, micro_batches)) for stage in range(stages)]
     return Layout(stages, replicas, micro_batches, held)
 
 
@@ -149,7 +149,7 @@ def stage_memory(
     with_waiting = own._replace(activations=own.activations + waiting)
 
     averaged = averaged_bytes(parts, stage, layout.replicas)
-    at_step = own.trainable + max(MASTERS_AT_STEP * own.masters, averaged)
+    at_step = own.trainable + max(own.masters, averaged)
     gradients, activations = with_waiting.peak(own.accumulated, at_step)
     if stage == 0 or stage == layout.stages - 1:  # only these two load the batch
         activations += sizes.batch_bytes(args, layout.replicas)

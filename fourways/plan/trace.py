@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fourways.cut import traced
 from fourways.job.memory import Extent, Tensors
-from fourways.nested import tensors
+from fourways.nested import tensors_in
 
 # The step time leaves attention out. torch has FLOP formulas for these kernels only in its newer versions.
 ATTENTION = (
@@ -111,10 +111,12 @@ class Recorder(Tensors):
             values = layer(values)  # this frees the inputs, unless the layer has saved them
             tally.kept = self.live - tally.live_before
             tally.outputs = size_of(values)
-            tally.output_gradients = size_of([tensor for tensor in tensors(values) if tensor.requires_grad])
+            tally.output_gradients = size_of(
+                [tensor for tensor in tensors_in(values) if tensor.requires_grad]
+            )
 
             # Backward enters the layer at the nodes that made its outputs.
-            nodes = {tensor.grad_fn for tensor in tensors(values) if tensor.grad_fn}
+            nodes = {tensor.grad_fn for tensor in tensors_in(values) if tensor.grad_fn}
             for node in nodes - hooked_nodes:
                 node.register_prehook(functools.partial(self.enter_backward, tally))
                 hooked_nodes.add(node)
@@ -151,11 +153,11 @@ class Recorder(Tensors):
 
 def size_of(values: object) -> int:
     """The bytes of the tensors in a nested value. A tensor that occurs twice counts once."""
-    return sum(tensor.nbytes for tensor in set(tensors(values)))
+    return sum(tensor.nbytes for tensor in set(tensors_in(values)))
 
 
 def forms(values: object) -> tuple[Form, ...]:
-    return tuple(Form(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors(values))
+    return tuple(Form(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors_in(values))
 
 
 def structure(layer: Layer) -> tuple[object, ...] | None:

@@ -1,6 +1,7 @@
 """Saving, resuming and exporting a model that would not fit twice."""
 
 import ctypes
+import pickle
 import platform
 import re
 import resource
@@ -17,6 +18,7 @@ from jobs import EVERY, ROOT, TABLE, assert_same, read_run, run
 from ranks import run_main
 
 from fourways import files
+from fourways.checkpoints import loading
 from fourways.checkpoints.checkpoints import Checkpoints
 from fourways.job import memory
 
@@ -34,10 +36,11 @@ def most_extra_bytes(strategy, *flags):
     extra, pickles = [], []
 
     def counted(function):
-        def call(owner, trainee, *args):
-            with Private([*trainee.model.parameters(), *trainee.state()]) as counter:
+        def call(first, *args):
+            trainee = getattr(first, "trainee", first)
+            with Private([*trainee.model.parameters(), *trainee.optimizer_state()]) as counter:
                 before = counter.live
-                function(owner, trainee, *args)
+                function(first, *args)
             extra.append(counter.peak - max(before, counter.live))
 
         return call
@@ -46,8 +49,14 @@ def most_extra_bytes(strategy, *flags):
         pickles.append(len((result := original(*args))[0]))
         return result
 
-    for name in "save", "restore", "save_weights":
-        mock.patch.object(Checkpoints, name, counted(getattr(Checkpoints, name))).start()
+    def pickled_by_a_class(value, original=pickle.dumps):
+        pickles.append(len(result := original(value)))
+        return result
+
+    for owner, name in (Checkpoints, "save"), (loading, "resume"), (Checkpoints, "save_weights"):
+        mock.patch.object(owner, name, counted(getattr(owner, name))).start()
+    for script in "oss", "pipeline", "dgc":
+        mock.patch(f"train_{script}.pickle", dumps=pickled_by_a_class, loads=pickle.loads).start()
     mock.patch.object(dist.distributed_c10d, "_object_to_tensor", pickled).start()
     run_main(strategy, *flags)
     return extra, max(pickles)

@@ -15,7 +15,7 @@ from ranks import refusal, run_main
 
 from fourways import compare
 from fourways.job.log import Log
-from fourways.models.builder import Builder
+from fourways.models import builder
 
 
 def files(folder):
@@ -34,14 +34,14 @@ def test_a_live_run_keeps_its_folder_and_a_killed_one_frees_it(train, ranks, tmp
 
 
 def start_when_another_has(flags, out):
-    build = Builder.build
+    build = builder.build
 
-    def slowly(builder, lazy):
+    def slowly(*args):
         out.mkdir()
         (out / "metrics.jsonl").write_text("theirs")
-        return build(builder, lazy)
+        return build(*args)
 
-    with mock.patch.object(Builder, "build", slowly):
+    with mock.patch.object(builder, "build", slowly):
         return refusal("ddp", *flags, "--out", out)
 
 

@@ -14,12 +14,12 @@ from photos import picture, tree
 from PIL import Image
 from ranks import refusal
 
-from fourways.data import folder
+from fourways.data import folder, pictures
 from fourways.data.generated import Generated
 
 
 def load(root):
-    return folder.load(root, 16, None, {})
+    return folder.load(root, 16, None, {}, continues=False)
 
 
 def contents(photos):
@@ -89,9 +89,9 @@ def test_links_are_followed_and_what_is_left_out_is_counted(tmp_path):
     (more / "loop").symlink_to(root / "train")
     picture(0).save(root / "train" / "dog" / "new.avif")
     (root / "train" / "dog" / "notes.txt").touch()
-    train, _ = load(root)
+    train, *_, notices = load(root)
     assert len(contents(train)) == 12 + 4 + 1
-    said = "\n".join(train.notices)
+    said = "\n".join(notices)
     assert "3 classes" in said and "café au lait, cat, dog" in said
     assert "files left out, as no picture of a class: 14," in said  # the test set, the notes and the loop
 
@@ -108,7 +108,7 @@ def test_a_transparent_ground_is_white(tmp_path, mode, suffix):
     ink = Image.new("RGBA", (8, 8), (0, 0, 0, 0))
     ink.paste((0, 0, 0, 255), (0, 0, 4, 8))
     (ink if mode == "P" else ink.convert(mode)).save(path := tmp_path / f"ink.{suffix}", lossless=True)
-    image = folder.read_image(str(path))
+    image = pictures.read_image(str(path))
     assert (image.getpixel((0, 0)), image.getpixel((7, 0))) == ((0, 0, 0), (255, 255, 255))
 
 
@@ -116,7 +116,7 @@ def test_a_transparent_ground_is_white(tmp_path, mode, suffix):
 def test_values_without_a_known_range_are_refused(tmp_path, dtype, suffix):
     Image.fromarray(np.full((5, 5), 300, dtype)).save(path := tmp_path / f"deep.{suffix}")
     with pytest.raises(ValueError, match=f"deep.{suffix} .*no known range"):
-        folder.read_image(str(path))
+        pictures.read_image(str(path))
 
 
 def test_more_pictures_never_move_one_into_validation(tmp_path):
@@ -125,7 +125,7 @@ def test_more_pictures_never_move_one_into_validation(tmp_path):
         for name in "cat", "dog":
             (tmp_path / name).mkdir(exist_ok=True)
             (tmp_path / name / f"{name}-{number * 7 % 150}.png").touch()
-        train, validation = load(tmp_path)
+        train, validation, *_ = load(tmp_path)
         assert len(validation) and not trained & set(validation.paths)
         trained |= set(train.paths)
     assert 15 <= len(validation) <= 45
@@ -158,12 +158,12 @@ def test_grey_deep_and_jpeg_images(tmp_path):
     Image.new("RGB", (9, 9), (128,) * 3).convert("CMYK").save(tmp_path / "print.jpeg")
     for path in tmp_path.iterdir():
         assert path.suffix.lower() in folder.SUFFIXES
-        assert folder.read_image(str(path)).getpixel((2, 2)) == pytest.approx((128,) * 3, abs=1)
+        assert pictures.read_image(str(path)).getpixel((2, 2)) == pytest.approx((128,) * 3, abs=1)
 
 
 def test_classes_that_one_split_lacks(tmp_path):
     shutil.rmtree(tree(tmp_path) / "val" / "cat")
-    train, validation = load(tmp_path)
+    train, validation, *_ = load(tmp_path)
     assert {train.classes[label] for label in validation.labels} == {"café au lait", "dog"}
     shutil.rmtree(tmp_path / "train" / "dog")
     with pytest.raises(ValueError, match="the class 'dog' is in"):

@@ -13,6 +13,6 @@ def test_a_run_that_began_with_the_first_samples_keeps_them(train):
     flags = [*TABLE, "--dataset", f"{ODD}:sorted_by_class", "--dataset-size", 88, "--epochs", 4]
     (path,) = (train("ddp", 1, "run", *flags, "--max-steps", 1).out / "checkpoints").iterdir()
     saved = torch.load(path, weights_only=True)
-    del saved["sampled"]
+    del saved["split"]  # as up to 10e2e0e
     torch.save(saved, path)
     assert train("ddp", 1, "run", *flags, "--resume").result["train_top1"] == 100

@@ -24,7 +24,7 @@ def test_a_global_batch_depends_on_the_seed_and_step_alone():
             ]
             for r in range(replicas)
         ]
-        return torch.cat([inputs for inputs, _ in parts])
+        return torch.cat([part.inputs for part in parts])
 
     assert all(torch.equal(batch(6, 1), batch(6, replicas)) for replicas in (2, 3, 4))
     assert not torch.equal(batch(6, 1), batch(6, 1, seed=1))

@@ -100,7 +100,7 @@ def server():
 def test_download_once_and_read(server, tmp_path, name):
     standard.load(name, tmp_path / "new", None)
     server.requests.clear()
-    train, validation = standard.load(name, tmp_path / "new", 40)
+    train, validation, *_ = standard.load(name, tmp_path / "new", 40)
     images, labels = validation.load_batch(torch.arange(20), torch.arange(20))
     assert not server.requests
     assert (len(train), images.shape) == (40, (20, 3, 40, 40)) and labels.tolist() == [*range(10)] * 2

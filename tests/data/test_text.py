@@ -24,6 +24,7 @@ from torch.nn.functional import cross_entropy
 
 from common import Job
 from fourways.data import text
+from fourways.data import tokens as token_files
 from fourways.errors import UserError, is_explained
 from fourways.models import gpt
 from fourways.seeds import derive_seed
@@ -104,13 +105,13 @@ def load(path, model="gpt:1,8"):
 
 
 def tokens_of(path, model="gpt:1,8"):
-    train, _ = load(path, model)
-    return train.path.read_bytes(), train.notices
+    sets = load(path, model)
+    return sets.train.file.path.read_bytes(), sets.notices
 
 
 def sides(path):
     """The bytes that training sees, and those that validation predicts."""
-    train, validation = (part.load_batch(torch.arange(len(part)), None) for part in load(path))
+    train, validation = (part.load_batch(torch.arange(len(part)), None) for part in load(path)[:2])
     return bytes(torch.cat(train).flatten().tolist()), bytes(validation[1].flatten().tolist())
 
 
@@ -144,10 +145,10 @@ def test_more_files_never_move_text_into_validation(tmp_path):
 
 def test_the_cache_is_private_and_follows_the_content(tmp_path):
     (path := tmp_path / "diary.txt").write_text("nobody else may read this")
-    first = load(path)[0].path
+    first = load(path)[0].file.path
     stamp = path.stat()
     path.touch()
-    assert load(path)[0].path == first and first.parent.stat().st_mode & 0o077 == 0
+    assert load(path)[0].file.path == first and first.parent.stat().st_mode & 0o077 == 0
     path.write_text("NOBODY ELSE MAY READ THIS")
     os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     assert tokens_of(path)[0] == b"NOBODY ELSE MAY READ THIS"
@@ -227,9 +228,9 @@ def test_text_that_cannot_be_used_is_named(tmp_path, saved, why):
 
 
 def test_text_is_tokenized_in_pieces_as_if_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "PIECE", 20)
+    monkeypatch.setattr(token_files, "PIECE", 20)
     (tmp_path / "a.txt").write_text(BOOK)
-    pieces = list(text.pieces(tmp_path / "a.txt"))
+    pieces = list(token_files.pieces(tmp_path / "a.txt"))
     assert "".join(pieces) == BOOK and max(map(len, pieces)) < 40
     assert sum(len(piece.split()) for piece in pieces) == len(BOOK.split())
 
@@ -325,7 +326,7 @@ def test_runs_start_with_the_first_token_and_the_cache_follows_the_normaliser(tm
     (tmp_path / "a.txt").write_text("W5 W6 W7 W8 W9")
     for lowercase, expected in (False, [0, 0]), (True, [6, 7]):
         model = transformer_jobs.save_word_model(tmp_path / "hub", lowercase=lowercase)
-        data, _ = load(tmp_path / "a.txt", model)
+        data, *_ = load(tmp_path / "a.txt", model)
         inputs, targets = data.load_batch(torch.tensor([0]), None)
         assert (inputs.tolist(), targets.tolist()) == ([[1, expected[0]]], [expected])
 

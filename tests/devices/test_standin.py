@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import common
-from fourways.job.launch import choose_device
+from fourways.job.launch import Cards, choose_device
 from fourways.models import loss as our_loss
 from train_pipeline import Pipeline, new_group
 
@@ -175,7 +175,8 @@ def test_the_program_adds_no_wait(ranks, tmp_path, strategy, job):
 def choices():
     def choose(*seen, device="auto", backend="auto"):
         args = Namespace(device=device, backend=backend)
-        found = [choose_device(args, list(seen), rank) for rank in range(len(seen))]
+        seen = [Cards(host, tuple(names)) for host, *names in seen]
+        found = [choose_device(args, seen, rank) for rank in range(len(seen))]
         torch.accelerator.set_device_index(0)
         return [device.index for device, _ in found], {backend for _, backend in found}
 

@@ -17,7 +17,6 @@ end_step = common.Job.end_step
 
 
 def count_then_end_step(job):
-    getattr(job.trainee.optimizer, "wait", lambda: None)()
     dist.barrier(job.world.control)
     counts.append(bytes_on_link())
     dist.barrier(job.world.control)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from data_parallel import RULES, assert_equal
 from torch import nn, optim
 
-from fourways.job.masters import Masters
+from fourways.job.masters import attach_masters
 from train_ddp import AllReduceOptimizer
 from train_oss import ShardedOptimizer
 
@@ -42,7 +42,7 @@ def build(kind, params, rule, **options):
         if kind == "stock"
         else AllReduceOptimizer(params, rule, **options)
     )
-    Masters(optimizer)
+    attach_masters(optimizer)
     return optimizer
 
 
@@ -69,11 +69,8 @@ def follows_float32(kind, rule, dtype=torch.bfloat16, device="cpu"):
             values, kind = params.state_dict(), successor
             params = weights(dtype, device)
             optimizer = build(kind, params, rule, **options)
-            masters = {n: state.pop("master") for n, state in saved[0]["state"].items() if "master" in state}
-            optimizer.load_state_dict(saved[0])
             params.load_state_dict(values)
-            for number, param in enumerate(params):  # as a resume does
-                optimizer._set_master(param, masters.get(number, param.detach()))
+            optimizer.load_state_dict(saved[0])
         take_step(kind, params, optimizer, step)
         take_step("stock", reference, plain, step)
     states = optimizer.state_dict()["state"]
@@ -106,6 +103,25 @@ def small_steps(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_small_steps_add_up_and_edits_of_the_weights_hold(ranks, kind):
     ranks(2)(small_steps, kind)
+
+
+def zeroed(kind):
+    """Each master lies between two values of bfloat16 when its weight is set."""
+    torch.manual_seed(0)
+    params = nn.ParameterList([torch.randn(4096).bfloat16()])
+    optimizer = build(kind, params, optim.SGD, lr=1e-3)
+    for scale in 1, 0:
+        optimizer.zero_grad()
+        (scale * params[0].sum()).backward()
+        optimizer.step()
+        if scale:
+            params[0].data.zero_()
+    assert params[0].count_nonzero() == 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_weights_that_are_zeroed_stay_zero(ranks, kind):
+    ranks(2)(zeroed, kind)
 
 
 def sharded_run(saved=None):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch_losses import LOSSES, targets_for
 
-from fourways.models.counts import TorchMeans
+from fourways.models.counts import WatchLoss
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -14,7 +14,7 @@ def test_the_parts_of_a_batch_weighted_by_their_counts_give_torchs_loss(name):
     outputs, targets = torch.randn(11, 6).double(), targets_for(kind, 11)
     terms = []
     for rows in slice(4), slice(4, 11):
-        with TorchMeans() as means:
+        with WatchLoss() as means:
             loss = loss_fn(outputs[rows], targets[rows])
         terms.append((loss, means.count_of(loss)))
     mean = sum(loss * count for loss, count in terms) / sum(count for _, count in terms)

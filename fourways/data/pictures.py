@@ -1,0 +1,74 @@
+"""Reading pictures from their files, and preparing them for training or validation."""
+
+import os
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+from torch import Tensor
+from torchvision import transforms
+
+from fourways.errors import UserError
+
+MEAN = [0.485, 0.456, 0.406]
+DEVIATION = [0.229, 0.224, 0.225]
+MOST_PIXELS = 80_000_000
+
+
+class Picture(NamedTuple):
+    path: str
+    label: int
+
+
+def preparation(side: int) -> dict[str, Any]:
+    """How validation prepares a picture: it resizes the shorter side, and crops the centre."""
+    return {"image_size": side, "resize": round(side * 256 / 224), "mean": MEAN, "deviation": DEVIATION}
+
+
+class Photos:
+    def __init__(self, pictures: list[Picture], classes: list[str], side: int, augment: bool) -> None:
+        # Arrays, as a forked loader worker would copy Python objects merely by reading them.
+        self.paths = np.array([os.fsencode(picture.path) for picture in pictures])
+        self.labels = np.array([picture.label for picture in pictures])
+        self.classes = classes
+        if augment:
+            crop = [transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip()]
+        else:
+            crop = [transforms.Resize(preparation(side)["resize"]), transforms.CenterCrop(side)]
+        self.transform = transforms.Compose(
+            [*crop, transforms.ToTensor(), transforms.Normalize(MEAN, DEVIATION)]
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image = read_image(os.fsdecode(self.paths[index]))
+        return self.transform(image), int(self.labels[index])
+
+
+def read_image(path: str) -> Image.Image:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow's remarks on EXIF, palettes and size
+            with Image.open(path) as file:
+                return to_rgb(file)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(
+            f"cannot use the image {path} ({error}): replace or remove it, but do not rename it"
+        ) from None
+
+
+def to_rgb(file: Image.Image) -> Image.Image:
+    if file.width * file.height > MOST_PIXELS or max(file.size) > 1000 * min(file.size):
+        raise ValueError(f"its size, {file.size}, is over 80 million pixels or 1000 to 1")
+    image = ImageOps.exif_transpose(file)
+    if image.mode.startswith("I;16"):  # convert() would clip these to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its values have no known range, as those of an 8-bit or 16-bit PNG have")
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,144 @@
+"""From text files to one cached file of tokens."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from fourways.data import hub
+from fourways.errors import UserError
+from fourways.files import write_atomically, write_text
+from fourways.flags import model_kind
+from fourways.user_code import load_function
+
+PIECE = 1 << 16  # characters that are tokenized at once
+RECORDS = (".jsonl", ".ndjson", ".json")
+
+
+class TokenFile(NamedTuple):
+    path: Path
+    vocabulary: int
+    ends: list[int]  # where the tokens of each text file end
+
+    def read(self) -> np.ndarray:
+        """Mapped anew each time, so that the pages of earlier batches do not stay with us."""
+        return np.memmap(self.path, dtype_for(self.vocabulary), "r")
+
+
+def dtype_for(vocabulary: int) -> np.dtype:
+    return np.min_scalar_type(vocabulary - 1)
+
+
+def find_tokenizer(model: str) -> Any:
+    """A pretrained model's, or what `tokenizer()` in the model's file returns. None means bytes."""
+    if model_kind(model) == "hf":
+        return hub.tokenizer(model)
+    if model_kind(model) == "file":
+        file, _, _ = model.rpartition(":")
+        if function := load_function("--model", f"{file}:tokenizer", required=False):
+            return function()
+    return None
+
+
+def cache_folder() -> Path:
+    """Only its owner may look into it, as the text may be private."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fourways")
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    return folder
+
+
+def tokenize(files: list[Path], tokenizer: Any) -> TokenFile:
+    """The files' tokens, one after the other. They are written once for each text and tokenizer."""
+    vocabulary = 256 if tokenizer is None else len(tokenizer)
+    dtype = dtype_for(vocabulary)
+    separator = getattr(tokenizer, "eos_token", None) or "\n"  # between two documents
+    path = cache_folder() / f"{cache_key(files, tokenizer, separator)}.tokens"
+    index = path.with_suffix(".json")
+
+    def encode(text: str) -> bytes:
+        if tokenizer is None:
+            return text.encode()
+        return np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), dtype).tobytes()
+
+    def write(output: IO[bytes]) -> None:
+        ends = []
+        is_first = True
+        for file in files:
+            for document in documents(file):
+                if not is_first:
+                    output.write(encode(separator))
+                is_first = False
+                for piece in document:
+                    output.write(encode(piece))
+            ends.append(output.tell() // dtype.itemsize)
+        write_text(index, json.dumps(ends))
+
+    if not (path.exists() and index.exists()):
+        print("tokenising the text, which happens once", flush=True)
+        write_atomically(path, write)
+    return TokenFile(path, vocabulary, json.loads(index.read_text()))
+
+
+def cache_key(files: list[Path], tokenizer: Any, separator: str) -> str:
+    if tokenizer is None:
+        rules = None
+    elif hasattr(tokenizer, "backend_tokenizer"):  # its description has the normaliser and the merges too
+        rules = tokenizer.backend_tokenizer.to_str()
+    else:
+        rules = sorted(tokenizer.get_vocab().items())
+    shapes = [(file.suffix, file.stat().st_size) for file in files]
+    key = hashlib.sha256(repr((shapes, rules, separator)).encode())
+    for file in files:
+        with file.open("rb") as source:
+            while block := source.read(1 << 20):
+                key.update(block)
+    return key.hexdigest()[:24]
+
+
+def documents(path: Path) -> Iterator[Iterable[str]]:
+    """The documents in a file. Each is given in pieces."""
+    if path.suffix.lower() not in RECORDS:
+        yield pieces(path)
+        return
+    for text in records(path):
+        if text:
+            yield [text]
+
+
+def pieces(path: Path) -> Iterator[str]:
+    """The text in chunks that end between words, so that no token is split."""
+    rest = ""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            while text := file.read(PIECE):
+                if "\0" in text:
+                    raise UnicodeError
+                text = rest + text
+                whole_words = re.match(r".*\S(?= )", text, re.S)
+                end = whole_words.end() if whole_words else len(text)
+                yield text[:end]
+                rest = text[end:]
+    except UnicodeError:
+        raise UserError(f"--data-dir: {path} is not UTF-8 text: save it as that, or move it away") from None
+    yield rest
+
+
+def records(path: Path) -> Iterator[str]:
+    """The `text` of each line of a file of JSON lines."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                text = json.loads(line)["text"] if line.strip() else ""
+                text.encode()  # this fails for what was not UTF-8, and for half of a surrogate pair
+            except Exception as error:
+                raise UserError(
+                    f'{path}, line {number}, is not a {{"text": "..."}} in UTF-8 ({error!r:.80}): fix '
+                    "or remove it. For prompts and answers, or chat messages, see examples/instructions.py"
+                ) from None
+            yield text

@@ -1,0 +1,28 @@
+"""This machine's cores, and what a result records of the hardware and the software."""
+
+import os
+import platform
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def count_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # on Linux, a job may be allowed only some of the cores
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    if device.type == "cpu":
+        device_name = f"{platform.machine()} CPU"
+    else:
+        device_name = torch.get_device_module(device).get_device_name()
+    return {
+        "torch": str(torch.__version__),
+        "device": device_name,
+        "backend": dist.get_backend(),
+        "threads": torch.get_num_threads(),
+        "link": os.environ.get("FOURWAYS_LINK", "none"),
+    }
