@@ -961,7 +961,7 @@ class WeightedLoss:
     def mean_and_count(self, i: int, outputs: Values) -> tuple[Tensor, Tensor | float]:
         batch = self.batch
         targets = move(batch.targets[i], self.device)
-        with WatchLoss() as watch:
+        with torch.compiler.set_stance("force_eager"), WatchLoss() as watch:  # compiled code hides its means
             result = self.loss_fn(outputs, targets)
         self.params |= dict.fromkeys(watch.params)
         mean, count = result if isinstance(result, tuple) else (result, watch.count_of(result))

@@ -75,7 +75,7 @@ class Loss:
         return self.built_in(outputs, targets)
 
     def users_loss(self, outputs: Any, targets: Any, check: bool) -> Mean:
-        with WatchLoss() as watch:
+        with torch.compiler.set_stance("force_eager"), WatchLoss() as watch:  # compiled code hides its means
             loss = self.function(widen(outputs) if isinstance(outputs, Tensor) else outputs, targets)
         mean = Mean(*loss) if is_pair(loss) else Mean(loss, watch.count_of(loss))
         if mean.divisor is None and check:

@@ -172,12 +172,11 @@ def compiled_loss():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the compiler's remarks
         options = {"micro_batches": 2, "balance": [2, 2]}
-        follow(model(), tokens()[:2], torch.compile(class_weights, backend="eager"), **options)
-        with pytest.raises(ValueError, match="return .mean, count"):
-            follow(model(), tokens()[:2], torch.compile(class_weights, backend="aot_eager"), **options)
+        for backend in "eager", "aot_eager":
+            follow(model(), tokens()[:2], torch.compile(class_weights, backend=backend), **options)
 
 
-def test_a_compiled_loss_with_class_weights_is_right_or_refused(ranks):
+def test_a_compiled_loss_with_class_weights_is_right(ranks):
     ranks(2)(compiled_loss)
 
 
