@@ -152,9 +152,8 @@ class Job:
         for line in check_job(self.origin, typed, self.loader, self.digest):
             world.say(line)
         self.progress = starting_progress(self.origin, self.loader.last_step)
-        torch.backends.cudnn.benchmark = (
-            not self.args.collate
-        )  # whose shapes may vary, and each needs a search
+        # Whose shapes may vary, and each needs a search.
+        torch.backends.cudnn.benchmark = not self.args.collate
 
         # For the script.
         self.device = world.device
@@ -265,14 +264,14 @@ class Job:
         with world.first_rank_first():
             require_plain_extra_state(model)
 
-        masters = self._prepare_optimizer(optimizer, is_engine=engine is None)
+        masters = self._prepare_optimizer(optimizer, communicates=engine is None)
         trainee = Trainee(model, optimizer, self.half_weights, masters, layout or {}, inventory, world, place)
         is_split = place.replicas > 1 or args.micro_batches > 1
-        communicates: Any = engine or optimizer
-        communicates.timer = self.meter.clock
+        the_engine: Any = engine or optimizer
+        the_engine.timer = self.meter.clock
         self._training = Training(
             trainee,
-            communicates,
+            the_engine,
             Loss(self.loader, self.loss_function, self.built.own_loss, is_split),
             evaluate or self._evaluate_in_micro_batches,
             Checkpoints(
@@ -286,10 +285,10 @@ class Job:
         lines = screen.header(self.strategy, self.loader, world, inventory, self.half_weights)
         world.say("\n".join(lines + (header or [])))
 
-    def _prepare_optimizer(self, optimizer: Any, is_engine: bool) -> list[Tensor]:
+    def _prepare_optimizer(self, optimizer: Any, communicates: bool) -> list[Tensor]:
         """Give the optimizer the job's hooks, and return its masters."""
         # The built-in data has no padding, so only with the user's own code can a batch's count vary.
-        if is_engine and (self.loader.own_data or self.args.collate or self.loss_function):
+        if communicates and (self.loader.own_data or self.args.collate or self.loss_function):
             optimizer.register_step_pre_hook(self._divide_by_true_count)
         masters = []
         if getattr(optimizer, "master_weights", False):
@@ -323,7 +322,7 @@ class Job:
     # One step, in running order.
 
     def batches(self) -> Iterator[Batch]:
-        """This rank's slice of each remaining batch, with the step's learning rate and seed set."""
+        """This rank's slice of each remaining batch, with the seed and every group's learning rate set."""
         return self.cleanup.enter_context(closing(self._batches()))  # in case the loop stops early
 
     def _batches(self) -> Generator[Batch]:
@@ -366,7 +365,11 @@ class Job:
         return iter(self.loader.micro_batches(batch))
 
     def scaled_loss(self, model: nn.Module, micro_batch: Batch) -> Tensor:
-        """What to call `backward()` on, so that the mean of the ranks' gradients is the whole batch's."""
+        """What to call `backward()` on, so that the mean of the ranks' gradients is the whole batch's.
+
+        It is the mean loss, times its share of a batch without padding, the number of replicas and the loss
+        scale. If the batch turns out to have another count, `_divide_by_true_count` corrects for that.
+        """
         with self.autocast(), self.meter.clock("F"):
             mean, count = self.counted_loss(call(model, micro_batch.inputs), micro_batch.targets)
         self.step.count = self.step.count + count.double()
@@ -375,12 +378,14 @@ class Job:
 
     def counted_loss(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
         """The mean loss and its count, for an engine that weights by it. Training's calls are logged."""
-        mean, count, tally = self.training.loss(outputs, targets, self.step.samples, self._checks_loss())
+        mean, count, tally = self.training.loss(
+            outputs, targets, self.step.samples, self._tests_loss_on_halves()
+        )
         if torch.is_grad_enabled():
             tally.add_to(self.meter.sums)
         return mean, count
 
-    def _checks_loss(self) -> bool:
+    def _tests_loss_on_halves(self) -> bool:
         return (self.progress.step + 1).bit_count() == 1  # in steps 1, 2, 4, 8 and so on
 
     def _usual_count(self) -> int:
@@ -457,7 +462,7 @@ class Job:
         sums = Tally.zeros(self.device)
 
         def score(slice_size: int, outputs: Any, targets: Any) -> None:
-            _, _, tally = self.training.loss(outputs, targets, slice_size, self._checks_loss())
+            _, _, tally = self.training.loss(outputs, targets, slice_size, self._tests_loss_on_halves())
             if (
                 slice_size > 0
             ):  # a replica that has no sample of its own gets a stand-in, which must not count

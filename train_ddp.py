@@ -99,7 +99,7 @@ def main(argv: list[str] | None = None) -> None:
         forward = model
         no_sync = optimizer.no_sync
         if job.args.stock:
-            optimizer.close()  # its hooks would average a second time
+            optimizer.close()  # so that it only clips and steps, and does not average a second time
             forward = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
             no_sync = forward.no_sync
         job.start(model, optimizer)
@@ -166,6 +166,9 @@ class AllReduceOptimizer(Optimizer):
     What couples samples (BatchNorm, a contrastive loss) or changes in forward (spectral norm) sees only
     this rank's slice, as under any gradient accumulation.
     The ranks' gradients are averaged, as in torch's DDP. If their counts differ, weight each loss yourself.
+
+    The replicas must stay equal. So the ranks exchange fingerprints, which are checksums of a few columns of
+    their weights. If those differ, the weights have drifted apart, and `step` raises an error.
 
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
@@ -235,12 +238,12 @@ class AllReduceOptimizer(Optimizer):
             reduction = Reduction(self._current_buckets())
             self._reduction = reduction
             after_backward(lambda: self._finish_reduction(reduction))
-            after_backward(lambda: refuse_later_edits(self._params))
+            after_backward(lambda: refuse_torch_ddp(self._params))
         if id(param) in reduction.views:
             raise RuntimeError("a gradient grew after it was sent: checkpoint with use_reentrant=False")
         reduction.ready.add(id(param))
         # All ranks must send in the same order, so a full bucket may have to wait for its turn.
-        while reduction.unsent and reduction.unsent[-1].ids <= reduction.ready:
+        while reduction.unsent and reduction.unsent[-1].ids.issubset(reduction.ready):
             self._send_bucket(reduction)
 
     def _send_bucket(self, reduction: Reduction) -> None:
@@ -318,7 +321,7 @@ class AllReduceOptimizer(Optimizer):
             grads = [param.grad for param in self._params if param.grad is not None]
 
         # Every rank holds the same gradients, so all get the same norm without communicating.
-        total = nn.utils.get_total_norm([wide_norm(grad) for grad in grads]) / self.loss_scale
+        total = nn.utils.get_total_norm([float32_norm(grad) for grad in grads]) / self.loss_scale
         with self.timer("wait"):  # an ordinary step's only wait for the device
             norm, drift = torch.stack([total, reduction.drift.to(total)]).tolist()
         if drift > DRIFT:
@@ -542,7 +545,7 @@ def broadcast_object(value: Any, source: int, device: torch.device, group: dist.
     return pickle.loads(data)
 
 
-def refuse_later_edits(params: list[Tensor]) -> None:
+def refuse_torch_ddp(params: list[Tensor]) -> None:
     """Raise if a later callback of this backward, such as DistributedDataParallel's, rewrites a gradient."""
 
     def versions() -> list[tuple[int, int]]:
@@ -569,7 +572,7 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def wide_norm(tensor: Tensor) -> Tensor:
+def float32_norm(tensor: Tensor) -> Tensor:
     """The norm in at least float32. In float16 it could overflow although every entry is finite."""
     return tensor.norm(dtype=torch.promote_types(tensor.dtype, torch.float32))
 

@@ -121,7 +121,7 @@ def make_parser() -> Parser:
     own.add_argument(
         "--selection", choices=["exact", "sampled"], default="exact", help="how to find the top k"
     )
-    own.add_argument("--sample-ratio", type=fraction, default=0.01, help="for --selection sampled")
+    own.add_argument("--sample-ratio", type=fraction, default=SAMPLE_RATIO, help="for --selection sampled")
     own.add_argument("--half-values", action="store_true", help="send values as float16")
     own.add_argument(
         "--momentum-masking",
@@ -158,7 +158,7 @@ def main(argv: list[str] | None = None) -> None:
             **job.optimizer_options,
         )
         job.start(model, optimizer, layout={"dense_below": args.dense_below} if args.dense_below else {})
-        if optimizer.dense_below < args.dense_below:
+        if optimizer.dense_below < args.dense_below:  # loading a checkpoint has lowered it
             raise ValueError("smaller tensors have unsent residuals: do not raise --dense-below on a resume")
 
         for batch in job.batches():
@@ -184,11 +184,12 @@ SENDS = 10  # the script's ratio lets each weight be sent about this many times 
 LEAST_RATIO = 0.001
 MOST_RATIO = {"sgd": 0.028, "adam": 0.02}  # the class takes these, as it cannot know the run's length
 DENSE_BELOW = 2000
+SAMPLE_RATIO = 0.01
 
 
 def fill_defaults(args: argparse.Namespace, steps: int) -> None:
     """Fill in the flags that were not given, and that no resumed run has handed down."""
-    if args.sample_ratio != 0.01 and args.selection == "exact":
+    if args.sample_ratio != SAMPLE_RATIO and args.selection == "exact":
         raise ValueError("--sample-ratio needs --selection sampled")
     if args.compress_ratio is None:
         most = MOST_RATIO["sgd" if args.optimizer == "sgd" else "adam"]
@@ -244,6 +245,9 @@ class DGCOptimizer(Optimizer):
     this rank's slice, as under any gradient accumulation.
     The ranks' gradients are averaged, as in torch's DDP. If their counts differ, weight each loss yourself.
 
+    The replicas must stay equal. So the ranks exchange fingerprints, which are checksums of a few columns of
+    their weights. If those differ, the weights have drifted apart, and `step` raises an error.
+
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
@@ -265,7 +269,7 @@ class DGCOptimizer(Optimizer):
         compress_ratio: float | None = None,
         warmup_steps: int = 0,
         selection: str = "exact",
-        sample_ratio: float = 0.01,
+        sample_ratio: float = SAMPLE_RATIO,
         momentum_masking: bool = False,
         half_values: bool = False,
         group: dist.ProcessGroup | None = None,
@@ -332,7 +336,7 @@ class DGCOptimizer(Optimizer):
             self.grad_norm = norm
         if self.step_skipped:
             return loss
-        scale = 1 / self.loss_scale * clip_factor(norm, self.local_grad_norm)
+        scale = clip_factor(norm, self.local_grad_norm) / self.loss_scale
 
         messages = []
         if dense := [param for param in self._dense if param in used]:
@@ -340,8 +344,8 @@ class DGCOptimizer(Optimizer):
         for bucket in self._buckets:
             if params := [param for param in bucket.starts if param in used]:
                 self._accumulate(params, self.param_groups[bucket.group_index], scale)
-                indices, length = self._select(bucket, used)
-                messages.append(self._send_sparse(bucket, indices, length))
+                indices, entries = self._select(bucket, used)
+                messages.append(self._send_sparse(bucket, indices, entries))
         self._decay(used)
         for message in messages:
             with self.timer("wait"):
@@ -403,10 +407,11 @@ class DGCOptimizer(Optimizer):
         return self.compress_ratio ** ((phase + 1) / (WARMUP_PHASES + 1))
 
     def _select(self, bucket: Bucket, used: set[Tensor]) -> tuple[Tensor, int]:
-        """I: where in the bucket each tensor's k largest |v| are. Also the sum of those tensors' k."""
+        """I: where in the bucket each tensor's k largest |v| are. Also the message's number of entries."""
         chosen = []
-        length = 0
+        entries = 0
         # Neighbouring tensors of one size are searched in one call, as the rows of a matrix.
+        # In the bucket each tensor is followed by a few zeros, so a row has `padded(size)` entries.
         runs = itertools.groupby(bucket.starts, key=lambda param: (param.numel(), param in used))
         for (size, is_used), params in runs:
             if not is_used:
@@ -421,11 +426,11 @@ class DGCOptimizer(Optimizer):
             else:  # this may find fewer than k
                 for row, start in zip(rows, starts, strict=True):
                     chosen.append(select_sampled(row[:size], k, self.sample_ratio, self.steps) + start)
-            length += k * len(rows)
-        return torch.cat(chosen), length
+            entries += k * len(rows)
+        return torch.cat(chosen), entries
 
-    def _send_sparse(self, bucket: Bucket, indices: Tensor, length: int) -> Message:
-        """Take v[I] out of the residual, and start to send it in a message of `length` entries."""
+    def _send_sparse(self, bucket: Bucket, indices: Tensor, entries: int) -> Message:
+        """Take v[I] out of the residual, and start to send it in a message with this many entries."""
         unrounded = bucket.residual[indices]
         values = unrounded.clamp(-LARGEST_HALF, LARGEST_HALF).half() if self.half_values else unrounded
         bucket.residual[indices] = unrounded - values  # v[I] = 0, or the rounding error
@@ -437,8 +442,8 @@ class DGCOptimizer(Optimizer):
         if len(weights) < 2**31:
             indices = indices.int()  # 4 bytes each
         # All ranks' messages must be equally long. A short one is filled with "add 0 to entry 0".
-        indices = nn.functional.pad(indices, (0, length - len(indices)))
-        values = nn.functional.pad(values, (0, length - len(values)))
+        indices = nn.functional.pad(indices, (0, entries - len(indices)))
+        values = nn.functional.pad(values, (0, entries - len(values)))
         payload = torch.cat([indices.view(torch.uint8), values.view(torch.uint8)])
 
         if self.world_size * len(payload) > 2 * weights.nbytes:

@@ -177,6 +177,9 @@ class ShardedOptimizer(Optimizer):
     this rank's slice, as under any gradient accumulation.
     The ranks' gradients are averaged, as in torch's DDP. If their counts differ, weight each loss yourself.
 
+    The replicas must stay equal. So the ranks exchange fingerprints, which are checksums of a few columns of
+    their weights. If those differ, the weights have drifted apart, and `step` raises an error.
+
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
@@ -269,7 +272,7 @@ class ShardedOptimizer(Optimizer):
             self._backward_sends_all = False
         self._ready.add(id(param))
         # All ranks must send in the same order, last bucket first. So a full one may wait for its turn.
-        while self._unsent and self._buckets[self._unsent[-1]].ids <= self._ready:
+        while self._unsent and self._buckets[self._unsent[-1]].ids.issubset(self._ready):
             self._send_bucket(self._unsent.pop())
 
     def _send_the_rest(self) -> None:
@@ -355,7 +358,7 @@ class ShardedOptimizer(Optimizer):
 
     def _all_reduce_step_info(self) -> tuple[float, set[Tensor]]:
         """One all-reduce finds the global norm and the parameters in use, and checks for drift."""
-        norms = torch.stack([wide_norm(total) for total in self._sums.values()])
+        norms = torch.stack([float32_norm(total) for total in self._sums.values()])
         own_square = norms.double().square().sum()
         fingerprints = fingerprint_row(self._columns, self.rank, self.world_size)
         # The all-gather would hide that the ranks' settings differ, so the fingerprint covers those too.
@@ -396,7 +399,7 @@ class ShardedOptimizer(Optimizer):
 
     def _all_gather_weights(self) -> None:
         works = []
-        if self._use_sends:  # all receives come first, or gloo's notices of them would queue behind our sends
+        if self._use_sends:  # receives first, or gloo's ready-to-receive messages would queue behind sends
             for bucket in self._buckets:
                 works += receive_from({peer: bucket.shards[peer] for peer in self._peers}, self.group)
         for bucket in self._buckets:
@@ -1038,7 +1041,7 @@ def params_in(param_groups: list[dict[str, Any]]) -> list[Tensor]:
     return [param for settings in param_groups for param in settings["params"]]
 
 
-def wide_norm(tensor: Tensor) -> Tensor:
+def float32_norm(tensor: Tensor) -> Tensor:
     """The norm in at least float32. In float16 it could overflow although every entry is finite."""
     return tensor.norm(dtype=torch.promote_types(tensor.dtype, torch.float32))
 

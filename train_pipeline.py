@@ -80,6 +80,7 @@ def plain_loop(
 
     The model is a chain of stages f_s with weights w_s. Micro-batch i has n_i of the n samples, and
     the mean loss L_i. A rank's other layers stay as they were, so each must save its own.
+    `SCHEDULES`, further down, gives the order of the work. Here B stays whole, so a G has nothing to do.
     """
     rank, world_size = dist.get_rank(), dist.get_world_size()
     first, last = rank == 0, rank == world_size - 1
@@ -112,8 +113,10 @@ def plain_loop(
                 held[i] = (x, y)
             elif kind == "B":
                 x, y = held.pop(i)
-                gradient = y.new_ones(y.shape)  # ∂L/∂y_s is 1 for a term of the loss
-                if not last:
+                if last:
+                    gradient = torch.ones_like(y)  # ∂L/∂y_s is 1 for a term of the loss
+                else:
+                    gradient = y.new_empty(y.shape)
                     dist.recv(gradient, rank + 1, backward_channel)  # ∂L/∂y_s = ∂L/∂x_(s+1)
                 if y.requires_grad:
                     y.backward(gradient)  # ∂L/∂w_s += ∂L/∂y_s · ∂y_s/∂w_s, and ∂L/∂x_s likewise
@@ -251,6 +254,12 @@ class Task(NamedTuple):
     micro_batch: int
 
 
+class TimedTask(NamedTuple):
+    tick: int
+    turn: int  # within the tick: 0 to compute, and then one for each sender
+    task: Task
+
+
 @functools.lru_cache
 def plan(schedule: Schedule, stages: int, count: int, receive_early: bool) -> list[list[Task]]:
     """Each stage's actions, with its sends and receives put in.
@@ -268,14 +277,14 @@ def plan(schedule: Schedule, stages: int, count: int, receive_early: bool) -> li
     if schedule is not forward_only:
         require_complete(queues, count)
     lead = RECEIVE_LEAD_TICKS if receive_early else 0
-    timed: list[list[tuple[int, int, Task]]] = [
-        [] for _ in range(stages)
-    ]  # the tick, the turn in it, the task
+    timed: list[list[TimedTask]] = [[] for _ in range(stages)]
     arrived: set[tuple[int, str, int]] = set()  # a stage has got the input for this kind and micro-batch
 
     def can_start(stage: int, kind: str, i: int) -> bool:
-        needs_message = kind in DIRECTION and stage - DIRECTION[kind] in range(stages)
-        return not needs_message or (stage, kind, i) in arrived
+        if kind == "G":
+            return True
+        sender = stage - DIRECTION[kind]
+        return sender not in range(stages) or (stage, kind, i) in arrived
 
     tick = 0
     while any(queues):
@@ -284,14 +293,16 @@ def plan(schedule: Schedule, stages: int, count: int, receive_early: bool) -> li
             raise ValueError("the schedule deadlocks: every stage waits for another, so reorder its actions")
         for stage in ready:
             kind, i = queues[stage].popleft()
-            timed[stage].append((tick, 0, Task("compute", kind, i)))
-            if kind in DIRECTION and (peer := stage + DIRECTION[kind]) in range(stages):
-                turn = 1 + stage
-                timed[stage].append((tick, turn, Task("send", kind, i)))
-                timed[peer].append((tick - lead, turn, Task("receive", kind, i)))
-                arrived.add((peer, kind, i))
+            timed[stage].append(TimedTask(tick, 0, Task("compute", kind, i)))
+            if kind == "G":
+                continue
+            receiver = stage + DIRECTION[kind]
+            if receiver in range(stages):
+                timed[stage].append(TimedTask(tick, 1 + stage, Task("send", kind, i)))
+                timed[receiver].append(TimedTask(tick - lead, 1 + stage, Task("receive", kind, i)))
+                arrived.add((receiver, kind, i))
         tick += 1
-    return [[task for _, _, task in sorted(tasks)] for tasks in timed]
+    return [[each.task for each in sorted(tasks)] for tasks in timed]
 
 
 # -------------------------------- Messages between neighbouring stages --------------------------------
@@ -565,12 +576,12 @@ class Pipeline:
     def _finish_gradients(self, loss: WeightedLoss, targets: Values) -> Tensor:
         """Make the gradients those of the batch's mean loss, unscaled and clipped, and return that loss."""
         totals = self._sum_over_ranks(loss, targets)
-        share = totals.share or 1  # a batch of nothing but padding has the loss 0
+        share = totals.share or 1  # the sum of the losses' weights, which is 0 for nothing but padding
         scale = 1 / (share * self.loss_scale)
-        norm = math.sqrt(totals.square) * scale
+        norm = math.sqrt(totals.squared_norm) * scale
         if self.max_grad_norm is not None:
             self.grad_norm = norm
-        self.step_skipped = not math.isfinite(norm + totals.loss_square)
+        self.step_skipped = not math.isfinite(norm + totals.loss_squared_norm)
         if not self.step_skipped:
             scale_gradients(self._params, scale * clip_factor(norm, self.max_grad_norm))
             scale_gradients(self._loss_params, scale)  # the loss's own parameters are not clipped
@@ -628,8 +639,8 @@ class Pipeline:
         own = Sums(
             loss=loss.total,
             share=loss.share,
-            square=square,
-            loss_square=squared_norm(self._loss_params),
+            squared_norm=square,
+            loss_squared_norm=squared_norm(self._loss_params),
             by_rows=loss.by_rows,
             not_by_rows=loss.not_by_rows,
             drift=drift,
@@ -1426,8 +1437,8 @@ class Sums(NamedTuple):
 
     loss: Any  # of the micro-batches, each times its share
     share: Any  # their shares, by which that sum and the gradients must be divided
-    square: Any  # of the gradients' norm
-    loss_square: Any  # the same for the loss's own parameters
+    squared_norm: Any  # of the gradients
+    loss_squared_norm: Any  # the same for the loss's own parameters
     by_rows: Any  # the micro-batches that were weighted by their rows, for lack of a count
     not_by_rows: Any  # those whose loss divides by something else
     drift: Any  # the sets of copies that have drifted apart

@@ -107,7 +107,7 @@ def add_recipe_flags(add: Callable[..., Any]) -> None:
     add("--lr-schedule", choices=["cosine", "step", "constant"], default="cosine", help="after warm-up")
     add("--lr-milestones", nargs="+", action=listing(amount), help="epochs (default: 50%%, 75%%)")
     add("--warmup-epochs", type=amount, default=0.0, help="epochs of linear learning-rate warm-up")
-    add("--clip-grad", type=number(float, above=0), help="largest global gradient norm")
+    add("--clip-grad", type=number(float, above=0), help="largest gradient norm; DGC clips on each rank")
     add(
         "--precision",
         type=str.lower,

@@ -48,7 +48,7 @@ class Checkpoints:
         world = self.world
         trainee = self.trainee
         scratch = self.folder.scratch
-        keep_freed_pages(65536)  # or the temporaries of a save fragment the heap, and add up
+        keep_freed_pages(largest=1 << 16)  # or the temporaries of a save fragment the heap, and add up
         states, extras = trainee.gather_optimizer(scratch)
         per_rank = gather(world, {world.rank: {"buffers": trainee.own_state()}}, scratch)
         saved: dict[str, Any] = {
@@ -102,7 +102,8 @@ class Checkpoints:
 
 def write(saved: dict[str, Any], folder: Path, inventory: Inventory) -> None:
     path = folder / "checkpoints" / f"step-{saved['step']:09d}.pt"
-    if 2 * inventory.trainable < inventory.parameters:
+    is_mostly_frozen = 2 * inventory.trainable < inventory.parameters
+    if is_mostly_frozen:
         saved = frozen.set_apart(saved, inventory.frozen, path.parent)
     write_atomically(path, lambda file: torch.save(saved, file))
     up_to_this = [file for file in files_in(path.parent) if file <= path]  # any later one is damaged

@@ -54,7 +54,8 @@ def resume(trainee: Trainee, origin: Origin, strategy: str) -> None:
         put(trainee, own[0]["buffers"].items())
 
     extras = resumed["optimizer_extras"]
-    if resumed["strategy"] != strategy and not all(hasattr(trainee.optimizer, key) for key in extras):
+    knows_extras = all(hasattr(trainee.optimizer, key) for key in extras)  # such as DGC's `steps`
+    if resumed["strategy"] != strategy and not knows_extras:
         raise UserError(
             "--resume: the run has updates that were not sent yet, and this strategy would lose them: "
             f"continue with train_{resumed['strategy']}.py, or take the weights with --init-from"

@@ -36,7 +36,7 @@ class Origin(NamedTuple):
 
 def find_origin(typed: argparse.Namespace, world: World, folder: RunFolder) -> Origin:
     """Every rank calls this."""
-    record = find_checkpoint(folder.path if folder.continues else None, world, folder)
+    record = find_checkpoint(folder.path if folder.resumes_here else None, world, folder)
     with world.first_rank_first():
         if folder.keeper:
             folder.require_ours(resumed=record is not None)

@@ -47,7 +47,7 @@ class RunFolder:
             if self.locked:
                 self.lock()
             self.restarted = self.is_ours(self.path)
-            self.continues = self.restarted or self.resumes_in_place()  # on this machine
+            self.resumes_here = self.restarted or self.resumes_in_place()  # on this machine
         has_run = self.holds("result.json") or self.holds("metrics.jsonl")
         self.result = self.path / ("evaluation.json" if args.evaluate and has_run else "result.json")
 
@@ -93,7 +93,7 @@ class RunFolder:
         is_marked = bool(owners(self.path))
         if not is_marked:
             names += [MARK, "model.json", SPLIT_FILE]
-        if not (is_marked and self.continues):
+        if not (is_marked and self.resumes_here):
             names.append("metrics.jsonl")
         return names
 
