@@ -152,7 +152,7 @@ class Job:
         for line in check_job(self.origin, typed, self.loader, self.digest):
             world.say(line)
         self.progress = starting_progress(self.origin, self.loader.last_step)
-        # Whose shapes may vary, and each needs a search.
+        # cuDNN searches for the fastest kernel at each new shape, and --collate may give many shapes.
         torch.backends.cudnn.benchmark = not self.args.collate
 
         # For the script.
@@ -160,9 +160,7 @@ class Job:
         self.world_size = world.world_size
         self.steps_per_epoch = self.loader.steps_per_epoch
         self.optimizer_class = flags.OPTIMIZERS[self.args.optimizer]
-        self.optimizer_options: dict[
-            str, Any
-        ] = {}  # `build_model` fills it, as the rate depends on the model
+        self.optimizer_options: dict[str, Any] = {}  # `build_model` fills it, as the rate needs the model
         self.half_weights = False  # whether `cast` has made the weights bfloat16
         self.resumed = self.origin.resumed.get("strategy", "")  # the one that wrote the checkpoint, if any
         self.saved_layout = self.origin.resumed.get("layout", {})  # what that passed to `start` as `layout`
@@ -479,7 +477,7 @@ class Job:
 
         totals = sums.cpu()
         dist.all_reduce(totals, group=self.world.control)
-        scores = Tally(*totals.tolist()).means() if self.loader.held_out else None
+        scores = Tally.of(totals.tolist()).means() if self.loader.held_out else None
         self.reporter.validation(self.progress.step, scores)
         if scores:
             self.training.checkpoints.keep_if_best(scores)

@@ -11,7 +11,8 @@ optimizer's state, and sends 2S(W-1)/W bytes a step. Paper: Li et al., arXiv 200
 
     torchrun --nproc_per_node=2 train_ddp.py      # with common.py and fourways/ beside it
 
-The class needs only torch 2.11 or later. In your own loop, after `dist.init_process_group()`:
+The class needs only torch 2.11 or later. Start the process group with "gloo" on CPUs, or with "nccl" and
+`device_id=` on GPUs. Then, in your own loop:
 
     from train_ddp import AllReduceOptimizer
 
@@ -24,8 +25,8 @@ The class needs only torch 2.11 or later. In your own loop, after `dist.init_pro
 
 from __future__ import annotations
 
+import io
 import math
-import pickle
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -34,7 +35,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.optim.optimizer import Optimizer, ParamsT
+from torch.utils.hooks import RemovableHandle
 
 if TYPE_CHECKING:
     from fourways.flags import Parser
@@ -152,6 +155,13 @@ class Reduction:
         self.finished = False
 
 
+def of_inner(name: str) -> Any:
+    """An attribute that is the inner optimizer's, so that a scheduler's or a loop's changes reach that."""
+    return property(
+        lambda self: getattr(self.inner, name), lambda self, value: setattr(self.inner, name, value)
+    )
+
+
 class AllReduceOptimizer(Optimizer):
     """A stock optimizer whose gradients are averaged over the ranks when `backward()` returns.
 
@@ -177,6 +187,10 @@ class AllReduceOptimizer(Optimizer):
     then clips to `max_grad_norm`, unless that is None. With clipping on, `grad_norm` is the norm before
     clipping. If a gradient is not finite, `step` updates nothing and sets `step_skipped`.
     """
+
+    param_groups = of_inner("param_groups")
+    state = of_inner("state")
+    defaults = of_inner("defaults")
 
     def __init__(
         self,
@@ -206,24 +220,29 @@ class AllReduceOptimizer(Optimizer):
         self.timer: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
         self._params: list[Tensor] = []  # the frozen ones too
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._layout: list[tuple[object, ...]] = []  # of the parameters, when they were put into buckets
         self._buckets: list[Bucket] = []
-        self._layout: list[tuple[bool, int]] = []  # each parameter's requires_grad and address, as bucketed
         self._sync = True  # false inside `no_sync`
         self._reduction: Reduction | None = None  # in flight, or finished and not yet stepped
-        self._columns: list[list[Tensor]] = []  # what the drift check reads of the weights
+        self._columns: list[list[Tensor]] = []  # what the fingerprint reads of the weights
         self._fingerprints = torch.zeros(self.world_size)  # of the weights, as the last step left them
+        self._hooks = GradientHooks(self)  # which make backward call `_on_gradient`
 
-        # This calls `add_param_group`, which makes backward call `_on_gradient` for each parameter.
-        super().__init__(self.inner.param_groups, self.inner.defaults)
-        self._share_with_inner()
+        state = self.inner.state  # torch's constructor would empty it
+        super().__init__(self.inner.param_groups, self.inner.defaults)  # this calls `add_param_group`
+        self.state = state
+        for name in INNER_METHODS:
+            if hasattr(self.inner, name):
+                setattr(self, name, getattr(self.inner, name))
         if model is not None:
-            copy_from_rank_0(list(model.parameters()), list(model.buffers()), group)
+            copy_from_rank_0(list(model.parameters()), group)
+            copy_buffers_from_first(list(model.buffers()), self._params[0].device, group)
 
     # One step, in running order. First, during backward, the gradients are averaged.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._reduction = None
+        self._hooks.follow(params_in(self.param_groups))
         super().zero_grad(set_to_none)
 
     def _on_gradient(self, param: Tensor) -> None:
@@ -235,7 +254,9 @@ class AllReduceOptimizer(Optimizer):
             return
         reduction = self._reduction
         if reduction is None or reduction.finished:  # this is the first gradient of a backward
-            reduction = Reduction(self._current_buckets())
+            self._hooks.require_alone()
+            self._update_buckets()
+            reduction = Reduction(self._buckets)
             self._reduction = reduction
             after_backward(lambda: self._finish_reduction(reduction))
             after_backward(lambda: refuse_torch_ddp(self._params))
@@ -296,6 +317,7 @@ class AllReduceOptimizer(Optimizer):
 
     # Then every rank takes the same step.
 
+    @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -305,15 +327,20 @@ class AllReduceOptimizer(Optimizer):
                 self.inner.step()
         else:  # the inner optimizer decides at which weights to call the closure, and how often
             loss = self.inner.step(lambda: self._run_closure(closure))
-        if self._current_buckets():
+        self._update_buckets()  # the inner optimizer may have moved the weights
+        if self._buckets:
             self._fingerprints = fingerprint_row(self._columns, self.rank, self.world_size)
         return loss
 
     def _unscale_and_clip(self) -> None:
         """Make the averaged gradients ready for the update, or set `step_skipped`."""
-        reduction = self._reduction or Reduction(self._current_buckets())
+        reduction = self._reduction
         self._reduction = None
-        if not reduction.finished:  # after `no_sync`, or on a rank that ran no backward
+        if reduction is None:  # after `no_sync`, or on a rank that ran no backward
+            self._hooks.require_attached()
+            self._update_buckets()
+            reduction = Reduction(self._buckets)
+        if not reduction.finished:
             self._finish_reduction(reduction)
         if all(param.grad is reduction.views.get(id(param)) for param in self._params):
             grads = reduction.flats  # the same memory as each `param.grad`, in far fewer tensors
@@ -358,56 +385,40 @@ class AllReduceOptimizer(Optimizer):
         return loss
 
     def sync_buffers(self, model: nn.Module) -> None:
-        """Average the model's BatchNorm statistics. Every rank calls this."""
-        average_statistics(model, self.group)
+        """Average BatchNorm's statistics, and copy rank 0's other buffers. Every rank calls this."""
+        sync_buffers_of(model, self._params[0].device, self.group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """This and `state_dict()` do not communicate. The dict is the inner optimizer's."""
         self.inner.load_state_dict(state_dict)
-        self._share_with_inner()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError(
+            "this optimizer cannot be copied or pickled: build a new one, and load a state_dict()"
+        )
 
     def close(self) -> None:
         """Remove the hooks from the parameters."""
-        for hook in self._hooks:
-            hook.remove()
+        self._hooks.close()
 
     # Setting up.
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every rank calls this, and the new parameters take rank 0's values."""
         super().add_param_group(param_group)
-        copy_from_rank_0(param_group["params"], [], self.group)
-        owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
+        copy_from_rank_0(param_group["params"], self.group)
+        self._update_buckets()
+        self._hooks.follow(self._params)
 
-        def hook(param: Tensor) -> None:
-            if optimizer := owner():
-                optimizer._on_gradient(param)
-
-        for param in param_group["params"]:
-            if param.is_floating_point() or param.is_complex():
-                trainable = param.requires_grad
-                param.requires_grad_()  # a frozen parameter gets a hook too, in case it is unfrozen later
-                self._hooks.append(param.register_post_accumulate_grad_hook(hook))
-                param.requires_grad_(trainable)
-                self._params.append(param)
-
-    def _share_with_inner(self) -> None:
-        """Use the inner optimizer's own groups and state, so that a scheduler's changes reach it."""
-        self.param_groups = self.inner.param_groups
-        self.state = self.inner.state
-        for name in INNER_METHODS:
-            if hasattr(self.inner, name):
-                setattr(self, name, getattr(self.inner, name))
-
-    def _current_buckets(self) -> list[Bucket]:
-        """The buckets, made anew if a parameter has been frozen, unfrozen or moved."""
-        layout = [(param.requires_grad, param.data_ptr()) for param in self._params]
+    def _update_buckets(self) -> None:
+        """Make the buckets anew if a parameter has changed in more than its values."""
+        self._params = params_in(self.param_groups)
+        layout = layout_of(self._params)
         if layout != self._layout:
             self._layout = layout
             trainable = [param for param in self._params if param.requires_grad]
             self._buckets = make_buckets(trainable)
             self._columns = columns_of(trainable)
-        return self._buckets
 
 
 # The class offers these methods of the inner optimizer as its own. A schedule-free one has the first two.
@@ -483,7 +494,7 @@ def columns_of(params: Iterable[Tensor]) -> list[list[Tensor]]:
     """A view of the middle column of each weight, grouped by kind. The drift check reads only these."""
     columns = []
     for param in params:
-        column = param
+        column = param.detach()
         while column.dim() > 1 and column.numel():
             column = column.select(1, column.shape[1] // 2)
         columns.append(column if column.dim() == 1 else column.flatten())
@@ -514,26 +525,52 @@ def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 @torch.no_grad()
-def copy_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
+def copy_from_rank_0(params: list[Tensor], group: dist.ProcessGroup | None) -> None:
     for param in params:
         value = param.contiguous()
         dist.broadcast(value, group=group, group_src=0)
         param.copy_(value)
-    for buffer in buffers:  # pickled, because a backend cannot send every dtype and layout
-        buffer.copy_(broadcast_object(buffer.to("cpu", copy=True), 0, params[0].device, group))
 
 
-def average_statistics(model: nn.Module, group: dist.ProcessGroup | None) -> None:
+@torch.no_grad()
+def sync_buffers_of(model: nn.Module, device: torch.device, group: dist.ProcessGroup | None) -> None:
+    """BatchNorm's statistics become the ranks' mean, and all other buffers become rank 0's."""
+    others = []
     for name, buffer in model.named_buffers():
         if name.endswith(("running_mean", "running_var")):
             buffer /= dist.get_world_size(group)
             dist.all_reduce(buffer, group=group)
+        else:
+            others.append(buffer)
+    copy_buffers_from_first(others, device, group)
+
+
+def copy_buffers_from_first(
+    buffers: list[Tensor], device: torch.device, group: dist.ProcessGroup | None
+) -> None:
+    """They are pickled, because a backend cannot send every dtype and layout, and their shapes may differ."""
+    if buffers:
+        values = broadcast_object([buffer.to("cpu", copy=True) for buffer in buffers], 0, device, group)
+        for buffer, value in zip(buffers, values, strict=True):
+            overwrite(buffer, value)
+
+
+@torch.no_grad()
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """A buffer may be sparse, or an expanded view, or have a shape that it learns, as a quantiser's does."""
+    if tensor.layout != torch.strided or (tensor.shape == value.shape and 0 not in tensor.stride()):
+        tensor.copy_(value)
+    else:
+        tensor.data = value.to(tensor.device, tensor.dtype, copy=True)
 
 
 def broadcast_object(value: Any, source: int, device: torch.device, group: dist.ProcessGroup | None) -> Any:
     """A copy of the source rank's value. torch's own call for this needs numpy."""
     is_source = dist.get_rank(group) == source
-    data = bytearray(pickle.dumps(value) if is_source else b"")
+    stream = io.BytesIO()
+    if is_source:
+        torch.save(value, stream)
+    data = bytearray(stream.getvalue())
     length = torch.tensor([len(data)], device=device)
     dist.broadcast(length, group=group, group_src=source)
     if not is_source:
@@ -542,7 +579,10 @@ def broadcast_object(value: Any, source: int, device: torch.device, group: dist.
     message = on_host.to(device)
     dist.broadcast(message, group=group, group_src=source)
     on_host.copy_(message)
-    return pickle.loads(data)
+    return torch.load(io.BytesIO(data), weights_only=False)  # it comes from a rank, not from a file
+
+
+WRAPPED = "the model is wrapped in DistributedDataParallel, which averages too: use it unwrapped"
 
 
 def refuse_torch_ddp(params: list[Tensor]) -> None:
@@ -556,20 +596,107 @@ def refuse_torch_ddp(params: list[Tensor]) -> None:
 
     def check() -> None:
         if versions() != before:
-            raise RuntimeError(
-                "the model is wrapped in DistributedDataParallel, or has a second optimizer that "
-                "averages its gradients: use the model unwrapped, and close() the other optimizer"
-            )
+            raise RuntimeError(WRAPPED)
 
     after_backward(check)  # queued from within a callback, it runs after all the others
 
 
-# ------------------------------------- Appendix: small helpers --------------------------------------
+# ---------------------------------- Appendix: the hooks in backward ----------------------------------
+
+
+class GradientHooks:
+    """Makes backward call an optimizer's `_on_gradient` as it completes each parameter's gradient.
+
+    Each hook is on the node of autograd's graph that accumulates the gradient, as in torch's DDP. So it runs
+    after the parameter's own hooks, which may edit the gradient. Keeping the nodes keeps them on one stream.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = weakref.ref(optimizer)  # the hooks must not keep a dropped optimizer alive
+        self.nodes: dict[Tensor, Node] = {}
+        self.shapes: list[tuple[int, torch.Size]] = []  # of the parameters, by their ids
+        self.handles: list[RemovableHandle] = []
+        self.rivals: weakref.WeakSet[GradientHooks] = weakref.WeakSet()  # of other optimizers, on these nodes
+        self.closed = False
+
+    def follow(self, params: list[Tensor]) -> None:
+        """Hook these parameters, unless they are hooked. A resized one needs a new node, too."""
+        shapes = [(id(param), param.shape) for param in params]
+        if not self.closed and (shapes != self.shapes or self.are_lost()):
+            self.shapes = shapes
+            self.attach(params)
+
+    def attach(self, params: list[Tensor]) -> None:
+        self.remove()
+        for param in params:
+            if param.is_floating_point() or param.is_complex():
+                node = accumulator_of(param)
+                self.nodes[param] = node
+                self.handles.append(node.register_hook(self.hook_for(param)))
+                earlier = node.metadata.get("gradient hooks", weakref.ref(self))()
+                if earlier is not None and earlier is not self:
+                    self.rivals.add(earlier)
+                node.metadata["gradient hooks"] = weakref.ref(self)
+
+    def hook_for(self, param: Tensor) -> Callable[..., None]:
+        reference = self.optimizer
+
+        def hook(*gradients: object) -> None:
+            if optimizer := reference():
+                optimizer._on_gradient(param)
+
+        return hook
+
+    def are_lost(self) -> bool:
+        """Moving or casting a model gives its parameters new nodes. The first one stands for all."""
+        for param, node in self.nodes.items():
+            if param.requires_grad:
+                return accumulator_of(param) is not node
+        return False
+
+    def require_attached(self) -> None:
+        if self.are_lost() and any(param.grad is not None for param in self.nodes):
+            raise RuntimeError("parameters were moved or cast: call optimizer.zero_grad() before backward")
+
+    def require_alone(self) -> None:
+        if any(rival.handles for rival in self.rivals):
+            raise RuntimeError("another optimizer averages some of these gradients too: close() one of them")
+
+    def remove(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+        self.handles = []
+        self.nodes = {}
+
+    def close(self) -> None:
+        self.remove()
+        self.closed = True
+
+
+def accumulator_of(param: Tensor) -> Any:
+    """The node that accumulates the parameter's gradient. A frozen one gets one too, for when it thaws."""
+    trainable = param.requires_grad
+    with torch.inference_mode(False):
+        node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
+    param.requires_grad_(trainable)
+    return node
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Call this when the running backward ends. torch has no public name for that."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# ------------------------------------- Appendix: small helpers --------------------------------------
+
+
+def params_in(param_groups: list[dict[str, Any]]) -> list[Tensor]:
+    return [param for settings in param_groups for param in settings["params"]]
+
+
+def layout_of(params: list[Tensor]) -> list[tuple[object, ...]]:
+    """This changes when a parameter is replaced, frozen, unfrozen, moved, cast or resized."""
+    return [(id(param), param.requires_grad, param.data_ptr(), param.shape) for param in params]
 
 
 def float32_norm(tensor: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ Paper: Lin et al., arXiv 1712.01887. The class also takes Adam and AdamW, which 
 
     torchrun --nproc_per_node=2 train_dgc.py      # with common.py and fourways/ beside it
 
-The class needs only torch 2.11 or later. In your own loop, after `dist.init_process_group()`:
+The class needs only torch 2.11 or later. Start the process group with "gloo" on CPUs, or with "nccl" and
+`device_id=` on GPUs. Then, in your own loop:
 
     from train_dgc import DGCOptimizer
 
@@ -30,9 +31,10 @@ from __future__ import annotations
 
 import argparse
 import functools
+import io
 import itertools
 import math
-import pickle
+import operator
 import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -214,6 +216,13 @@ class Bucket(NamedTuple):
     group_index: int  # into `param_groups`
 
 
+class StepInfo(NamedTuple):
+    norm: float  # of this rank's gradient, without the loss scale
+    loss_scale: float  # by which this rank's gradient is too large
+    overflowed: bool  # on any rank
+    used: set[Tensor]  # the parameters that have a gradient on any rank
+
+
 class Message(NamedTuple):
     """A message on its way."""
 
@@ -251,14 +260,15 @@ class DGCOptimizer(Optimizer):
     Every rank builds it, runs backward and steps. The constructor broadcasts `params` from rank 0. Given
     the model, as `params` or as `model`, it broadcasts all of the model's parameters and buffers.
 
-    `param.grad` stays this rank's own, and `step` may overwrite it. An edit, as by `clip_grad_norm_` or
-    GradScaler, makes `step` raise. Instead it divides the gradient by the attribute `loss_scale`, and then
-    clips it to `local_grad_norm`. With clipping on, `grad_norm` is this rank's norm before clipping. If any
-    rank's gradient is not finite, `step` updates nothing and sets `step_skipped`.
+    `param.grad` is this rank's own, as in the paper, and `step` may overwrite it. So `clip_grad_norm_` is the
+    paper's local clipping, and each rank's GradScaler may have its own scale. `step` also divides the
+    gradient by the attribute `loss_scale`, and clips it to `local_grad_norm`, unless that is None. With
+    clipping on, `grad_norm` is this rank's norm before clipping. If any rank's gradient is not finite, `step`
+    updates nothing and sets `step_skipped`.
     """
 
     gathers_state = True  # only rank 0 gets the whole state from `state_dict`, and needs it for loading
-    _step_supports_amp_scaling = True  # so that GradScaler reaches step(), which refuses it
+    _step_supports_amp_scaling = True  # GradScaler must not skip a step on one rank, so it leaves that to us
 
     def __init__(
         self,
@@ -314,30 +324,27 @@ class DGCOptimizer(Optimizer):
         self._dense: list[Tensor] = []  # the parameters that are sent whole
         self._zeros: dict[Tensor, Tensor] = {}  # a gradient of zeros for each compressed one, for `_decay`
         self._columns: list[list[Tensor]] = []  # what the drift check reads of the compressed ones
-        self._lay_out()  # which fills those five, and the state
         self._has_decayed = False  # whether weight decay has ever been on; its momentum outlasts it
-        self._watched: dict[int, Watched] = {}  # by the parameter's id
-        self._hooks = self._watch_gradients()
+        self._lay_out()  # which makes the buckets and the state
+        self._guard = Guard(self.param_groups, self.state, self._views)  # against what a loop must not do
 
     # One step, in running order.
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._watched = {}
-        super().zero_grad(set_to_none)
-
+    @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._check_before_step()
-        self._watched = {}
-        norm, self.step_skipped, used = self._all_reduce_step_info()
+        self._guard.check(self.param_groups, self.state)
+        info = self._all_reduce_step_info()
+        self.step_skipped = info.overflowed
         if self.local_grad_norm is not None:
-            self.grad_norm = norm
+            self.grad_norm = info.norm
         if self.step_skipped:
             return loss
-        scale = clip_factor(norm, self.local_grad_norm) / self.loss_scale
+        scale = clip_factor(info.norm, self.local_grad_norm) / info.loss_scale
 
+        used = info.used
         messages = []
         if dense := [param for param in self._dense if param in used]:
             messages.append(self._send_dense(dense, scale))
@@ -355,21 +362,31 @@ class DGCOptimizer(Optimizer):
         self.steps += 1
         return loss
 
-    def _all_reduce_step_info(self) -> tuple[float, bool, set[Tensor]]:
-        """This rank's norm, whether any rank's overflowed, and the parameters that any rank used."""
+    def _all_reduce_step_info(self) -> StepInfo:
+        """One small all-reduce tells every rank of any overflow, and of the parameters in use."""
         grads = [param.grad for param in self._params if param.grad is not None]
         norm = torch.stack(torch._foreach_norm(grads)).norm() if grads else self._params[0].new_zeros(())
+        overflow = ~norm.isfinite()
+        scaler_scale = torch.ones_like(norm)
+        if hasattr(self, "found_inf"):  # GradScaler sets these two attributes for the time of a step
+            overflow |= self.found_inf > 0
+        if hasattr(self, "grad_scale") and self.grad_scale is not None:
+            scaler_scale *= self.grad_scale
+
         fingerprints = fingerprint_row(self._columns + columns_of(self._dense), self.rank, self.world_size)
         used_here = torch.tensor([param.grad is not None for param in self._params])
-        step_info = torch.hstack([~norm.isfinite(), fingerprints, used_here.to(norm, non_blocking=True)])
+        shared = torch.hstack([overflow, fingerprints, used_here.to(norm, non_blocking=True)])
         with self.timer("wait"):  # the step's only wait for the device, under exact selection
-            self._all_reduce(step_info).wait()
-            on_host = torch.hstack([norm, step_info]).cpu()
-        norm, overflows, fingerprints, users = on_host.split([1, 1, self.world_size, len(self._params)])
+            self._all_reduce(shared).wait()
+            on_host = torch.hstack([norm, scaler_scale, shared]).cpu()
+        norm, scaler_scale, overflows, fingerprints, users = on_host.tensor_split(
+            [1, 2, 3, 3 + self.world_size]
+        )
         if drift_of(fingerprints) > DRIFT:
             raise RuntimeError(DRIFTED)
+        loss_scale = self.loss_scale * scaler_scale.item()
         used = set(itertools.compress(self._params, users.tolist()))
-        return norm.item() / self.loss_scale, overflows.item() > 0, used
+        return StepInfo(norm.item() / loss_scale, loss_scale, overflows.item() > 0, used)
 
     def _all_reduce(self, tensor: Tensor) -> dist.Work:
         self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
@@ -496,15 +513,19 @@ class DGCOptimizer(Optimizer):
         yield
 
     def sync_buffers(self, model: nn.Module) -> None:
-        """Average the model's BatchNorm statistics. Every rank calls this."""
-        average_statistics(model, self.group)
+        """Average BatchNorm's statistics, and copy rank 0's other buffers. Every rank calls this."""
+        sync_buffers_of(model, self._params[0].device, self.group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError(
+            "this optimizer cannot be copied or pickled: build a new one, and load a state_dict()"
+        )
 
     def close(self) -> None:
         """Remove the hooks from the parameters."""
-        for hook in self._hooks:
-            hook.remove()
+        self._guard.close()
 
-    # Guards.
+    # Setting up.
 
     def _check_arguments(self) -> None:
         if not 0 < self.compress_ratio <= 1:
@@ -520,43 +541,6 @@ class DGCOptimizer(Optimizer):
         for key in "dampening", "maximize", "amsgrad":
             if any(settings.get(key) for settings in self.param_groups):
                 raise ValueError(f"DGC's equations have no {key}: leave it out")
-
-    def _watch_gradients(self) -> list[torch.utils.hooks.RemovableHandle]:
-        """Note each gradient as backward completes it, so that `step` can tell if it was edited."""
-        owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
-
-        def hook(param: Tensor) -> None:
-            optimizer = owner()
-            grad = param.grad
-            if optimizer is None or grad is None:
-                return
-            if torch.is_grad_enabled():
-                raise RuntimeError(
-                    "create_graph=True would differentiate one rank's gradient: use autograd.grad"
-                )
-            grad.__class__ = WatchedGradient
-            optimizer._watched[id(param)] = (param, id(grad), grad._version)
-
-        return [param.register_post_accumulate_grad_hook(hook) for param in self._params]
-
-    def _check_before_step(self) -> None:
-        if hasattr(self, "found_inf"):  # GradScaler sets it
-            raise RuntimeError("GradScaler sees one rank only: set optimizer.loss_scale instead")
-        for param, identity, version in self._watched.values():
-            grad = param.grad
-            if grad is not None and (id(grad) != identity or grad._version != version):
-                raise RuntimeError(
-                    "this rank's gradients were edited after backward: clip with local_grad_norm=, "
-                    "unscale with optimizer.loss_scale, and do not let the model be wrapped in "
-                    "DistributedDataParallel"
-                )
-        if any(param.requires_grad and param not in self.state for param in params_in(self.param_groups)):
-            raise RuntimeError("parameters were unfrozen: build a new DGCOptimizer")
-        require_untied(self._params)
-        for param, view in self._views.items():
-            move_into(view, param)
-
-    # Setting up.
 
     def _lay_out(self) -> None:
         """Move the compressed weights into their buckets, and make every parameter's state."""
@@ -625,6 +609,8 @@ class DGCOptimizer(Optimizer):
         if sizes and min(sizes) < self.dense_below:
             self.dense_below = min(sizes)
             self._lay_out()
+            self._guard.close()
+            self._guard = Guard(self.param_groups, self.state, self._views)
 
         own = self.state  # it holds views of the flat tensors, which torch's loading would replace
         super().load_state_dict({"state": {}, "param_groups": groups})
@@ -821,6 +807,9 @@ def view_like(flat: Tensor, param: Tensor) -> Tensor:
     return flat.as_strided(param.shape, param.stride())
 
 
+CHANGED_FORM = "parameters were moved, cast or resized: build a new optimizer"
+
+
 def view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
     """A view of `flat` through a separate storage object, so that `torch.save` writes only this part."""
     stop = start + param.numel()
@@ -830,12 +819,11 @@ def view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
 
 def move_into(view: Tensor, param: Tensor) -> None:
     """Move the parameter into `view`, if it is not there. Assigning to `param.data` moves it out."""
-    if param.data_ptr() == view.data_ptr():
-        return
     if (param.shape, param.dtype, param.device) != (view.shape, view.dtype, view.device):
-        raise RuntimeError("parameters were moved, cast or resized: build a new optimizer")
-    view.copy_(param.detach())
-    param.data = view
+        raise RuntimeError(CHANGED_FORM)
+    if param.data_ptr() != view.data_ptr():
+        view.copy_(param.detach())
+        param.data = view
 
 
 def dense_strides(param: Tensor) -> tuple[int, ...]:
@@ -876,6 +864,8 @@ def gather_rows(
             dist.broadcast(row, group=group, group_src=source)
         if rows is not None:
             rows[source] = row
+        # Rank 0's disk may be slow. A rank that ran ahead would start NCCL's timeout for its later rows.
+        torch.get_device_module(value.device).synchronize(value.device)
     return rows
 
 
@@ -895,7 +885,10 @@ def scatter_rows(saved: Tensor, value: Tensor, group: dist.ProcessGroup | None) 
 def broadcast_object(value: Any, source: int, device: torch.device, group: dist.ProcessGroup | None) -> Any:
     """A copy of the source rank's value. torch's own call for this needs numpy."""
     is_source = dist.get_rank(group) == source
-    data = bytearray(pickle.dumps(value) if is_source else b"")
+    stream = io.BytesIO()
+    if is_source:
+        torch.save(value, stream)
+    data = bytearray(stream.getvalue())
     length = torch.tensor([len(data)], device=device)
     dist.broadcast(length, group=group, group_src=source)
     if not is_source:
@@ -904,7 +897,7 @@ def broadcast_object(value: Any, source: int, device: torch.device, group: dist.
     message = on_host.to(device)
     dist.broadcast(message, group=group, group_src=source)
     on_host.copy_(message)
-    return pickle.loads(data)
+    return torch.load(io.BytesIO(data), weights_only=False)  # it comes from a rank, not from a file
 
 
 # ------------------------------- Appendix: keeping the replicas equal -------------------------------
@@ -920,7 +913,7 @@ def columns_of(params: Iterable[Tensor]) -> list[list[Tensor]]:
     """A view of the middle column of each weight, grouped by kind. The drift check reads only these."""
     columns = []
     for param in params:
-        column = param
+        column = param.detach()
         while column.dim() > 1 and column.numel():
             column = column.select(1, column.shape[1] // 2)
         columns.append(column if column.dim() == 1 else column.flatten())
@@ -951,12 +944,12 @@ def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def start_from_rank_0(params: list[Tensor], model: nn.Module | None, group: dist.ProcessGroup | None) -> None:
-    buffers = []
     if model is not None:
         params = list(dict.fromkeys([*params, *model.parameters()]))
-        buffers = list(model.buffers())
     require_untied(params)
-    copy_from_rank_0(params, buffers, group)
+    copy_from_rank_0(params, group)
+    if model is not None:
+        copy_buffers_from_first(list(model.buffers()), params[0].device, group)
 
 
 def require_untied(params: list[Tensor]) -> None:
@@ -966,33 +959,166 @@ def require_untied(params: list[Tensor]) -> None:
 
 
 @torch.no_grad()
-def copy_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
+def copy_from_rank_0(params: list[Tensor], group: dist.ProcessGroup | None) -> None:
     for param in params:
         value = param.contiguous()
         dist.broadcast(value, group=group, group_src=0)
         param.copy_(value)
-    for buffer in buffers:  # pickled, because a backend cannot send every dtype and layout
-        buffer.copy_(broadcast_object(buffer.to("cpu", copy=True), 0, params[0].device, group))
 
 
-def average_statistics(model: nn.Module, group: dist.ProcessGroup | None) -> None:
+@torch.no_grad()
+def sync_buffers_of(model: nn.Module, device: torch.device, group: dist.ProcessGroup | None) -> None:
+    """BatchNorm's statistics become the ranks' mean, and all other buffers become rank 0's."""
+    others = []
     for name, buffer in model.named_buffers():
         if name.endswith(("running_mean", "running_var")):
             buffer /= dist.get_world_size(group)
             dist.all_reduce(buffer, group=group)
+        else:
+            others.append(buffer)
+    copy_buffers_from_first(others, device, group)
 
 
-Watched = tuple[Tensor, int, int]  # a parameter, and its gradient's id and version as backward left it
+def copy_buffers_from_first(
+    buffers: list[Tensor], device: torch.device, group: dist.ProcessGroup | None
+) -> None:
+    """They are pickled, because a backend cannot send every dtype and layout, and their shapes may differ."""
+    if buffers:
+        values = broadcast_object([buffer.to("cpu", copy=True) for buffer in buffers], 0, device, group)
+        for buffer, value in zip(buffers, values, strict=True):
+            overwrite(buffer, value)
 
 
-class WatchedGradient(Tensor):
-    """An ordinary tensor, except that an edit through its `data` changes its `_version` too."""
+@torch.no_grad()
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """A buffer may be sparse, or an expanded view, or have a shape that it learns, as a quantiser's does."""
+    if tensor.layout != torch.strided or (tensor.shape == value.shape and 0 not in tensor.stride()):
+        tensor.copy_(value)
+    else:
+        tensor.data = value.to(tensor.device, tensor.dtype, copy=True)
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    data = property(Tensor.detach, Tensor.copy_)  # type: ignore[assignment, arg-type]
+
+# ----------------------------------------- Appendix: guards -----------------------------------------
+
+
+class Guard:
+    """Refuses what would silently spoil a step, or crash the fused kernels, which check nothing."""
+
+    def __init__(
+        self, param_groups: list[dict[str, Any]], state: dict[Tensor, Any], views: dict[Tensor, Tensor]
+    ) -> None:
+        """`views` has the places of the compressed parameters in their buckets."""
+        self.params = list(state)  # the trainable ones
+        self.views = views
+        self.group_sizes = [len(settings["params"]) for settings in param_groups]
+        self.all_params = params_in(param_groups)
+        self.layout = layout_of(self.all_params)
+        self.forms = {param: torch.empty_like(param, device="meta") for param in self.params}
+        self.device = self.params[0].device
+        self.state = state_tensors(state)
+        self.accumulated: dict[
+            int, int
+        ] = {}  # the id of each gradient of the running backward, by its owner's
+        self.backward = -1  # the number of that backward
+        reference = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
+
+        def hook(param: Tensor) -> None:
+            if guard := reference():
+                guard.on_gradient(param)
+
+        self.handles = [param.register_post_accumulate_grad_hook(hook) for param in self.params]
+
+    def on_gradient(self, param: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError("create_graph=True would differentiate one rank's gradient: use autograd.grad")
+        backward = torch._C._current_graph_task_id()
+        if backward != self.backward:
+            self.backward = backward
+            self.accumulated = {}
+            after_backward(self.refuse_bucket_views)
+            after_backward(lambda: refuse_torch_ddp(self.params))
+        self.accumulated[id(param)] = id(param.grad)
+
+    def refuse_bucket_views(self) -> None:
+        """With `gradient_as_bucket_view`, torch's DDP replaces each gradient, and then averages it unseen."""
+        for param in self.params:
+            grad = param.grad
+            if grad is not None and grad._base is not None and self.accumulated.get(id(param)) != id(grad):
+                raise RuntimeError(WRAPPED)
+
+    def check(self, param_groups: list[dict[str, Any]], state: dict[Tensor, Any]) -> None:
+        """Call this before each step. It moves weights that were assigned to back into their buckets."""
+        all_params = params_in(param_groups)
+        layout = layout_of(all_params)
+        if [len(settings["params"]) for settings in param_groups] != self.group_sizes:
+            raise RuntimeError(OTHER_GROUPS)
+        if layout != self.layout:
+            self.check_parameters(all_params)
+            self.layout = layout_of(all_params)
+        tensors = state_tensors(state)
+        if len(tensors) != len(self.state) or not all(map(operator.is_, tensors, self.state)):
+            raise RuntimeError(OTHER_STATE)
+
+    def check_parameters(self, all_params: list[Tensor]) -> None:
+        if [id(param) for param in all_params] != [id(param) for param in self.all_params]:
+            raise RuntimeError(OTHER_GROUPS)
+        if any(param.requires_grad and param not in self.forms for param in all_params):
+            raise RuntimeError("parameters were unfrozen: build a new DGCOptimizer")
+        require_untied(self.params)
+        for param in self.params:
+            form = self.forms[param]
+            if (param.shape, param.dtype, param.device) != (form.shape, form.dtype, self.device):
+                raise RuntimeError(CHANGED_FORM)
+            if param in self.views:
+                move_into(self.views[param], param)
+            elif param.stride() != form.stride():  # its state has the memory order that it had
+                param.data = torch.empty_like(form, device=self.device).copy_(param)
+
+    def close(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+
+
+def state_tensors(state: dict[Tensor, Any]) -> list[Tensor]:
+    return [tensor for entries in state.values() for tensor in entries.values()]
+
+
+OTHER_GROUPS = "the parameter groups have other members: build a new DGCOptimizer"
+OTHER_STATE = (
+    "optimizer.state was replaced, with its unsent residuals: use load_state_dict(), or build a new one"
+)
+
+
+WRAPPED = "the model is wrapped in DistributedDataParallel, which averages too: use it unwrapped"
+
+
+def refuse_torch_ddp(params: list[Tensor]) -> None:
+    """Raise if a later callback of this backward, such as DistributedDataParallel's, rewrites a gradient."""
+
+    def versions() -> list[tuple[int, int]]:
+        grads = [param.grad for param in params]
+        return [(id(grad), grad._version) for grad in grads if grad is not None]
+
+    before = versions()
+
+    def check() -> None:
+        if versions() != before:
+            raise RuntimeError(WRAPPED)
+
+    after_backward(check)  # queued from within a callback, it runs after all the others
 
 
 # ------------------------------------- Appendix: small helpers --------------------------------------
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward ends. torch has no public name for that."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def layout_of(params: list[Tensor]) -> list[tuple[object, ...]]:
+    """This changes when a parameter is replaced, frozen, unfrozen, moved, cast or resized."""
+    return [(id(param), param.requires_grad, param.data_ptr(), param.shape) for param in params]
 
 
 def params_in(param_groups: list[dict[str, Any]]) -> list[Tensor]:

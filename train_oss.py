@@ -16,7 +16,8 @@ in ZeRO-2. Paper: Rajbhandari et al., arXiv 1910.02054.
 
     torchrun --nproc_per_node=2 train_oss.py      # with common.py and fourways/ beside it
 
-The class needs only torch 2.11 or later. In your own loop, after `dist.init_process_group()`:
+The class needs only torch 2.11 or later. Start the process group with "gloo" on CPUs, or with "nccl" and
+`device_id=` on GPUs. Then, in your own loop:
 
     from train_oss import ShardedOptimizer
 
@@ -30,10 +31,11 @@ The class needs only torch 2.11 or later. In your own loop, after `dist.init_pro
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
+import io
 import itertools
 import math
-import pickle
 import weakref
 import zlib
 from collections import deque
@@ -45,8 +47,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
+from torch.autograd.graph import Node
 from torch.optim.optimizer import Optimizer, ParamsT
+from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 if TYPE_CHECKING:
     from fourways.flags import Parser
@@ -159,6 +164,22 @@ class ReduceScatter(NamedTuple):
     terms: list[Tensor]
 
 
+@dataclasses.dataclass
+class MeanGradient:
+    """What this rank has of the ranks' mean gradient: its own shards, and the norm of every tensor."""
+
+    shards: dict[int, Tensor]  # by the bucket's number
+    pieces: dict[int, Tensor]  # views of those, by the id of each parameter that this rank owns a piece of
+    norms: Tensor | None  # one for each parameter, or None while gradients are on their way
+
+
+def of_inner(name: str) -> Any:
+    """An attribute that is the inner optimizer's, so that a scheduler's or a loop's changes reach that."""
+    return property(
+        lambda self: getattr(self.inner, name), lambda self, value: setattr(self.inner, name, value)
+    )
+
+
 class ShardedOptimizer(Optimizer):
     """An optimizer whose state is sharded over the ranks.
 
@@ -186,13 +207,18 @@ class ShardedOptimizer(Optimizer):
     Move, cast and freeze the model first, as the constructor puts its weights into the buckets. Call
     `state_dict()` on every rank, and not under `if rank == 0`. Register any hooks for it on `inner`.
 
-    No rank has the whole mean gradient. So between backward and `step`, `param.grad` is a stand-in that
-    raises an error if it is used, and afterwards it is None. `step` divides the mean gradient by the
-    attribute `loss_scale`, and then clips it to `max_grad_norm`. With clipping on, `grad_norm` is the norm
-    before clipping. If a gradient is not finite, `step` updates nothing and sets `step_skipped`.
+    No rank has the whole mean gradient, so after backward `param.grad` is a stand-in. It knows the mean
+    gradient's norm, and it can be multiplied by a number or zeroed. That is enough for `clip_grad_norm_` and
+    GradScaler. Any other use raises an error. `step` divides the gradient by the attribute `loss_scale`, and
+    then clips it to `max_grad_norm`, unless that is None. With clipping on, `grad_norm` is the norm before
+    clipping. If a gradient is not finite, `step` updates nothing and sets `step_skipped`.
     """
 
     gathers_state = True  # only rank 0 gets the whole state from `state_dict`, and needs it for loading
+
+    param_groups = of_inner("param_groups")
+    state = of_inner("state")
+    defaults = of_inner("defaults")
 
     def __init__(
         self,
@@ -210,6 +236,8 @@ class ShardedOptimizer(Optimizer):
             params = model.parameters()
         if isinstance(params, Iterator):  # the inner optimizer needs them again
             params = list(params)
+        self.inner = Optimizer(params, {})  # it holds the groups until `_make_inner` replaces it
+        self._is_built = False
         super().__init__(params, {})
         self.group = group
         self.rank = dist.get_rank(group)
@@ -228,58 +256,60 @@ class ShardedOptimizer(Optimizer):
         self._whole_tensors = optimizer_class not in ELEMENT_WISE
         self._buckets = make_buckets(self._params, self._whole_tensors, master_weights, group)
         self._pieces = {param: piece for bucket in self._buckets for param, piece in bucket.pieces.items()}
-        self._columns = columns_of(param.data for param in self._params)  # for the drift check
+        self._layout = layout_of(self._params)  # to notice when a loop moves the weights out of the buckets
         self._peers = [(self.rank + shift) % self.world_size for shift in range(1, self.world_size)]
         self._use_sends = self._params[0].is_cpu  # gloo's collectives are three times slower than its sends
+        self._hooks = GradientHooks(self)  # which make backward call `_on_gradient`
         self._make_inner(optimizer_class, params, options)
 
         self._sync = True  # false inside `no_sync`
         self._ready: set[int] = set()  # the ids of the parameters whose gradient this backward has completed
         self._unsent: list[int] = []  # the numbers of the buckets that this backward has yet to send
-        self._backward_sends_all = False  # or else `step` must send what remains
+        self._step_must_send = True  # false once a backward has sent all gradients
         self._in_flight: deque[ReduceScatter] = deque()
-        self._sums: dict[
-            int, Tensor
-        ] = {}  # for each bucket, this rank's shard of the ranks' summed gradients
-        self._stand_ins = {param: StandIn(param) for param in self._params}
-        self._sent: dict[Tensor, StandIn] = {}  # the parameters whose gradient has been sent
-        self._ever_stepped: set[Tensor] = set()
-        self._hooks = self._register_hooks()  # so that backward calls `_on_gradient`
+        self._mean = MeanGradient(shards={}, pieces={}, norms=None)
+        self._stand_ins = make_stand_ins(self._params, self._mean)
+        self._sent: dict[Tensor, StandIn] = {}  # the parameters that have a share in the mean gradient
+        self._ever_stepped: set[Tensor] = set()  # only their masters are saved
+
+        self._owned = numbers_of(list(self._pieces), among=self._params)
+        self._columns = columns_of(self._params)  # what the fingerprint reads
+        self._fingerprints = torch.zeros(self.world_size, device=self._params[0].device)  # of the last step
+        self._drift = torch.zeros(())
+        self._hooks.follow(self._params)
 
     # One step, in running order. First, during backward, each shard of the gradients goes to its owner.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._drop_sums()
-        for param in params_in(self.param_groups):
-            if set_to_none or param not in self._ever_stepped:
-                param.grad = None
-            else:
-                param.grad = torch.zeros_like(param)
+        super().zero_grad(set_to_none)
+        self._forget_dropped_gradients()
+        self._ready = set()
+        self._step_must_send = True
+        self._hooks.follow(self._params)
 
     def _on_gradient(self, param: Tensor) -> None:
         """Backward calls this as it completes each gradient."""
         if torch.is_grad_enabled():
             raise RuntimeError("create_graph=True would differentiate one rank's gradient: use autograd.grad")
         if not self._sync:
-            self._backward_sends_all = False
+            self._step_must_send = True
             return
         if not self._ready:  # this is the first gradient of a backward
-            self._check_stand_ins()
-            self._unsent = list(range(len(self._buckets)))
-            self._backward_sends_all = True
-            after_backward(self._send_the_rest)
+            self._start_reduction()
+            after_backward(self._finish_reduction)
         elif id(param) in self._ready:  # reentrant checkpoints gave it a second gradient, maybe too late
-            self._backward_sends_all = False
+            self._step_must_send = True
         self._ready.add(id(param))
         # All ranks must send in the same order, last bucket first. So a full one may wait for its turn.
         while self._unsent and self._buckets[self._unsent[-1]].ids.issubset(self._ready):
             self._send_bucket(self._unsent.pop())
 
-    def _send_the_rest(self) -> None:
-        """When backward ends, send the buckets that it left incomplete."""
-        while self._unsent:
-            self._send_bucket(self._unsent.pop())
-        self._ready = set()
+    def _start_reduction(self) -> None:
+        self._hooks.require_alone()
+        self._forget_dropped_gradients()
+        self._unsent = list(range(len(self._buckets)))
+        self._step_must_send = False
+        self._mean.norms = None
 
     def _send_bucket(self, number: int) -> None:
         """Start the bucket's reduce-scatter."""
@@ -307,82 +337,104 @@ class ShardedOptimizer(Optimizer):
         """What this rank has not yet sent of the gradient. A stand-in replaces it, so that it is freed."""
         grad = param.grad
         stand_in = self._stand_ins[param]
-        if grad is stand_in:  # an earlier backward of this step has sent a part already
-            grad = stand_in.added
+        if grad is stand_in:  # an earlier backward has sent a part, and this one has added to the stand-in
+            grad = stand_in.source.added
+            stand_in.source.added = None
         elif grad is not None:
-            param.grad = stand_in
-            self._sent[param] = stand_in
-        stand_in.added = None
+            self._put_stand_in(param)
         return grad
 
     def _add_up(self, keep_bytes: int = 0) -> None:
         """Complete the oldest reduce-scatters, until at most `keep_bytes` of gradients are in flight."""
+        mean = self._mean
         while sum(self._buckets[each.number].weights.nbytes for each in self._in_flight) > keep_bytes:
             number, works, terms = self._in_flight.popleft()
+            bucket = self._buckets[number]
             self._wait_for(works)
-            if number not in self._sums:
-                self._sums[number] = terms.pop(0).to(self._buckets[number].master.dtype)
-            for term in terms:
-                self._sums[number] += term
+            shard = terms[0].to(bucket.master.dtype)
+            for term in terms[1:]:
+                shard += term
+            shard /= self.world_size
+            if number in mean.shards:  # from an earlier backward
+                mean.shards[number] += shard
+            else:
+                mean.shards[number] = shard
+                for param, (view, start, _) in bucket.pieces.items():
+                    mean.pieces[id(param)] = shard.as_strided(view.shape, view.stride(), start)
 
     def _wait_for(self, works: list[dist.Work]) -> None:
         with self.timer("wait"):
             for work in works:
                 work.wait()
 
-    # Then the ranks agree on the norm, each steps its own shards, and the new weights go to all.
+    @torch.no_grad()
+    def _finish_reduction(self) -> None:
+        """When backward ends, send the buckets that it left incomplete, and then agree on the norms."""
+        while self._unsent:
+            self._send_bucket(self._unsent.pop())
+        self._ready = set()
+        self._add_up()
 
+        # One all-reduce adds up each tensor's squares, counts its users, and collects the fingerprints.
+        count = len(self._params)
+        squares = own_squares(self._buckets, self._mean, self._owned, count)
+        used_here = torch.tensor([param in self._sent for param in self._params])
+        step_info = torch.cat([squares, used_here.to(squares, non_blocking=True), self._fingerprints])
+        with self.timer("wait"):
+            dist.all_reduce(step_info, group=self.group)
+        squares, users, fingerprints = step_info.split([count, count, self.world_size])
+        self._mean.norms = squares.sqrt()
+        self._drift = drift_of(fingerprints)
+        if len(self._sent) < count:  # `tolist` waits for the device, so we read the counts only if we must
+            for param in itertools.compress(self._params, users.tolist()):
+                self._put_stand_in(param)
+
+    # Then each rank steps its own shards, and the new weights go to all.
+
+    @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._check_stand_ins()
-        if not self._backward_sends_all:  # after `no_sync`, or on a rank that ran no backward
-            self._unsent = list(range(len(self._buckets)))
-            self._send_the_rest()
-        self._add_up()
+        self._forget_dropped_gradients()
+        if self._step_must_send:  # after `no_sync`, or on a rank that ran no backward
+            self._hooks.require_attached()
+            self._start_reduction()
+            self._finish_reduction()
+        self._step_must_send = True  # for the next step
         self._check_parameters()
 
-        scale = 1 / (self.world_size * self.loss_scale)  # from the sum of the gradients to their mean
-        norm_of_sums, used = self._all_reduce_step_info()
-        norm = norm_of_sums * scale
+        norms = self._mean.norms
+        assert norms is not None
+        with self.timer("wait"):  # an ordinary step's only wait for the device
+            scaled_norm, drift = torch.stack([norms.norm(), self._drift]).tolist()
+        if drift > DRIFT:
+            raise RuntimeError(DRIFTED)
+        norm = scaled_norm / self.loss_scale
         if self.max_grad_norm is not None:
             self.grad_norm = norm
         self.step_skipped = not math.isfinite(norm)
-        sums = self._sums
-        self.zero_grad()
-        if not self.step_skipped:
-            self._step_shards(sums, used, scale * clip_factor(norm, self.max_grad_norm))
-            self._all_gather_weights()
+        self._take_fingerprint(norm)
+        if self.step_skipped:
+            return loss
+
+        scale = clip_factor(norm, self.max_grad_norm) / self.loss_scale
+        if scale != 1:
+            for tensor in *self._mean.shards.values(), norms:
+                tensor *= scale
+        self._step_shards()
+        self._all_gather_weights()
         return loss
 
-    def _all_reduce_step_info(self) -> tuple[float, set[Tensor]]:
-        """One all-reduce finds the global norm and the parameters in use, and checks for drift."""
-        norms = torch.stack([float32_norm(total) for total in self._sums.values()])
-        own_square = norms.double().square().sum()
-        fingerprints = fingerprint_row(self._columns, self.rank, self.world_size)
-        # The all-gather would hide that the ranks' settings differ, so the fingerprint covers those too.
-        fingerprints[self.rank] += checksum_of(self.param_groups, self.loss_scale, self.max_grad_norm)
-        used_here = torch.tensor([param in self._sent for param in self._params])
-        step_info = torch.hstack([own_square, fingerprints, used_here.to(own_square, non_blocking=True)])
-        with self.timer("wait"):  # the step's only wait for the device
-            dist.all_reduce(step_info, group=self.group)
-            square, fingerprints, users = step_info.cpu().tensor_split([1, 1 + self.world_size])
-        if drift_of(fingerprints) > DRIFT:
-            raise RuntimeError(DRIFTED)
-        return math.sqrt(square), set(itertools.compress(self._params, users.tolist()))
-
-    def _step_shards(self, sums: dict[int, Tensor], used: set[Tensor], scale: float) -> None:
+    def _step_shards(self) -> None:
         """The inner optimizer leaves alone what has no gradient: other ranks' parameters, and unused ones."""
         with self._pieces_as_params():
-            for number, total in sums.items():
-                total *= scale
-                for param, (view, start, _) in self._buckets[number].pieces.items():
-                    if param in used:
-                        param.grad = total.as_strided(view.shape, view.stride(), start)
+            for param in self._sent:
+                param.grad = self._mean.pieces.get(id(param))
             self.inner.step()
-            self.zero_grad()
-        self._ever_stepped |= used
+        for param, stand_in in self._sent.items():
+            param.grad = stand_in
+        self._ever_stepped.update(self._sent)
 
     @contextmanager
     def _pieces_as_params(self) -> Iterator[None]:
@@ -394,8 +446,11 @@ class ShardedOptimizer(Optimizer):
         finally:
             for bucket in self._buckets:
                 for param, piece in bucket.pieces.items():
-                    move_into(piece.view, param)  # the optimizer may have assigned to `param.data`
+                    if param.data_ptr() != piece.view.data_ptr():  # the optimizer has assigned to `data`
+                        piece.view.copy_(param.detach())
                     param.data = bucket.views[param]
+            if self.masters and self._hooks.handles:  # a change of dtype loses a parameter's hook
+                self._hooks.attach(self._params)
 
     def _all_gather_weights(self) -> None:
         works = []
@@ -431,14 +486,18 @@ class ShardedOptimizer(Optimizer):
             self._sync = before
 
     def sync_buffers(self, model: nn.Module) -> None:
-        """Average the model's BatchNorm statistics. Every rank calls this."""
-        average_statistics(model, self.group)
+        """Average BatchNorm's statistics, and copy rank 0's other buffers. Every rank calls this."""
+        sync_buffers_of(model, self._params[0].device, self.group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError(
+            "this optimizer cannot be copied or pickled: build a new one, and load a state_dict()"
+        )
 
     def close(self) -> None:
         """Complete what is in flight, and remove the hooks and the stand-ins."""
+        self._hooks.close()
         self.zero_grad()
-        for hook in self._hooks:
-            hook.remove()
 
     @property
     def masters(self) -> list[Tensor]:
@@ -455,20 +514,36 @@ class ShardedOptimizer(Optimizer):
 
     # Guards.
 
-    def _check_stand_ins(self) -> None:
-        """If all of them are gone, as after `model.zero_grad()`, then so are the gradients that were sent."""
-        in_place = [param.grad is stand_in for param, stand_in in self._sent.items()]
-        if not any(in_place):
-            self._drop_sums()
-        elif not all(in_place):
-            raise RuntimeError(ALREADY_SENT)
+    def _put_stand_in(self, param: Tensor) -> None:
+        try:
+            param.grad = self._stand_ins[param]
+        except RuntimeError:  # it no longer has the parameter's form
+            self._adopt_weight_edits()  # which raises, unless only the stand-in was cast
+            self._stand_ins[param] = StandIn(param, self._stand_ins[param].source)
+            param.grad = self._stand_ins[param]
+        self._sent[param] = self._stand_ins[param]
 
-    def _drop_sums(self) -> None:
+    def _forget_dropped_gradients(self) -> None:
+        """A gradient whose stand-in is gone, as after `model.zero_grad()`, must leave the mean too."""
+        dropped = [param for param, stand_in in self._sent.items() if param.grad is not stand_in]
+        if len(dropped) < len(self._sent):
+            zero_gradients([self._sent.pop(param) for param in dropped])
+            return
         self._add_up()
-        self._sums = {}
+        for stand_in in self._sent.values():
+            stand_in.source.added = None
         self._sent = {}
-        self._ready = set()
-        self._backward_sends_all = False
+        self._mean.shards = {}
+        self._mean.pieces = {}
+        self._mean.norms = None
+        self._step_must_send = True
+
+    def _take_fingerprint(self, norm: float) -> None:
+        """It covers the settings and the gradient's scale too, as the all-gather would hide those."""
+        self._fingerprints = fingerprint_row(self._columns, self.rank, self.world_size)
+        of_settings = checksum_of(self.param_groups, self.loss_scale, self.max_grad_norm)
+        of_norm = math.log(norm) / 100 if 0 < norm < math.inf else 0
+        self._fingerprints[self.rank] += of_settings + of_norm
 
     def _check_parameters(self) -> None:
         for param in params_in(self.param_groups):
@@ -480,10 +555,13 @@ class ShardedOptimizer(Optimizer):
 
     def _adopt_weight_edits(self) -> None:
         """Take on what other code did to the weights since the last step, such as loading them."""
-        require_untied(self._params)
+        if layout_of(self._params) != self._layout:
+            require_untied(self._params)
+            for bucket in self._buckets:
+                for param, view in bucket.views.items():
+                    move_into(view, param)
+            self._layout = layout_of(self._params)
         for bucket in self._buckets:
-            for param, view in bucket.views.items():
-                move_into(view, param)
             if bucket.master.dtype != bucket.weights.dtype:
                 adopt_edits(bucket.master, bucket.shards[self.rank])
 
@@ -495,30 +573,15 @@ class ShardedOptimizer(Optimizer):
         for param in params_in(self.param_groups):
             if param not in self._pieces:  # it stayed whole, and its state is other ranks' business
                 self.inner.state.pop(param, None)
-        self._share_with_inner()
+        self._is_built = True
         if self._whole_tensors:
             require_separate_tensors(self.inner, params, functools.partial(make, **options))
         for name in "train", "eval":
             if hasattr(self.inner, name):
                 setattr(self, name, functools.partial(self._switch_mode, getattr(self.inner, name)))
 
-    def _share_with_inner(self) -> None:
-        """Use the inner optimizer's own groups and state, so that a scheduler's changes reach it."""
-        self.defaults = self.inner.defaults
-        self.param_groups = self.inner.param_groups
-        self.state = self.inner.state
-
-    def _register_hooks(self) -> list[torch.utils.hooks.RemovableHandle]:
-        owner = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
-
-        def hook(param: Tensor) -> None:
-            if optimizer := owner():
-                optimizer._on_gradient(param)
-
-        return [param.register_post_accumulate_grad_hook(hook) for param in self._params]
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "inner"):
+        if self._is_built:
             raise RuntimeError("the shards are fixed: build a new ShardedOptimizer with all groups")
         super().add_param_group(param_group)
 
@@ -574,7 +637,6 @@ class ShardedOptimizer(Optimizer):
                     own["state"][number] = state
         with self._pieces_as_params():  # or torch would cast the state to half precision
             self.inner.load_state_dict(own)
-        self._share_with_inner()
 
     def _broadcast(self, value: Any, source: int) -> Any:
         return broadcast_nested(value, source, self._params[0].device, self.group)
@@ -712,6 +774,9 @@ def flatten_like(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True)).flatten()
 
 
+CHANGED_FORM = "parameters were moved, cast or resized: build a new optimizer"
+
+
 def view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
     """A view of `flat` through a separate storage object, so that `torch.save` writes only this part."""
     stop = start + param.numel()
@@ -721,12 +786,11 @@ def view_in_flat(flat: Tensor, start: int, param: Tensor) -> Tensor:
 
 def move_into(view: Tensor, param: Tensor) -> None:
     """Move the parameter into `view`, if it is not there. Assigning to `param.data` moves it out."""
-    if param.data_ptr() == view.data_ptr():
-        return
     if (param.shape, param.dtype, param.device) != (view.shape, view.dtype, view.device):
-        raise RuntimeError("parameters were moved, cast or resized: build a new optimizer")
-    view.copy_(param.detach())
-    param.data = view
+        raise RuntimeError(CHANGED_FORM)
+    if param.data_ptr() != view.data_ptr():
+        view.copy_(param.detach())
+        param.data = view
 
 
 def dense_strides(param: Tensor) -> tuple[int, ...]:
@@ -753,7 +817,7 @@ def receive_from(tensors: dict[int, Tensor], group: dist.ProcessGroup | None) ->
 
 def reduce_to_owners(shards: Sequence[Tensor], group: dist.ProcessGroup | None) -> list[Any]:
     return [
-        dist.reduce(shard, group=group, group_dst=owner, async_op=True)
+        dist.reduce(as_real(shard), group=group, group_dst=owner, async_op=True)
         for owner, shard in enumerate(shards)
         if len(shard)
     ]
@@ -768,9 +832,16 @@ def broadcast_from_owners(shards: Sequence[Tensor], group: dist.ProcessGroup | N
 
 
 def reduce_scatter(own: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> Any:
+    own = as_real(own)
+    whole = as_real(whole)
     if hasattr(dist, "reduce_scatter_single"):  # its name since torch 2.14
         return dist.reduce_scatter_single(own, whole, group=group, async_op=True)
     return dist.reduce_scatter_tensor(own, whole, group=group, async_op=True)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """NCCL has no complex numbers, and torch converts them only for some collectives."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def all_gather(whole: Tensor, own: Tensor, group: dist.ProcessGroup | None) -> Any:
@@ -782,33 +853,161 @@ def all_gather(whole: Tensor, own: Tensor, group: dist.ProcessGroup | None) -> A
 # ------------------------------ Appendix: the stand-in for a gradient ------------------------------
 
 ALREADY_SENT = (
-    "ShardedOptimizer has sent this gradient to its owners, so it cannot be read or edited: clip with "
-    "max_grad_norm=, read optimizer.grad_norm, unscale with optimizer.loss_scale, close() any earlier "
-    "optimizer, and do not let the model be wrapped in DistributedDataParallel"
+    "ShardedOptimizer has sent this gradient to its owners. It can give its 2-norm and be multiplied by a "
+    "number, as in clip_grad_norm_ and GradScaler, but it cannot be read or edited in any other way: do that "
+    "in a hook on the parameter, and do not let the model be wrapped in DistributedDataParallel"
 )
+NOT_ALL_SENT = "a part of this gradient has not been sent yet: let the last backward run outside no_sync()"
+
+
+@dataclasses.dataclass
+class Source:
+    """Where a stand-in finds what this rank has of one parameter's gradient."""
+
+    mean: MeanGradient
+    key: int  # of `mean.pieces`
+    number: int  # in `mean.norms`
+    added: Tensor | None = None  # what a further backward has added on this rank, and is not sent yet
+
+    def norm(self) -> Tensor:
+        if self.mean.norms is None:
+            raise RuntimeError(ALREADY_SENT)
+        return self.mean.norms[self.number]
+
+    def complete_norm(self) -> Tensor:
+        if self.added is not None:
+            raise RuntimeError(NOT_ALL_SENT)
+        return self.norm()
+
+    def values(self) -> list[Tensor]:
+        return [tensor for tensor in (self.mean.pieces.get(self.key), self.added) if tensor is not None]
 
 
 class StandIn(Tensor):
-    """What `param.grad` holds once its gradient has been sent. It has no memory.
+    """What `param.grad` holds once its gradient has been sent. It has no memory of its own.
 
-    A further backward may add to it, and the optimizer then sends what was added. Any other use raises.
+    It answers the few operations that need only the gradient's norm, or that each owner can do to its piece.
     """
 
-    added: Tensor | None = None
+    source: Source
 
-    def __new__(cls, param: Tensor) -> StandIn:
-        return Tensor._make_wrapper_subclass(
-            cls, param.shape, param.stride(), dtype=param.dtype, device=param.device
+    def __new__(cls, like: Tensor, source: Source, dtype: Any = None, device: Any = None) -> StandIn:
+        stand_in = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), dtype=dtype or like.dtype, device=device or like.device
         )
+        stand_in.source = source
+        return stand_in
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return f"StandIn(shape={tuple(self.shape)})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        in_backward = torch._C._current_graph_task_id() >= 0
-        if not in_backward or func is not torch.ops.aten.add_.Tensor:
-            raise RuntimeError(ALREADY_SENT)
-        stand_in, grad = args
-        stand_in.added = grad.clone() if stand_in.added is None else stand_in.added + grad
-        return stand_in
+        kwargs = kwargs or {}
+        first, *rest = args
+        grads = first if isinstance(first, list) else [first]  # a `_foreach` operation takes a list
+        match func.overloadpacket.__name__:
+            case "linalg_vector_norm":
+                return norm_of(first, *rest, **kwargs)
+            case "_foreach_norm":
+                return [norm_of(grad, *rest, **kwargs) for grad in grads]
+            case "mul_" | "_foreach_mul_":
+                multiply_gradients(grads, one_number(rest[0]))
+            case "div_" | "_foreach_div_" if not kwargs.get("rounding_mode"):
+                multiply_gradients(grads, 1 / one_number(rest[0]))
+            case "_amp_foreach_non_finite_check_and_unscale_":
+                found_inf, factor = rest
+                norms = torch.stack([norm_of(grad, dtype=torch.float32) for grad in grads])
+                found_inf.masked_fill_(~norms.isfinite().all(), 1)
+                multiply_gradients(grads, one_number(factor))
+            case "zero_" | "_foreach_zero_":
+                zero_gradients(grads)
+            case "detach" | "alias" | "_to_copy":  # as for `grad.data`, or when the model moves
+                return StandIn(first, first.source, kwargs.get("dtype"), kwargs.get("device"))
+            case "add_" if is_accumulating() and isinstance(first, StandIn):
+                added = first.source.added
+                first.source.added = rest[0].clone() if added is None else added + rest[0]
+            case _:
+                raise RuntimeError(ALREADY_SENT)
+        return None if isinstance(first, list) else first
+
+
+def make_stand_ins(params: list[Tensor], mean: MeanGradient) -> dict[Tensor, StandIn]:
+    if StandIn not in _foreach_supported_types:  # so that torch clips all gradients in a few calls
+        _foreach_supported_types.append(StandIn)  # type: ignore[arg-type]
+    return {param: StandIn(param, Source(mean, id(param), number)) for number, param in enumerate(params)}
+
+
+def is_accumulating() -> bool:
+    """Whether backward is adding a gradient to `param.grad`. torch has no public name for that."""
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name() == "torch::autograd::AccumulateGrad"
+
+
+def one_number(value: Any) -> Any:
+    if isinstance(value, int | float):
+        return value
+    if type(value) is Tensor and value.numel() == 1:
+        return value.reshape(())
+    raise RuntimeError(ALREADY_SENT)
+
+
+# The lists that these three get may have ordinary gradients too, of another optimizer's parameters.
+
+
+def norm_of(
+    grad: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
+    if not isinstance(grad, StandIn):
+        return torch.linalg.vector_norm(grad, ord, dtype=dtype)
+    if ord != 2 or dim is not None or keepdim:
+        raise RuntimeError(ALREADY_SENT)
+    return grad.source.complete_norm().to(grad.device, (dtype or grad.dtype).to_real(), copy=True)
+
+
+def multiply_gradients(grads: list[Tensor], factor: Any) -> None:
+    values = []
+    norms = []
+    for grad in grads:
+        if isinstance(grad, StandIn):
+            values += grad.source.values()
+            norms.append(grad.source.norm())
+        else:
+            values.append(grad)
+    for same in group_by_kind(values):
+        torch._foreach_mul_(same, factor)
+    for same in group_by_kind(norms):
+        torch._foreach_mul_(same, abs(factor))
+
+
+def zero_gradients(grads: Sequence[Tensor]) -> None:
+    for grad in grads:
+        if isinstance(grad, StandIn):
+            grad.source.added = None
+            for tensor in *grad.source.values(), grad.source.norm():
+                tensor.zero_()
+        else:
+            grad.zero_()
+
+
+def numbers_of(params: list[Tensor], among: list[Tensor]) -> Tensor:
+    number_of = {param: number for number, param in enumerate(among)}
+    return torch.tensor([number_of[param] for param in params], dtype=torch.int64, device=among[0].device)
+
+
+def own_squares(buckets: list[Bucket], mean: MeanGradient, owned: Tensor, count: int) -> Tensor:
+    """For each of `count` parameters, the sum of the squares of this rank's piece of its mean gradient."""
+    norms: list[Tensor] = []
+    dtype = torch.float32  # at least, as a float16 norm could overflow although every entry is finite
+    for bucket in buckets:
+        wide = torch.promote_types(bucket.master.dtype, torch.float32)
+        dtype = torch.promote_types(dtype, wide.to_real())
+        if bucket.pieces:
+            norms += torch._foreach_norm([mean.pieces[id(param)] for param in bucket.pieces], dtype=wide)
+    squares = torch.zeros(count, dtype=dtype, device=owned.device)
+    if norms:
+        squares.index_copy_(0, owned, torch.stack(norms).to(dtype).square())
+    return squares
 
 
 # ----------------------------------- Appendix: saving and loading -----------------------------------
@@ -887,7 +1086,10 @@ def broadcast_nested(value: Any, source: int, device: torch.device, group: dist.
 def broadcast_object(value: Any, source: int, device: torch.device, group: dist.ProcessGroup | None) -> Any:
     """A copy of the source rank's value. torch's own call for this needs numpy."""
     is_source = dist.get_rank(group) == source
-    data = bytearray(pickle.dumps(value) if is_source else b"")
+    stream = io.BytesIO()
+    if is_source:
+        torch.save(value, stream)
+    data = bytearray(stream.getvalue())
     length = torch.tensor([len(data)], device=device)
     dist.broadcast(length, group=group, group_src=source)
     if not is_source:
@@ -896,14 +1098,15 @@ def broadcast_object(value: Any, source: int, device: torch.device, group: dist.
     message = on_host.to(device)
     dist.broadcast(message, group=group, group_src=source)
     on_host.copy_(message)
-    return pickle.loads(data)
+    return torch.load(io.BytesIO(data), weights_only=False)  # it comes from a rank, not from a file
 
 
 # ------------------------------- Appendix: keeping the replicas equal -------------------------------
 
 DRIFTED = (
     "the ranks' weights or settings have drifted apart: give every rank the same learning rate (schedule "
-    "it by an all-reduced loss), loss_scale and max_grad_norm, and the same edits of weights"
+    "it by an all-reduced loss), loss_scale and max_grad_norm, "
+    "and the same edits of weights and gradients"
 )
 DRIFT = 1e-5  # the fingerprints of equal weights may differ by this much, to allow for rounding
 
@@ -912,7 +1115,7 @@ def columns_of(params: Iterable[Tensor]) -> list[list[Tensor]]:
     """A view of the middle column of each weight, grouped by kind. The drift check reads only these."""
     columns = []
     for param in params:
-        column = param
+        column = param.detach()
         while column.dim() > 1 and column.numel():
             column = column.select(1, column.shape[1] // 2)
         columns.append(column if column.dim() == 1 else column.flatten())
@@ -953,12 +1156,12 @@ def checksum_of(param_groups: list[dict[str, Any]], loss_scale: float, max_grad_
 
 
 def start_from_rank_0(params: list[Tensor], model: nn.Module | None, group: dist.ProcessGroup | None) -> None:
-    buffers = []
     if model is not None:
         params = list(dict.fromkeys([*params, *model.parameters()]))
-        buffers = list(model.buffers())
     require_untied(params)
-    copy_from_rank_0(params, buffers, group)
+    copy_from_rank_0(params, group)
+    if model is not None:
+        copy_buffers_from_first(list(model.buffers()), params[0].device, group)
 
 
 def require_untied(params: list[Tensor]) -> None:
@@ -968,20 +1171,43 @@ def require_untied(params: list[Tensor]) -> None:
 
 
 @torch.no_grad()
-def copy_from_rank_0(params: list[Tensor], buffers: list[Tensor], group: dist.ProcessGroup | None) -> None:
+def copy_from_rank_0(params: list[Tensor], group: dist.ProcessGroup | None) -> None:
     for param in params:
         value = param.contiguous()
         dist.broadcast(value, group=group, group_src=0)
         param.copy_(value)
-    for buffer in buffers:  # pickled, because a backend cannot send every dtype and layout
-        buffer.copy_(broadcast_object(buffer.to("cpu", copy=True), 0, params[0].device, group))
 
 
-def average_statistics(model: nn.Module, group: dist.ProcessGroup | None) -> None:
+@torch.no_grad()
+def sync_buffers_of(model: nn.Module, device: torch.device, group: dist.ProcessGroup | None) -> None:
+    """BatchNorm's statistics become the ranks' mean, and all other buffers become rank 0's."""
+    others = []
     for name, buffer in model.named_buffers():
         if name.endswith(("running_mean", "running_var")):
             buffer /= dist.get_world_size(group)
             dist.all_reduce(buffer, group=group)
+        else:
+            others.append(buffer)
+    copy_buffers_from_first(others, device, group)
+
+
+def copy_buffers_from_first(
+    buffers: list[Tensor], device: torch.device, group: dist.ProcessGroup | None
+) -> None:
+    """They are pickled, because a backend cannot send every dtype and layout, and their shapes may differ."""
+    if buffers:
+        values = broadcast_object([buffer.to("cpu", copy=True) for buffer in buffers], 0, device, group)
+        for buffer, value in zip(buffers, values, strict=True):
+            overwrite(buffer, value)
+
+
+@torch.no_grad()
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """A buffer may be sparse, or an expanded view, or have a shape that it learns, as a quantiser's does."""
+    if tensor.layout != torch.strided or (tensor.shape == value.shape and 0 not in tensor.stride()):
+        tensor.copy_(value)
+    else:
+        tensor.data = value.to(tensor.device, tensor.dtype, copy=True)
 
 
 # --------------------------- Appendix: optimizers that cannot be sharded ---------------------------
@@ -1029,7 +1255,85 @@ def trial_steps(params: list[Tensor], given: ParamsT, make: Callable[[Any], Opti
     return f"{settings} {[tensor.tolist() for tensor in small[::2]]}"
 
 
-# ------------------------------------- Appendix: small helpers --------------------------------------
+# ---------------------------------- Appendix: the hooks in backward ----------------------------------
+
+
+class GradientHooks:
+    """Makes backward call an optimizer's `_on_gradient` as it completes each parameter's gradient.
+
+    Each hook is on the node of autograd's graph that accumulates the gradient, as in torch's DDP. So it runs
+    after the parameter's own hooks, which may edit the gradient. Keeping the nodes keeps them on one stream.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = weakref.ref(optimizer)  # the hooks must not keep a dropped optimizer alive
+        self.nodes: dict[Tensor, Node] = {}
+        self.shapes: list[tuple[int, torch.Size]] = []  # of the parameters, by their ids
+        self.handles: list[RemovableHandle] = []
+        self.rivals: weakref.WeakSet[GradientHooks] = weakref.WeakSet()  # of other optimizers, on these nodes
+        self.closed = False
+
+    def follow(self, params: list[Tensor]) -> None:
+        """Hook these parameters, unless they are hooked. A resized one needs a new node, too."""
+        shapes = [(id(param), param.shape) for param in params]
+        if not self.closed and (shapes != self.shapes or self.are_lost()):
+            self.shapes = shapes
+            self.attach(params)
+
+    def attach(self, params: list[Tensor]) -> None:
+        self.remove()
+        for param in params:
+            if param.is_floating_point() or param.is_complex():
+                node = accumulator_of(param)
+                self.nodes[param] = node
+                self.handles.append(node.register_hook(self.hook_for(param)))
+                earlier = node.metadata.get("gradient hooks", weakref.ref(self))()
+                if earlier is not None and earlier is not self:
+                    self.rivals.add(earlier)
+                node.metadata["gradient hooks"] = weakref.ref(self)
+
+    def hook_for(self, param: Tensor) -> Callable[..., None]:
+        reference = self.optimizer
+
+        def hook(*gradients: object) -> None:
+            if optimizer := reference():
+                optimizer._on_gradient(param)
+
+        return hook
+
+    def are_lost(self) -> bool:
+        """Moving or casting a model gives its parameters new nodes. The first one stands for all."""
+        for param, node in self.nodes.items():
+            if param.requires_grad:
+                return accumulator_of(param) is not node
+        return False
+
+    def require_attached(self) -> None:
+        if self.are_lost() and any(param.grad is not None for param in self.nodes):
+            raise RuntimeError("parameters were moved or cast: call optimizer.zero_grad() before backward")
+
+    def require_alone(self) -> None:
+        if any(rival.handles for rival in self.rivals):
+            raise RuntimeError("another optimizer averages some of these gradients too: close() one of them")
+
+    def remove(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+        self.handles = []
+        self.nodes = {}
+
+    def close(self) -> None:
+        self.remove()
+        self.closed = True
+
+
+def accumulator_of(param: Tensor) -> Any:
+    """The node that accumulates the parameter's gradient. A frozen one gets one too, for when it thaws."""
+    trainable = param.requires_grad
+    with torch.inference_mode(False):
+        node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
+    param.requires_grad_(trainable)
+    return node
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -1037,13 +1341,16 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+# ------------------------------------- Appendix: small helpers --------------------------------------
+
+
+def layout_of(params: list[Tensor]) -> list[tuple[object, ...]]:
+    """This changes when a parameter is replaced, frozen, unfrozen, moved, cast or resized."""
+    return [(id(param), param.requires_grad, param.data_ptr(), param.shape) for param in params]
+
+
 def params_in(param_groups: list[dict[str, Any]]) -> list[Tensor]:
     return [param for settings in param_groups for param in settings["params"]]
-
-
-def float32_norm(tensor: Tensor) -> Tensor:
-    """The norm in at least float32. In float16 it could overflow although every entry is finite."""
-    return tensor.norm(dtype=torch.promote_types(tensor.dtype, torch.float32))
 
 
 def clip_factor(norm: float, max_norm: float | None) -> float:

@@ -17,12 +17,13 @@ slots (B --):
 A rank keeps only its stage's weights, gradients and optimizer state, and the activations of all
 micro-batches (gpipe) or of at most as many as there are stages (the two others above). It sends the
 activations at its cuts and their gradients. A weight's gradient travels only if that weight has copies.
+Under gloo, messages travel while the stages compute. Under NCCL, a receive waits for the work before it.
 Papers: Huang et al., arXiv 1811.06965; Qi et al., 2401.10241.
 
     torchrun --nproc_per_node=2 train_pipeline.py      # with common.py and fourways/ beside it
 
-The class needs only torch 2.11 or later. In your own loop, after `dist.init_process_group()`, with the model
-as an `nn.Sequential`:
+The class needs only torch 2.11 or later. Start the process group with "gloo" on CPUs, or with "nccl" and
+`device_id=` on GPUs. Then, in your own loop, with the model as an `nn.Sequential`:
 
     from train_pipeline import Pipeline
 
@@ -43,6 +44,7 @@ import io
 import itertools
 import math
 import pickle
+import random
 import sys
 import threading
 import time
@@ -51,7 +53,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -404,7 +406,8 @@ class Stage:
     def __post_init__(self) -> None:
         self.inputs: dict[int, Values] = {}
         self.roots: dict[int, Values] = {}  # where backward starts: at the outputs, or at the loss
-        self.snapshots: dict[int, Snapshot] = {}  # of the random state and the buffers, for recomputing
+        self.replays: dict[int, Replay] = {}  # what can repeat each forward whose graph was dropped
+        self.failed_replays: Tensor | int = 0  # those that gave other outputs the second time
         self.postponed: dict[int, deque[Callable[[], None]]] = {}  # the work that B has left for G
 
     def run_layers(self, inputs: Values) -> Values:
@@ -412,11 +415,12 @@ class Stage:
 
     def forward(self, i: int, inputs: Values) -> Values:
         """F: run micro-batch i through the layers, and return what the next stage needs."""
-        if i in self.recomputed:
-            self.snapshots[i] = Snapshot(self.module, self.device)
         with self.timer("F"):
-            outputs = self.run_layers(inputs)
-            if i not in self.recomputed:
+            if i in self.recomputed:
+                self.replays[i] = Replay(lambda: self.run_layers(inputs), self.module, self.device)
+                outputs = self.replays[i].first_run()
+            else:
+                outputs = self.run_layers(inputs)
                 self.hold(i, outputs)
         if torch.is_grad_enabled():
             self.inputs[i] = inputs
@@ -431,8 +435,8 @@ class Stage:
         """If forward dropped its graph, run it again, just as it ran then."""
         if i in self.recomputed:
             with self.timer("F"):
-                with self.snapshots.pop(i).restored():
-                    outputs = self.run_layers(self.inputs[i])
+                outputs, differs = self.replays.pop(i).second_run()
+                self.failed_replays = self.failed_replays + differs
                 self.hold(i, outputs)
 
     def backward(self, i: int, grads: list[Tensor | None] | None, split: bool) -> list[Tensor | None]:
@@ -505,7 +509,7 @@ RECOMPUTE = ["never", "always", "except-last"]
 class Pipeline:
     """This rank's stage of `layers`. Every rank makes each call. It is `plain_loop` with these changes:
 
-    1. Messages travel while the stages compute, and zero-bubble puts off the weight gradients.
+    1. No stage waits for its sends, and zero-bubble puts off the weight gradients.
     2. The cuts even out the stages' measured time. `balance` may instead be "size", to even out memory,
        or the number of layers in each stage.
     3. Less memory: `recompute` keeps only a stage's input, and a layer on the meta device is built only
@@ -530,23 +534,29 @@ class Pipeline:
     # One step, in running order.
 
     def train_step(
-        self, inputs: Values, targets: Values, loss_fn: LossFunction, optimizer: Optimizer
+        self,
+        inputs: Values,
+        targets: Values,
+        loss_fn: LossFunction,
+        optimizer: Optimizer | Sequence[Optimizer],
     ) -> Tensor:
-        """Train on one batch, and return its mean loss on every rank. `optimizer` has this stage's weights.
+        """Train on one batch, and return its mean loss on every rank.
 
-        Only the first stage needs `inputs`, and only the last `targets`: the others may pass None. A tensor
-        as long as the batch is split by rows, and any other goes whole to each micro-batch. `loss_fn` returns
-        one of torch's mean losses, any other mean over samples, or `(mean, count)`. What the loss itself
-        learns must be an `nn.Parameter`. To edit the gradients, give the optimizer a step pre-hook.
+        `optimizer`, or a list of them, has this stage's weights. To edit the gradients, give it a step
+        pre-hook. Only the first stage needs `inputs`, and only the last `targets`: the others may pass None.
+        A tensor, an array or a list that is as long as the batch is split, and any other goes whole to each
+        micro-batch. To split a batch yourself, pass `MicroBatches`. `loss_fn` returns one of torch's mean
+        losses, any other mean over samples, or `(mean, count)`. What it learns must be an `nn.Parameter`.
         """
-        batch = self._split(inputs, targets, optimizer)
+        optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        batch = self._split(inputs, targets, optimizers)
         self._steps += 1
         self._clear_gradients()
         buffers = copy_buffers(self.module)
 
         # The micro-batches' losses are weighted so that their gradients add up to the batch's.
-        loss = WeightedLoss(loss_fn, batch, self.device, self.loss_scale, self._steps)
-        recomputed = choose_recomputed(self.recompute, len(batch.sizes))
+        loss = WeightedLoss(loss_fn, batch, self.device, self.loss_scale, self._is_test_step())
+        recomputed = choose_recomputed(self.recompute, batch.number)
         stage = Stage(self.module, self.device, self.timer, loss if self.last else None, recomputed)
         with (
             torch.enable_grad(),
@@ -556,26 +566,28 @@ class Pipeline:
         torch.clear_autocast_cache()  # its copies of the weights are about to be stale
 
         with no_autocast(self.device):
-            mean_loss = self._finish_gradients(loss, targets)
+            totals = self._sum_over_ranks(stage, loss, targets, optimizers)
+            mean_loss = self._finish_gradients(totals)
             if self.step_skipped:
                 self._clear_gradients()
                 restore_buffers(buffers)
             else:
-                optimizer.step()
-        optimizer.zero_grad()
+                for each in optimizers:
+                    each.step()
+        for each in optimizers:
+            each.zero_grad()
         return mean_loss
 
-    def _run(self, schedule: Schedule, stage: Stage, batch: MicroBatches) -> None:
-        tasks = plan(schedule, self.stages, len(batch.sizes), self._groups.uses_gloo)[self.stage]
+    def _run(self, schedule: Schedule, stage: Stage, batch: SplitBatch) -> None:
+        tasks = plan(schedule, self.stages, batch.number, self._groups.uses_gloo)[self.stage]
         upstream = None if self.first else Link(self._groups, self.device, self.rank - 1, self.timer)
         downstream = None if self.last else Link(self._groups, self.device, self.rank + 1, self.timer)
         execute(tasks, stage, batch.inputs, upstream, downstream)
         self.bytes_sent += sum(link.bytes_sent for link in (upstream, downstream) if link)
 
     @torch.no_grad()
-    def _finish_gradients(self, loss: WeightedLoss, targets: Values) -> Tensor:
+    def _finish_gradients(self, totals: Sums) -> Tensor:
         """Make the gradients those of the batch's mean loss, unscaled and clipped, and return that loss."""
-        totals = self._sum_over_ranks(loss, targets)
         share = totals.share or 1  # the sum of the losses' weights, which is 0 for nothing but padding
         scale = 1 / (share * self.loss_scale)
         norm = math.sqrt(totals.squared_norm) * scale
@@ -592,44 +604,62 @@ class Pipeline:
     # the step's bookkeeping, the other calls, setting up, and appendices that can each be read alone.
     # ==============================================================================================
 
-    def _split(self, inputs: Values, targets: Values, optimizer: Optimizer | None) -> MicroBatches:
-        """Agree on the batch with the other ranks, and cut it up. Without an optimizer, it is to evaluate."""
-        training = optimizer is not None
+    def _split(self, inputs: Values, targets: Values, optimizers: list[Any]) -> SplitBatch:
+        """Agree on the batch with the other ranks, and cut it up. Without optimizers, it is to evaluate."""
+        training = bool(optimizers)
         settings = (training, self.schedule, self.micro_batches, float(self.loss_scale), self.balance)
         own = BatchInfo(
             settings=zlib.crc32(repr(settings).encode()),
-            inputs=count_rows(inputs),
-            targets=count_rows(targets),
+            inputs=size_of(inputs),
+            targets=size_of(targets),
             labels=count_entries(targets) if self.last else 0,
-            rate=float(optimizer.param_groups[0]["lr"] or 0) if optimizer else 0.0,
+            rate=float(optimizers[0].param_groups[0]["lr"] or 0) if training else 0.0,
         )
         with self.timer("wait"):
             everyone = gather_batch_info(own, self._groups.cpu)
-        check_batch(everyone, self.stages, self.micro_batches, training)
-        if optimizer:
+        check_batch(everyone, self.stages, self.micro_batches, training, self._time_first)
+        if training:
             rates = [info.rate for info in everyone]
-            check_rates(self._rates.get(id(optimizer), rates), rates)
-            self._rates[id(optimizer)] = rates
+            key = id(optimizers[0])
+            self._first_rates[key] = check_rates(self._first_rates.get(key, rates), rates)
 
-        rows = [info.inputs for info in everyone[:: self.stages]]  # of each replica
-        sizes = split_sizes(rows[self.replica], self.micro_batches)
-        return MicroBatches(
+        rows, number = everyone[self.replica * self.stages].inputs
+        sizes = split_sizes(rows, self.micro_batches)
+        if number:  # they came as `MicroBatches`
+            sizes = [count_rows(each) for each in targets] if self.last and targets is not None else []
+            counted = [info.targets.rows for info in everyone[self.stages - 1 :: self.stages]]
+        else:
+            counted = [info.inputs.rows for info in everyone[:: self.stages]]
+        return SplitBatch(
+            number=number or len(sizes),
             inputs=self._input_splitter.split(inputs, sizes) if self.first else [],
             targets=self._target_splitter.split(targets, sizes) if self.last else [],
             sizes=sizes,
-            all_rows=sum(rows),
+            all_rows=sum(counted),
             all_labels=sum(info.labels for info in everyone) or 1,
         )
+
+    def _is_test_step(self) -> bool:
+        """Costly checks run in steps 1, 2, 4, 8 and so on."""
+        return self._steps.bit_count() == 1
 
     def _clear_gradients(self) -> None:
         for param in *self._params, *self._loss_params, *self._foreign.values():
             param.grad = None
 
-    def _sum_over_ranks(self, loss: WeightedLoss, targets: Values) -> Sums:
+    @torch.no_grad()
+    def _sum_over_ranks(
+        self, stage: Stage, loss: WeightedLoss, targets: Values, optimizers: list[Any]
+    ) -> Sums:
         """Add up the copies' gradients. Then one all-reduce gives the loss, the norm and any faults."""
-        if loss.params:
-            known = {*self._params, *self._loss_params, *self._foreign.values()}
-            self._loss_params += [param for param in loss.params if param not in known]
+        known = {id(param) for param in (*self._params, *self._loss_params, *self._foreign.values())}
+        modules = list(self.module.modules())
+        added = [param for param in params_of(modules) if id(param) not in known]
+        self._loss_params += [param for param in loss.params if id(param) not in known]
+        known |= {id(param) for param in loss.params}
+        for each in optimizers:
+            added += [param for param in params_in(each.param_groups) if id(param) not in known]
+
         square: Tensor | float = 0.0
         drift: Tensor | float = 0.0
         for holders, params in self._copies.items():
@@ -641,14 +671,18 @@ class Pipeline:
             share=loss.share,
             squared_norm=square,
             loss_squared_norm=squared_norm(self._loss_params),
-            by_rows=loss.by_rows,
-            not_by_rows=loss.not_by_rows,
             drift=drift,
             foreign_gradients=len(gradients_of(self._foreign.values())),
+            added_weights=len(gradients_of(added)),
+            kept_numbers=0 if self.last else count_kept_numbers(modules, thoroughly=self._is_test_step()),
+            failed_replays=stage.failed_replays if self._is_test_step() else 0,
         )
         with self.timer("wait"):  # in an ordinary step under NCCL, the only wait for the device
-            totals, checksums = all_reduce_sums(own, checksum_of(targets), self._groups, self.device)
-        check_step(totals, checksums, self.stages)
+            numbers, checksums = all_reduce_numbers(
+                [*own, *loss.evidence], checksum_of(targets), self._groups, self.device
+            )
+        totals = Sums(*numbers[: len(own)])
+        check_step(totals, Evidence(*numbers[len(own) :]), checksums, self.stages)
         return totals
 
     def _sum_copies(self, params: list[nn.Parameter], holders: Holders) -> Tensor | float:
@@ -665,21 +699,35 @@ class Pipeline:
     @torch.no_grad()
     def evaluate(self, inputs: Values, targets: Values, function: Callable[[Values, Values], Any]) -> None:
         """In eval mode, call `function(outputs, targets)` on the last stage for each micro-batch."""
-        batch = self._split(inputs, targets, None)
+        batch = self._split(inputs, targets, optimizers=[])
 
         def score(i: int, outputs: Values) -> None:
-            function(outputs, move(batch.targets[i], self.device))
+            function(outputs, None if targets is None else move(batch.targets[i], self.device))
 
-        with eval_mode(self.module):
+        with modes_restored(self.module):
+            self.module.eval()
             self._run(
                 forward_only, Stage(self.module, self.device, self.timer, score if self.last else None), batch
             )
 
+    @torch.no_grad()
     def predict(self, inputs: Values) -> Values:
         """The model's outputs in eval mode on the last stage, and None on the others."""
+        batch = self._split(inputs, None, optimizers=[])
         pieces: list[Values] = []
-        self.evaluate(inputs, None, lambda outputs, _: pieces.append(outputs))
-        return join_rows(pieces) if self.last else None
+        stage = Stage(self.module, self.device, self.timer, None)
+        if self.last:
+            stage.loss = lambda i, outputs: pieces.append(outputs)
+        with modes_restored(self.module):
+            self.module.eval()
+            self._run(forward_only, stage, batch)
+        unjoinable = torch.tensor([len(pieces) > 1 and not have_rows(pieces, batch.sizes)], device=CPU).int()
+        dist.all_reduce(unjoinable, group=self._groups.cpu)  # so that every rank raises
+        if unjoinable:
+            raise ValueError(NOT_ROWS)
+        if not self.last:
+            return None
+        return pieces[0] if len(pieces) == 1 else join_rows(pieces)
 
     def parameters(self) -> list[nn.Parameter]:
         """This stage's parameters, or a placeholder, as an optimizer refuses an empty list."""
@@ -733,14 +781,16 @@ class Pipeline:
 
         self._input_splitter = Splitter()
         self._target_splitter = Splitter()
-        micro_batch = self._input_splitter.split(sample, split_sizes(count_rows(sample) or 1, micro_batches))[
-            0
-        ]
+        self._time_first = self._broadcast(
+            find_time_first(layers, sample, self.device) if self.rank == 0 else ""
+        )
+        sizes = split_sizes(count_rows(sample) or 1, micro_batches)
+        micro_batch = self._input_splitter.split(sample, sizes)[0]
         if balance is None or balance == "size":
             balance = self._find_balance(layers, micro_batch, by_size=balance == "size")
         self.balance = check_balance(balance, self.stages, len(layers))
         stage_modules = cut_stages(layers, self.balance, micro_batch)
-        self._shapes = shapes_of(layers.state_dict())  # of the whole model, to check a state that is loaded
+        self._shapes = shapes_of(layers)  # of the whole model, to check a state that is loaded
         self.module = stage_modules[self.stage]
         materialize(stage_modules[self.stage], self.device, sum(self.balance[: self.stage]), cast)
 
@@ -750,7 +800,9 @@ class Pipeline:
         # The other stages' weights, to catch a gradient that lands on one here. Weak, so that they are freed.
         self._foreign = weakref.WeakValueDictionary(enumerate(set(layers.parameters()) - set(self._params)))
         self._steps = 0  # the calls of `train_step`
-        self._rates: dict[int, list[float]] = {}  # every rank's last learning rate, by the optimizer's id
+        self._first_rates: dict[
+            int, list[float]
+        ] = {}  # every rank's first learning rate, by the optimizer's id
 
     def _find_balance(self, layers: nn.Sequential, sample: Values, by_size: bool) -> list[int]:
         """Rank 0 measures each layer, and all ranks cut where the costliest stage is cheapest."""
@@ -785,18 +837,18 @@ class Pipeline:
         """Load the whole model's state, as rank 0 passes it."""
         if self.rank != 0:
             weights = {}
-        if differences := self._shapes.items() ^ self._broadcast(shapes_of(weights)).items():
-            raise ValueError(
-                f"the state is another model's: only one of them has {min(differences, key=str)}"
-            )
-        own = self.module.state_dict()
+        given = self._broadcast({key: getattr(value, "shape", None) for key, value in weights.items()})
+        for key in self._shapes | given:
+            if key not in given or key not in self._shapes or self._shapes[key] not in (None, given[key]):
+                raise ValueError(f"the state is another model's: they differ in {key}")
+        own = self.module.state_dict(keep_vars=True)
         modules = dict(self.module.named_modules(remove_duplicate=False))
         for key in self._shapes:
             value = self._broadcast(weights.get(key))
             if key in own and key.endswith("_extra_state"):
                 modules[key.rpartition(".")[0]].set_extra_state(value)
             elif key in own:
-                own[key].copy_(value)
+                overwrite(own[key], value)
 
     def _broadcast(self, value: Any, source: int = 0) -> Any:
         """A copy of the source rank's value, on the CPU."""
@@ -884,54 +936,132 @@ def in_background(function: Callable[[], Any]) -> Future[Any]:
 # ----------------------------------- Appendix: splitting a batch ------------------------------------
 
 
-class MicroBatches(NamedTuple):
+class MicroBatches(list[Values]):
+    """Inputs or targets that you have split already, as a list with an item for each micro-batch.
+
+    Nothing in them needs a row for each sample, so they may be packed, or have time as their first dimension.
+    """
+
+
+class SplitBatch(NamedTuple):
+    number: int  # of micro-batches
     inputs: list[Values]  # on the first stage
     targets: list[Values]  # on the last stage
-    sizes: list[int]  # the rows of each
+    sizes: list[int]  # the rows of each, as far as this stage needs to know
     all_rows: int  # of all replicas' batches together
     all_labels: int  # the entries of those batches' targets
+
+
+class Size(NamedTuple):
+    rows: int
+    pieces: int  # if it is `MicroBatches`, and else 0
 
 
 class BatchInfo(NamedTuple):
     """What each rank tells the others before a batch."""
 
     settings: int  # a checksum
-    inputs: int  # rows
-    targets: int  # rows
+    inputs: Size
+    targets: Size
     labels: int
     rate: float  # the learning rate
 
 
-def gather_batch_info(own: BatchInfo, group: dist.ProcessGroup | None) -> list[BatchInfo]:
-    row = torch.tensor(own, dtype=torch.float64, device=CPU)
-    rows = [torch.empty_like(row) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(rows, row, group=group)
-    everyone = []
-    for settings, inputs, targets, labels, rate in torch.stack(rows).tolist():
-        everyone.append(BatchInfo(int(settings), int(inputs), int(targets), int(labels), rate))
-    return everyone
+def size_of(values: Values) -> Size:
+    if isinstance(values, MicroBatches):
+        return Size(sum(count_rows(piece) for piece in values), len(values))
+    return Size(count_rows(values), 0)
 
 
 def count_entries(targets: Values) -> int:
-    """Of the first tensor."""
+    """Of the first tensor, or of each micro-batch's first."""
+    if isinstance(targets, MicroBatches):
+        return sum(count_entries(piece) for piece in targets)
     tensors = tensors_in(targets)
     return tensors[0].numel() if tensors else 0
 
 
+def gather_batch_info(own: BatchInfo, group: dist.ProcessGroup | None) -> list[BatchInfo]:
+    numbers = [own.rate, own.settings, own.labels, *own.inputs, *own.targets]
+    row = torch.tensor(numbers, dtype=torch.float64, device=CPU)
+    rows = [torch.empty_like(row) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(rows, row, group=group)
+    everyone = []
+    for rate, *whole_numbers in torch.stack(rows).tolist():
+        settings, labels, *sizes = [int(number) for number in whole_numbers]
+        everyone.append(BatchInfo(settings, Size(*sizes[:2]), Size(*sizes[2:]), labels, rate))
+    return everyone
+
+
 class Splitter:
-    """Cuts batches by rows. A tensor that once had no row for each sample goes whole to each micro-batch."""
+    """Cuts batches by rows. A column that once had no row for each sample goes whole to each micro-batch."""
 
     def __init__(self) -> None:
-        self.unbatched_shapes: dict[int, torch.Size] = {}  # by the tensor's number in the batch
+        self.unbatched_forms: dict[int, Any] = {}  # by the column's number in the batch
 
     def split(self, batch: Values, sizes: list[int]) -> list[Values]:
+        if isinstance(batch, MicroBatches):
+            return list(batch)
         unbatched = set()
-        for number, tensor in enumerate(tensors_in(batch)):
-            if tensor.shape[:1] != (sum(sizes),):
-                self.unbatched_shapes[number] = tensor.shape
-            if tensor.shape == self.unbatched_shapes.get(number):  # even if this batch is just as long
+        for number, column in enumerate(columns_in(batch, sum(sizes))):
+            form = getattr(column, "shape", length_of(column))
+            if length_of(column) != sum(sizes):
+                self.unbatched_forms[number] = form
+            if form == self.unbatched_forms.get(number):  # even if this batch is just as long
                 unbatched.add(number)
         return split_rows(batch, sizes, unbatched)
+
+
+def have_rows(pieces: list[Values], sizes: list[int]) -> bool:
+    """Whether these outputs have a row for each sample in each tensor, and nothing else for each sample."""
+    if len(pieces) != len(sizes):
+        return False
+    for piece, rows in zip(pieces, sizes, strict=True):
+        for column in columns_in(piece, rows):
+            if isinstance(column, Tensor) and length_of(column) not in (None, rows):
+                return False
+            if not isinstance(column, Tensor) and length_of(column) == rows:
+                return False
+    return True
+
+
+def find_time_first(layers: nn.Sequential, sample: Values, device: torch.device) -> str:
+    """The name of a layer that takes time as its first dimension, and gets the rows of `sample` as that."""
+    rows = count_rows(sample)
+    if isinstance(sample, MicroBatches) or rows < 2 or not any(map(takes_time_first, layers.modules())):
+        return ""
+    with fork_rng(device):
+        with_one = shapes_at_sequence_layers(layers, split_rows(sample, [1, rows - 1])[0], device)
+        with_two = shapes_at_sequence_layers(layers, split_rows(sample, [2, rows - 2])[0], device)
+    for (name, one), (_, two) in zip(with_one, with_two, strict=False):
+        if len(one) == 3 and (one[0], two[0]) == (1, 2) and one[1] == two[1]:
+            return name
+    return ""
+
+
+def takes_time_first(module: nn.Module) -> bool:
+    return getattr(module, "batch_first", None) is False
+
+
+@torch.no_grad()
+def shapes_at_sequence_layers(
+    layers: nn.Sequential, values: Values, device: torch.device
+) -> list[tuple[str, torch.Size]]:
+    """The name of each layer that takes time first, and the shape that it gets, in the order of the calls."""
+    seen = []
+
+    def note(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if args and isinstance(args[0], Tensor):
+            seen.append((type(module).__name__, args[0].shape))
+
+    with suppress(Exception):  # the model need not take so few rows, and then we know no more
+        for original in layers:
+            layer = trial_copy(original, device).eval()
+            for module in layer.modules():
+                if takes_time_first(module):
+                    module.register_forward_pre_hook(note)
+            values = layer(map_nested(Tensor.clone, move(values, device)))
+    return seen
 
 
 # ------------------------------------ Appendix: the loss's count ------------------------------------
@@ -942,22 +1072,21 @@ class WeightedLoss:
 
     The share is the count that the mean divides by, over the batch's number of labels. The step later
     divides by the sum of the shares, so the number of labels cancels. It only keeps the gradients near
-    their final size. The count is given, or known for one of torch's means, or else taken to be the rows.
+    their final size.
     """
 
     def __init__(
-        self, loss_fn: LossFunction, batch: MicroBatches, device: torch.device, loss_scale: float, step: int
+        self, loss_fn: LossFunction, batch: SplitBatch, device: torch.device, loss_scale: float, test: bool
     ) -> None:
+        """With `test`, a count that is not certain is tested on each micro-batch's halves."""
         self.loss_fn = loss_fn
         self.batch = batch
         self.device = device
         self.loss_scale = loss_scale
-        self.checks_halves = step.bit_count() == 1  # in steps 1, 2, 4, 8 and so on
-        self.halves = HalvesCheck()
+        self.halves = HalvesTest() if test else None
         self.total: Tensor | float = 0.0  # of the losses, each times its share
         self.share: Tensor | float = 0.0
-        self.by_rows = 0  # the micro-batches that were weighted by their rows, for lack of a count
-        self.not_by_rows = 0  # those whose loss divides by something else
+        self.evidence = Evidence()
         self.params: dict[nn.Parameter, None] = {}  # that the loss has used, in their order
 
     def __call__(self, i: int, outputs: Values) -> Tensor:
@@ -971,31 +1100,79 @@ class WeightedLoss:
 
     def mean_and_count(self, i: int, outputs: Values) -> tuple[Tensor, Tensor | float]:
         batch = self.batch
-        targets = move(batch.targets[i], self.device)
-        with torch.compiler.set_stance("force_eager"), WatchLoss() as watch:  # compiled code hides its means
-            result = self.loss_fn(outputs, targets)
-        self.params |= dict.fromkeys(watch.params)
-        mean, count = result if isinstance(result, tuple) else (result, watch.count_of(result))
-        if count is not None:
-            self.not_by_rows += 1
-            return mean, count
-
-        self.by_rows += 1
         rows = batch.sizes[i]
-        is_split = rows < batch.all_rows and count_rows(targets) == rows
-        if is_split and self.checks_halves and not self.halves.passes(self.loss_fn, outputs, targets):
-            self.not_by_rows += 1
-        return mean, rows * batch.all_labels / batch.all_rows
+        targets = move(batch.targets[i], self.device)
+        result, watch = watch_loss(self.loss_fn, outputs, targets)
+        self.params |= watch.params
+        mean, count, evidence, is_certain = watch.counted(result, rows)
+        can_halve = rows < batch.all_rows and count_rows(targets) == rows
+        if (
+            self.halves
+            and can_halve
+            and not is_certain
+            and not self.halves.passes(self.loss_fn, outputs, targets)
+        ):
+            evidence = evidence._replace(failed_tests=1)
+        self.evidence = self.evidence.plus(evidence)
+        return mean, rows * batch.all_labels / batch.all_rows if count is None else count
 
 
-class TorchMean(NamedTuple):
-    """A call of one of torch's own mean losses."""
+# A loss's count is what it divides by. There is one rule for it:
+#
+# 1. A loss that returns `(mean, count)` is taken at its word.
+# 2. One of torch's own means has a known count, also when it is multiplied or divided by a constant. So has a
+#    sum of such terms, if their counts keep one proportion.
+# 3. Any other loss is a mean over samples. Any of torch's means that it uses must then count samples too.
+#
+# Whether a factor is constant, or a proportion is kept, shows only when micro-batches are compared. So each
+# gives `Evidence`, which is added up over the whole batch.
+
+
+class Evidence(NamedTuple):
+    """The sums from which we can tell whether two numbers were each the same in all micro-batches."""
+
+    micro_batches: Any = 0
+    per_row: Any = 0  # a number that stays the same if the loss follows rule 3
+    per_row_squared: Any = 0
+    per_count: Any = 0  # a number that stays the same if it follows rule 1 or 2
+    per_count_squared: Any = 0
+    failed_tests: Any = 0  # of the loss on a micro-batch's halves, which see what torch's means cannot
+
+    def plus(self, other: Evidence) -> Evidence:
+        return Evidence(*[own + theirs for own, theirs in zip(self, other, strict=True)])
+
+    def is_sound(self) -> bool:
+        def has_no_variance(total: float, squares: float) -> bool:
+            return self.micro_batches * squares - total**2 <= 1e-12 * total**2
+
+        follows_rows = has_no_variance(self.per_row, self.per_row_squared)
+        follows_count = has_no_variance(self.per_count, self.per_count_squared)
+        return (follows_rows or follows_count) and not self.failed_tests
+
+
+class Counted(NamedTuple):
+    mean: Tensor
+    divisor: Any  # the count, or None under rule 3
+    evidence: Evidence
+    is_certain: bool  # whether the count was given, or the loss is just one of torch's means
+
+
+def given_count(mean: Tensor, count: Any) -> Counted:
+    return Counted(mean, count, Evidence(1, per_count=1, per_count_squared=1), is_certain=True)
+
+
+class Term(NamedTuple):
+    """A call of one of torch's own mean losses, and what its result has been multiplied by."""
 
     function: Callable[..., Tensor]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    result: Tensor
-    version: int  # of the result, which an edit in place would change
+    factor: Any = None
+
+    def times(self, factor: Any) -> Term:
+        if isinstance(factor, Tensor):
+            factor = factor.detach().reshape(()).double()
+        return self._replace(factor=factor if self.factor is None else self.factor * factor)
 
     @torch.no_grad()
     def divisor(self) -> Tensor | int:
@@ -1020,70 +1197,150 @@ def count_labels(labels: Tensor, weight: Tensor | None = None, ignore_index: int
     return weights.where(kept, 0).sum()
 
 
+class Derived(NamedTuple):
+    """A tensor that was computed from torch's means."""
+
+    tensor: Tensor  # it is kept, so that its id is not used again
+    terms: list[Term]
+    is_sum: bool  # whether it is just the sum of the terms
+
+
 class WatchLoss(torch.overrides.TorchFunctionMode):
-    """Within this, it notes each call of one of torch's own mean losses, and each parameter that is used."""
+    """Within this, it follows torch's own mean losses through all that is computed from them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.means: list[TorchMean] = []
-        self.params: list[nn.Parameter] = []
+        self.derived: dict[int, Derived] = {}  # by the tensor's id
+        self.params: dict[nn.Parameter, None] = {}  # that were used, in their order
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.params += [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, nn.Parameter)]
         if func is nn.functional.l1_loss and "weight" not in kwargs:
             # torch leaves this argument out when it calls a mode, so we read it from the frame of `l1_loss`.
             kwargs["weight"] = sys._getframe(2).f_locals.get("weight")
         result = func(*args, **kwargs)
-        # `size_average` and `reduce` are older spellings, which override `reduction`.
-        is_overridden = kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
-        if kwargs.get("reduction") in ("mean", "batchmean") and not is_overridden:
-            self.means.append(TorchMean(func, args, kwargs, result, result._version))
+        self.note(func, args, kwargs, result)
         return result
 
-    def count_of(self, loss: Tensor) -> Tensor | int | None:
-        """What `loss` divides by, if it is one of those means and has not been edited."""
-        for mean in self.means:
-            if loss is mean.result and loss._version == mean.version:
-                return mean.divisor()
+    def note(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        tensors = tensors_in((args, kwargs))
+        self.params |= {tensor: None for tensor in tensors if isinstance(tensor, nn.Parameter)}
+        sources = [self.derived[id(tensor)] for tensor in tensors if id(tensor) in self.derived]
+        if is_torch_mean(kwargs):
+            self.derived[id(result)] = Derived(result, [Term(func, args, kwargs)], is_sum=True)
+        elif sources:
+            terms = self.sum_of_terms(func.__name__.strip("_"), args, kwargs)
+            is_sum = terms is not None and all(source.is_sum for source in sources)
+            if terms is None:
+                terms = [term for source in sources for term in source.terms]
+            for tensor in tensors_in(args[0] if func is Tensor.__setitem__ else result):
+                self.derived[id(tensor)] = Derived(tensor, terms, is_sum and tensor.numel() == 1)
+
+    def sum_of_terms(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Term] | None:
+        """The terms of an operation's result, if that is a sum of means times factors."""
+        if not args or "alpha" in kwargs or kwargs.get("rounding_mode"):
+            return None
+        left = self.terms_of(args[0])
+        if left and name in ("to", "float", "double", "clone", "squeeze", "view", "reshape", "mean", "sum"):
+            return left
+        if left and name == "neg":
+            return [term.times(-1) for term in left]
+        if len(args) != 2 or any(tensor.numel() != 1 for tensor in tensors_in(args)):
+            return None
+        right = self.terms_of(args[1])
+        if name in ("mul", "rmul", "imul") and not (left and right):
+            factor = args[1] if left else args[0]
+            return [term.times(factor) for term in left + right]
+        if name in ("div", "truediv", "itruediv") and not right:
+            return [term.times(torch.as_tensor(args[1], dtype=torch.float64).reciprocal()) for term in left]
+        adds_only_means = bool(left and right) or isinstance(args[1], int | float)
+        if name in ("add", "radd", "iadd") and adds_only_means:
+            return left + right
+        if name in ("sub", "isub") and adds_only_means:
+            return left + [term.times(-1) for term in right]
         return None
 
+    def terms_of(self, value: Any) -> list[Term]:
+        return self.derived[id(value)].terms if id(value) in self.derived else []
 
-class HalvesCheck:
-    """Tests whether a loss is a mean over samples, by calling it again on the halves of a micro-batch."""
+    def counted(self, result: Any, rows: int) -> Counted:
+        """Apply the rule to what a loss function has returned for this many samples."""
+        if isinstance(result, tuple | list):
+            return given_count(*result)
+        _, terms, is_sum = self.derived.get(id(result), Derived(result, [], is_sum=False))
+        counts = [torch.as_tensor(term.divisor(), dtype=torch.float64) for term in terms]
+        if is_sum and len(terms) == 1 and terms[0].factor is None:
+            return given_count(result, counts[0])
+
+        # Each number mixes what must stay the same, with irrational weights, so that changes do not cancel.
+        weights = [math.pi ** (1 / (number + 1)) for number in range(len(terms))]
+        per_row = 1 + sum(weight * count / rows for weight, count in zip(weights, counts, strict=True))
+        if not is_sum:
+            evidence = Evidence(1, -per_row, per_row**2, -per_row, per_row**2)
+            return Counted(result, None, evidence, is_certain=False)
+        per_count: Any = 1
+        for weight, term, count in zip(weights, terms, counts, strict=True):
+            proportion = torch.where(count == counts[0], 1, count / counts[0])  # both may be 0
+            factor = 1 if term.factor is None else term.factor
+            per_count = per_count + weight * (proportion + math.e * factor)
+        return Counted(result, counts[0], Evidence(1, per_row, per_row**2, per_count, per_count**2), False)
+
+
+def is_torch_mean(kwargs: dict[str, Any]) -> bool:
+    """`size_average` and `reduce` are older spellings, which override `reduction`."""
+    is_overridden = kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
+    return kwargs.get("reduction") in ("mean", "batchmean") and not is_overridden
+
+
+def watch_loss(loss_fn: Callable[..., Any], outputs: Any, targets: Any) -> tuple[Any, WatchLoss]:
+    """The function's result, and what was seen of it. Compiled code would hide that, so it runs eagerly."""
+    with torch.compiler.set_stance("force_eager"), WatchLoss() as watch:
+        return loss_fn(outputs, targets), watch
+
+
+class HalvesTest:
+    """Tests a count that is not certain, by calling the loss again on the halves of a micro-batch."""
 
     def __init__(self) -> None:
-        self.earlier: list[Any] = []  # half of the micro-batch before, so that even single rows are tested
+        self.earlier: Any = None  # half of the micro-batch before, so that even single rows are tested
 
-    def passes(self, loss_fn: Callable[[Any, Any], Any], outputs: Any, targets: Any) -> bool:
-        pair = map_nested(lambda tensor: widen(tensor.detach()), (outputs, targets))
-        halves = split_rows(pair, split_sizes(count_rows(targets), 2))
-        parts = halves + [part for part in self.earlier if row_shapes(part) == row_shapes(pair)]
-        self.earlier = halves[:1]
-        counts = [count_rows(part_targets) for _, part_targets in parts]
-        return is_weighted_mean(loss_fn, join_rows(parts), parts, counts)
+    @torch.no_grad()
+    def passes(self, loss_fn: Callable[..., Any], outputs: Any, targets: Any) -> bool:
+        """Whether the whole's loss is the mean of its parts' losses, each weighted by its count."""
+        whole = map_nested(lambda tensor: widen(tensor.detach()), (outputs, targets))
+        parts = split_rows(whole, split_sizes(count_rows(targets), 2))
+        earlier = self.earlier
+        self.earlier = parts[0]
+        if earlier is not None and can_join(whole, earlier):
+            whole = join_rows([whole, earlier])
+            parts.append(earlier)
+
+        def loss_and_count(pair: Any) -> tuple[float, float]:
+            result, watch = watch_loss(loss_fn, *map_nested(Tensor.clone, pair))  # it may work in place
+            rows = count_rows(pair[1])
+            mean, count, _, _ = watch.counted(result, rows)
+            return float(mean), float(rows if count is None else count)
+
+        device = tensors_in(whole)[0].device
+        try:
+            with fork_rng(device), torch.autocast(device.type, enabled=False):
+                expected, _ = loss_and_count(whole)
+                found = [loss_and_count(part) for part in parts]
+        except Exception:  # a mean over samples would have taken any number of rows
+            return False
+        if not math.isfinite(expected):
+            return True
+        total = sum(loss * count for loss, count in found if count)
+        return math.isclose(expected * sum(count for _, count in found), total, rel_tol=1e-5, abs_tol=1e-6)
 
 
-def row_shapes(batch: Any) -> list[torch.Size]:
-    return [tensor.shape[1:] for tensor in tensors_in(batch)]
-
-
-@torch.no_grad()
-def is_weighted_mean(loss_fn: Callable[..., Any], whole: Any, parts: list[Any], counts: list[int]) -> bool:
-    """Whether the whole's loss is the mean of its parts' losses, with these counts as their weights."""
-
-    def loss_of(pair: Any) -> float:
-        return float(loss_fn(*map_nested(Tensor.clone, pair)))  # on a copy, as a loss may work in place
-
-    device = tensors_in(whole)[0].device
-    try:
-        with fork_rng(device), torch.autocast(device.type, enabled=False):
-            expected = loss_of(whole)
-            total = sum(count * loss_of(part) for part, count in zip(parts, counts, strict=True) if count)
-            mean = total / sum(counts)
-    except Exception:  # a mean over samples would have taken any number of rows
+def can_join(one: Any, other: Any) -> bool:
+    """Whether two batches differ only in the rows of their tensors."""
+    rows = count_rows(one)
+    if not all(isinstance(column, Tensor) and length_of(column) == rows for column in columns_in(one, rows)):
         return False
-    return math.isclose(expected, mean, rel_tol=1e-5, abs_tol=1e-6) or not math.isfinite(expected)
+    forms = [repr(map_nested(lambda tensor: tensor.shape[1:], batch)) for batch in (one, other)]
+    return forms[0] == forms[1]
 
 
 def zero_if_empty(mean: Tensor, count: Tensor, outputs: Any) -> Tensor:
@@ -1221,27 +1478,62 @@ def choose_recomputed(recompute: str, count: int) -> range:
     return {"never": range(0), "always": range(count), "except-last": range(count - 1)}[recompute]
 
 
-class Snapshot:
-    """The random state and a module's buffers as they are now, so that a forward can be repeated exactly."""
+class Replay:
+    """Runs a forward twice, from the same random state and the same buffers."""
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(self, forward: Callable[[], Values], module: nn.Module, device: torch.device) -> None:
+        self.forward = forward
         self.device = device
         self.buffers = copy_buffers(module)
-        self.cpu_state = torch.get_rng_state()
-        self.device_state = None if device == CPU else torch.get_device_module(device).get_rng_state(device)
+        self.random_state = RandomState(device)
+        self.sample = torch.zeros(())  # of the first run's outputs
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """Within this, all is as it was then. Afterwards, it is as if the block had never run."""
+    def first_run(self) -> Values:
+        outputs = self.forward()
+        self.sample = sample_of(outputs, self.device)
+        return outputs
+
+    def second_run(self) -> tuple[Values, Tensor]:
+        """The outputs, and whether they are far from the first run's. It leaves no trace in any state."""
         copies = {saved.value: saved.value.clone() for saved in self.buffers}  # shared buffers stay shared
-        with fork_rng(self.device), ExitStack() as undo:
-            torch.set_rng_state(self.cpu_state)
-            if self.device_state is not None:
-                torch.get_device_module(self.device).set_rng_state(self.device_state, self.device)
+        with ExitStack() as undo:
+            undo.callback(RandomState(self.device).restore)
+            self.random_state.restore()
             for module, name, value in self.buffers:
                 undo.callback(setattr, module, name, module.get_buffer(name))
                 setattr(module, name, copies[value])
-            yield
+            outputs = self.forward()
+        difference = sample_of(outputs, self.device) - self.sample
+        return outputs, difference.norm() > 0.05 * self.sample.norm()  # a GPU's kernels may round differently
+
+
+def sample_of(values: Values, device: torch.device) -> Tensor:
+    """Some hundred entries of the first tensor that needs a gradient."""
+    for tensor in tensors_in(values):
+        if tensor.requires_grad:
+            stride = 1 + 2 * (tensor.numel() // 500)
+            return widen(tensor.detach().flatten()[::stride]).clone()
+    return torch.zeros((), device=device)
+
+
+class RandomState:
+    """That of torch on the CPU and on the device, of Python, and of numpy if the program uses it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.of_cpu = torch.get_rng_state()
+        self.of_device = None if device == CPU else torch.get_device_module(device).get_rng_state(device)
+        self.of_python = random.getstate()
+        self.numpy = sys.modules.get("numpy")
+        self.of_numpy = self.numpy.random.get_state() if self.numpy else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.of_cpu)
+        if self.of_device is not None:
+            torch.get_device_module(self.device).set_rng_state(self.of_device, self.device)
+        random.setstate(self.of_python)
+        if self.numpy:
+            self.numpy.random.set_state(self.of_numpy)
 
 
 class SavedBuffer(NamedTuple):
@@ -1355,7 +1647,8 @@ def find_copies(
             copy_from_first(params, group, groups.device)
 
     (replicas,) = [holders for holders in copies if holders.stages == (own_stage,)]
-    copy_from_first(list(stage_modules[own_stage].buffers()), replicas.group, groups.device)
+    if replicas.group is not None:
+        copy_buffers_from_first(list(stage_modules[own_stage].buffers()), groups.device, replicas.group)
     return copies, replicas
 
 
@@ -1366,27 +1659,49 @@ def copy_from_first(tensors: Sequence[Tensor], group: dist.ProcessGroup | None, 
     for tensor in tensors:
         value = tensor.to(device, copy=True).contiguous()
         dist.broadcast(value, group=group, group_src=0)
-        if not tensor.equal(value.to(tensor)):  # a constant may be an expanded view, which is read-only
-            tensor.copy_(value)
+        tensor.copy_(value)
+
+
+def copy_buffers_from_first(
+    buffers: list[Tensor], device: torch.device, group: dist.ProcessGroup | None
+) -> None:
+    """They are pickled, because a backend cannot send every dtype and layout, and their shapes may differ."""
+    if buffers:
+        values = broadcast_object([buffer.to("cpu", copy=True) for buffer in buffers], 0, device, group)
+        for buffer, value in zip(buffers, values, strict=True):
+            overwrite(buffer, value)
+
+
+@torch.no_grad()
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """A buffer may be sparse, or an expanded view, or have a shape that it learns, as a quantiser's does."""
+    if tensor.layout != torch.strided or (tensor.shape == value.shape and 0 not in tensor.stride()):
+        tensor.copy_(value)
+    else:
+        tensor.data = value.to(tensor.device, tensor.dtype, copy=True)
 
 
 def sum_copies(
-    params: list[nn.Parameter], holders: Holders, send_from: torch.device, timer: Timer
+    params: Sequence[Tensor], holders: Holders, send_from: torch.device, timer: Timer
 ) -> tuple[Tensor, int]:
     """Add up the copies' gradients. Return the drift between the copies, and the message's size in bytes.
 
     One message carries the gradients, a count of the holders that used each, and the weights' fingerprints.
     """
     device = params[0].device
-    grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
+    kinds = group_by_kind(params)
+    params = [param for same in kinds for param in same]
+    grads = {param: torch.zeros_like(param) if param.grad is None else param.grad for param in params}
     used_here = torch.tensor([param.grad is not None for param in params]).to(device, non_blocking=True)
     fingerprints = fingerprint_row(columns_of(params), dist.get_rank(holders.group), holders.ranks)
-    parts = [*[grad.flatten() for grad in grads], used_here, fingerprints]
-    message = torch.cat(parts).to(send_from)  # in at least float32, as the fingerprints are
+    # A GPU joins tensors in one launch only if they have one dtype. The whole has at least float32.
+    flats = [torch.cat([grads[param].flatten() for param in same]) for same in kinds]
+    message = torch.cat([*flats, used_here, fingerprints]).to(send_from)
     with timer("wait"):
         dist.all_reduce(message, group=holders.group)
-    *totals, users, fingerprints = message.to(device).split([len(part) for part in parts])
-    for param, grad, total, count in zip(params, grads, totals, users, strict=True):
+    sizes = [param.numel() for param in params]
+    *totals, users, fingerprints = message.to(device).split([*sizes, len(params), holders.ranks])
+    for (param, grad), total, count in zip(grads.items(), totals, users, strict=True):
         if param.grad is not None or count != 0:  # or else it stays None, so weight decay leaves it alone
             param.grad = grad.copy_(total.view_as(grad))
     return drift_of(fingerprints.real), message.nbytes
@@ -1399,7 +1714,7 @@ def columns_of(params: Iterable[Tensor]) -> list[list[Tensor]]:
     """A view of the middle column of each weight, grouped by kind. The drift check reads only these."""
     columns = []
     for param in params:
-        column = param
+        column = param.detach()
         while column.dim() > 1 and column.numel():
             column = column.select(1, column.shape[1] // 2)
         columns.append(column if column.dim() == 1 else column.flatten())
@@ -1439,28 +1754,40 @@ class Sums(NamedTuple):
     share: Any  # their shares, by which that sum and the gradients must be divided
     squared_norm: Any  # of the gradients
     loss_squared_norm: Any  # the same for the loss's own parameters
-    by_rows: Any  # the micro-batches that were weighted by their rows, for lack of a count
-    not_by_rows: Any  # those whose loss divides by something else
     drift: Any  # the sets of copies that have drifted apart
     foreign_gradients: Any  # the weights of other stages that got a gradient here
+    added_weights: Any  # those that got a gradient, and that the pipeline was not built with
+    kept_numbers: Any  # with a graph, on layers before the last stage
+    failed_replays: Any
 
 
-def all_reduce_sums(
-    own: Sums, checksum: Tensor | int, groups: Groups, device: torch.device
-) -> tuple[Sums, list[float]]:
-    """The totals over all ranks, and each rank's checksum."""
-    message = torch.zeros(len(own) + dist.get_world_size(groups.tensors), dtype=torch.float64, device=device)
-    sums, checksums = message.tensor_split([len(own)])
-    for total, term in zip(sums, own, strict=True):
-        total += term
-    checksums[dist.get_rank(groups.tensors)] += checksum
+def all_reduce_numbers(
+    own: list[Any], checksum: Tensor | int, groups: Groups, device: torch.device
+) -> tuple[list[float], list[float]]:
+    """The totals of these numbers over all ranks, and each rank's checksum."""
+    checksums: list[Any] = [0] * dist.get_world_size(groups.tensors)
+    checksums[dist.get_rank(groups.tensors)] = checksum
+    terms = own + checksums
+    on_host = [0 if isinstance(term, Tensor) else term for term in terms]
+    message = torch.tensor(on_host, dtype=torch.float64, device=CPU).to(device, non_blocking=True)
+    for place, term in enumerate(terms):
+        if isinstance(term, Tensor):  # reading it would wait for the device
+            message[place].add_(term)
     message = message.to(groups.device)
     dist.all_reduce(message, group=groups.tensors)
     numbers = message.tolist()
-    return Sums(*numbers[: len(own)]), numbers[len(own) :]
+    return numbers[: len(own)], numbers[len(own) :]
 
 
-def gradients_of(params: Iterable[nn.Parameter]) -> list[Tensor]:
+def params_in(param_groups: list[dict[str, Any]]) -> list[Tensor]:
+    return [param for settings in param_groups for param in settings["params"]]
+
+
+def params_of(modules: list[nn.Module]) -> list[Tensor]:
+    return [param for module in modules for param in module._parameters.values() if param is not None]
+
+
+def gradients_of(params: Iterable[Tensor]) -> list[Tensor]:
     grads = [param.grad for param in params]
     return [grad for grad in grads if grad is not None]
 
@@ -1493,7 +1820,7 @@ DRIFTED = (
     "rank's optimizer the same settings, and set rates from the loss that train_step returns"
 )
 OTHER_RATES = (
-    "the stages' learning rates have changed in different ways: give every rank the same scheduler, "
+    "learning rates that began equal on two ranks now differ: give every rank the same scheduler, "
     "and feed it the loss that train_step returns"
 )
 OTHER_BATCH = (
@@ -1508,6 +1835,19 @@ UNKNOWN_COUNT = (
     "the loss is neither one of torch's means nor a mean over samples, so its micro-batches cannot be "
     "weighted: return (mean, count), with the number that it divides by. A loss that is random, or that "
     "couples samples on purpose, returns (mean, len(targets))"
+)
+ADDED_WEIGHTS = "weights were added or replaced after the pipeline was built: build a new Pipeline with them"
+KEPT_NUMBER = (
+    "a layer before the last stage keeps a number with a graph, such as a penalty, which the loss cannot "
+    "reach across the cut: pass it on with the layer's outputs, or detach() it if it is only for a log"
+)
+FAILED_REPLAY = (
+    "recompute ran a forward again and got other outputs, so the gradients would be wrong: draw random "
+    'numbers from the global generators, keep any other state in buffers, or pass recompute="never"'
+)
+NOT_ROWS = (
+    "predict cannot join outputs that are not tensors with a row for each sample: use evaluate, which hands "
+    "over each micro-batch's own"
 )
 
 
@@ -1541,25 +1881,50 @@ def require_complete(actions_by_stage: Iterable[Iterable[Action]], count: int) -
                 raise ValueError(f"a schedule needs F, then B, then G or none, once each for micro-batch {i}")
 
 
-def check_batch(everyone: list[BatchInfo], stages: int, micro_batches: int, training: bool) -> None:
+def check_batch(
+    everyone: list[BatchInfo], stages: int, micro_batches: int, training: bool, time_first: str
+) -> None:
     if len({info.settings for info in everyone}) > 1:
         raise ValueError("the ranks differ in the call, schedule, micro_batches, loss_scale or balance")
     for first, last in zip(everyone[::stages], everyone[stages - 1 :: stages], strict=True):
-        splits_targets = micro_batches > 1 and (training or last.targets > 0)
-        if first.inputs == 0 or (splits_targets and first.inputs != last.targets):
+        inputs, targets = first.inputs, last.targets
+        has_targets = training or targets != Size(0, 0)
+        if has_targets and inputs.pieces != targets.pieces:
+            raise ValueError("the inputs and the targets must both be whole, or be as many MicroBatches")
+        if inputs.pieces:
+            continue
+        if inputs.rows == 0 or (has_targets and micro_batches > 1 and inputs.rows != targets.rows):
             raise ValueError(
-                f"the first stage got {first.inputs} inputs and the last {last.targets} targets: "
-                "the first tensor of each must have a row for each sample, unless micro_batches is 1"
+                f"the first stage got {inputs.rows} inputs and the last {targets.rows} targets: the first "
+                "tensor of each must have a row for each sample, or else pass them as MicroBatches"
+            )
+        if time_first and micro_batches > 1:
+            raise ValueError(
+                f"{time_first} takes the inputs' first dimension for time, so micro-batches would cut the "
+                "sequences apart: use batch_first=True, or split the batch yourself and pass MicroBatches"
             )
 
 
-def check_rates(before: list[float], now: list[float]) -> None:
-    """Each rank's first group's rate must rise, fall or stay with the others', and equal ones stay equal."""
-    changes = set(zip(before, now, strict=True))
-    directions = {(new > old, new < old) for old, new in changes}
-    have_parted = any(before) and len(changes) > len(set(before))  # a warm-up may start all of them at 0
-    if len(directions) > 1 or have_parted:
+def check_rates(first: list[float], now: list[float]) -> list[float]:
+    """Return each rank's first rate that was not 0. Ranks that began at one rate must still agree."""
+    first = [began or rate for began, rate in zip(first, now, strict=True)]
+    if len(set(zip(first, now, strict=True))) > len(set(first)):
         raise ValueError(OTHER_RATES)
+    return first
+
+
+def count_kept_numbers(modules: list[nn.Module], thoroughly: bool) -> int:
+    """The single numbers with a graph in the layers' attributes. Only a hook puts one on torch's layers."""
+    values: list[Any] = []
+    for module in modules:
+        if thoroughly or not type(module).__module__.startswith("torch.nn."):
+            values += vars(module).values()
+    inside: list[Any] = []
+    for value in values:
+        if type(value) in (list, tuple, dict) and 0 < len(value) < 1000:  # a long one is a table of some kind
+            inside += value.values() if isinstance(value, dict) else value
+    tensors = [value for value in values + inside if isinstance(value, Tensor)]
+    return len([tensor for tensor in tensors if tensor.grad_fn and tensor.numel() == 1])
 
 
 def checksum_of(targets: Values) -> Tensor | int:
@@ -1572,13 +1937,19 @@ def checksum_of(targets: Values) -> Tensor | int:
     return 1 + data[::stride].cumsum(0).cumsum(0).sum()  # which weights each byte by its place
 
 
-def check_step(totals: Sums, checksums: list[float], stages: int) -> None:
+def check_step(totals: Sums, evidence: Evidence, checksums: list[float], stages: int) -> None:
     """All ranks have the same totals, so they all refuse a step together, before a weight has moved."""
     if totals.drift:
         raise RuntimeError(DRIFTED)
     if totals.foreign_gradients:
         raise ValueError(OTHER_STAGE)
-    if totals.by_rows and totals.not_by_rows:
+    if totals.added_weights:
+        raise ValueError(ADDED_WEIGHTS)
+    if totals.kept_numbers:
+        raise ValueError(KEPT_NUMBER)
+    if totals.failed_replays:
+        raise ValueError(FAILED_REPLAY)
+    if not evidence.is_sound():
         raise ValueError(UNKNOWN_COUNT)
     for first, last in zip(checksums[::stages], checksums[stages - 1 :: stages], strict=True):
         if first not in (0, last):  # the first stage need not be given any targets
@@ -1589,8 +1960,8 @@ def check_step(totals: Sums, checksums: list[float], stages: int) -> None:
 
 CPU = torch.device("cpu")
 SPLIT_FROM_WORLD = (
-    "replicas and shared weights need process groups of their own. After init_process_group(device_id=), "
-    "all ranks of the world would have to make them: leave out device_id, or leave out Pipeline's group"
+    "replicas and shared weights need process groups of their own, which NCCL would have all ranks of the "
+    "world make together: leave out Pipeline's group. Up to torch 2.14, you may leave out device_id instead"
 )
 
 
@@ -1644,7 +2015,10 @@ def new_group(
 def broadcast_object(value: Any, source: int, device: torch.device, group: dist.ProcessGroup | None) -> Any:
     """A copy of the source rank's value. torch's own call for this needs numpy."""
     is_source = dist.get_rank(group) == source
-    data = bytearray(pickle.dumps(value) if is_source else b"")
+    stream = io.BytesIO()
+    if is_source:
+        torch.save(value, stream)
+    data = bytearray(stream.getvalue())
     length = torch.tensor([len(data)], device=device)
     dist.broadcast(length, group=group, group_src=source)
     if not is_source:
@@ -1653,7 +2027,7 @@ def broadcast_object(value: Any, source: int, device: torch.device, group: dist.
     message = on_host.to(device)
     dist.broadcast(message, group=group, group_src=source)
     on_host.copy_(message)
-    return pickle.loads(data)
+    return torch.load(io.BytesIO(data), weights_only=False)  # it comes from a rank, not from a file
 
 
 # ---------------------------------- Appendix: balancing the stages ----------------------------------
@@ -1682,8 +2056,7 @@ def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list
         return tensor.detach()
 
     for original in layers:
-        layer = nn.Sequential(copy.deepcopy(original, computed_tensors(original))).train()
-        materialize(layer, device, start=0, cast=None)
+        layer = trial_copy(original, device).train()
         for _ in range(2):  # the first pass allocates the gradients and picks the kernels
             saved.clear()
             inputs = map_nested(Tensor.clone, as_leaves(values, device))
@@ -1700,6 +2073,12 @@ def measure(layers: nn.Sequential, values: Values, device: torch.device) -> list
         costs.append(Cost(seconds, weight_bytes, sum(saved.values())))
         values = as_leaves(outputs, device)
     return costs
+
+
+def trial_copy(layer: nn.Module, device: torch.device) -> nn.Module:
+    trial = nn.Sequential(copy.deepcopy(layer, computed_tensors(layer)))
+    materialize(trial, device, start=0, cast=None)
+    return trial
 
 
 def now(device: torch.device) -> float:
@@ -1850,17 +2229,22 @@ def computed_tensors(model: nn.Module) -> dict[int, Any]:
     return {id(value): value.detach() for value in values if isinstance(value, Tensor) and value.grad_fn}
 
 
-def shapes_of(state: Mapping[str, Any]) -> dict[str, torch.Size | None]:
-    """None stands for what `get_extra_state` returns."""
-    return {key: None if key.endswith("_extra_state") else value.shape for key, value in state.items()}
+def shapes_of(model: nn.Module) -> dict[str, torch.Size | None]:
+    """Only a parameter's shape is fixed. A buffer may learn its own, and extra state may be anything."""
+    state = model.state_dict(keep_vars=True)
+    return {key: value.shape if isinstance(value, nn.Parameter) else None for key, value in state.items()}
 
 
 # ------------------------------ Appendix: nested values, and small helpers ------------------------------
 
 
-def map_nested(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
-    """A copy of `value` in which each tensor, or each `kind`, is replaced by what `function` gives for it."""
-    if isinstance(value, kind):
+def map_nested(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
+    """A copy of `value` in which each tensor is replaced by what `function` gives for it.
+
+    `kind` may name another class than tensors, or be a function that says which values to replace.
+    """
+    matches = isinstance(value, kind) if isinstance(kind, type) else kind(value)
+    if matches:
         return function(value)
     if isinstance(value, tuple | list):
         items = [map_nested(function, item, kind) for item in value]
@@ -1895,10 +2279,10 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def with_tensors(like: Any, tensors: Iterable[Tensor]) -> Any:
-    """A copy of `like` that has these tensors in place of its own."""
-    source = iter(tensors)
-    return map_nested(lambda _: next(source), like)
+def fill_in(like: Any, values: Iterable[Any], kind: Any = Tensor) -> Any:
+    """A copy of `like` that has these values in place of its tensors, or of its values of that `kind`."""
+    source = iter(values)
+    return map_nested(lambda _: next(source), like, kind)
 
 
 def count_rows(batch: Any) -> int:
@@ -1914,26 +2298,63 @@ def split_sizes(rows: int, count: int) -> list[int]:
     return [math.ceil((rows - i) / count) for i in range(min(rows, count))]
 
 
-def split_rows(batch: Any, sizes: list[int], unbatched: Collection[int] = ()) -> list[Any]:
-    """Cut a batch into pieces of these sizes. A tensor of another length goes whole into each piece.
+def columns_in(batch: Any, rows: int) -> list[Any]:
+    """What might have an item for each of `rows` samples: the batch's tensors, its arrays and some lists."""
+    found: list[Any] = []
+    map_nested(found.append, batch, column_test(batch, rows))
+    return found
 
-    So do those whose numbers, in the order of `tensors_in`, are in `unbatched`.
+
+def column_test(batch: Any, rows: int) -> Callable[[Any], bool]:
+    """A list or a tuple may have an item for each sample, or else hold several parts of the batch."""
+    first = tensors_in(batch)[:1]
+
+    def is_column(value: Any) -> bool:
+        if isinstance(value, Tensor) or hasattr(value, "__array_interface__"):
+            return True
+        if type(value) not in (list, tuple):
+            return False
+        if len(value) != rows:
+            return all(isinstance(item, str | int | float) for item in value)
+        tensors = [tensor for tensor in tensors_in(value) if tensor.dim()]
+        with_rows = [tensor for tensor in tensors if len(tensor) == rows]
+        if not with_rows:
+            return True
+        is_ragged = isinstance(value, list) and len(with_rows) < len(tensors)
+        return is_ragged and tensors[0] is not first[0]  # the batch's first tensor always has its rows
+
+    return is_column
+
+
+def length_of(column: Any) -> int | None:
+    is_number = getattr(column, "ndim", None) == 0
+    return None if is_number else len(column)
+
+
+def split_rows(batch: Any, sizes: list[int], unbatched: Collection[int] = ()) -> list[Any]:
+    """Cut a batch into pieces of these sizes. A column of another length goes whole into each piece.
+
+    So do those whose numbers, in the order of `columns_in`, are in `unbatched`.
     """
-    pieces: list[list[Tensor]] = [[] for _ in sizes]
-    for number, tensor in enumerate(tensors_in(batch)):
-        has_rows = tensor.shape[:1] == (sum(sizes),) and number not in unbatched
-        parts = tensor.split(sizes) if has_rows else [tensor] * len(sizes)
-        for piece, part in zip(pieces, parts, strict=True):
-            piece.append(part)
-    return [with_tensors(batch, piece) for piece in pieces]
+    rows = sum(sizes)
+    columns = columns_in(batch, rows)
+    is_column = column_test(batch, rows)
+    pieces = []
+    for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)]):
+        parts = []
+        for number, column in enumerate(columns):
+            has_rows = length_of(column) == rows and number not in unbatched
+            parts.append(column[start:stop] if has_rows else column)
+        pieces.append(fill_in(batch, parts, is_column))
+    return pieces
 
 
 def join_rows(pieces: Sequence[Any]) -> Any:
-    """Undo `split_rows`. What has no rows is repeated, so a single number becomes one for each piece."""
+    """Join the pieces' tensors. A single number, such as a loss, becomes one for each piece."""
     joined = []
     for parts in zip(*[tensors_in(piece) for piece in pieces], strict=True):
         joined.append(torch.cat([torch.atleast_1d(part) for part in parts]))
-    return with_tensors(pieces[0], joined)
+    return fill_in(pieces[0], joined)
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -1955,10 +2376,9 @@ def no_autocast(device: torch.device) -> torch.autocast:
 
 
 @contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
+def modes_restored(model: nn.Module) -> Iterator[None]:
     """Afterwards, each module has the mode that it had before."""
     modes = {module: module.training for module in model.modules()}
-    model.eval()
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,9 +11,13 @@ import torch
 from torch import Tensor
 
 
-def map_nested(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
-    """A copy of `value` in which each tensor, or each `kind`, is replaced by what `function` gives for it."""
-    if isinstance(value, kind):
+def map_nested(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
+    """A copy of `value` in which each tensor is replaced by what `function` gives for it.
+
+    `kind` may name another class than tensors, or be a function that says which values to replace.
+    """
+    matches = isinstance(value, kind) if isinstance(kind, type) else kind(value)
+    if matches:
         return function(value)
     if isinstance(value, tuple | list):
         items = [map_nested(function, item, kind) for item in value]
@@ -47,10 +52,10 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def with_tensors(like: Any, tensors: Iterable[Tensor]) -> Any:
-    """A copy of `like` that has these tensors in place of its own."""
-    source = iter(tensors)
-    return map_nested(lambda _: next(source), like)
+def fill_in(like: Any, values: Iterable[Any], kind: Any = Tensor) -> Any:
+    """A copy of `like` that has these values in place of its tensors, or of its values of that `kind`."""
+    source = iter(values)
+    return map_nested(lambda _: next(source), like, kind)
 
 
 def count_rows(batch: Any) -> int:
@@ -66,26 +71,63 @@ def split_sizes(rows: int, count: int) -> list[int]:
     return [math.ceil((rows - i) / count) for i in range(min(rows, count))]
 
 
-def split_rows(batch: Any, sizes: list[int], unbatched: Collection[int] = ()) -> list[Any]:
-    """Cut a batch into pieces of these sizes. A tensor of another length goes whole into each piece.
+def columns_in(batch: Any, rows: int) -> list[Any]:
+    """What might have an item for each of `rows` samples: the batch's tensors, its arrays and some lists."""
+    found: list[Any] = []
+    map_nested(found.append, batch, column_test(batch, rows))
+    return found
 
-    So do those whose numbers, in the order of `tensors_in`, are in `unbatched`.
+
+def column_test(batch: Any, rows: int) -> Callable[[Any], bool]:
+    """A list or a tuple may have an item for each sample, or else hold several parts of the batch."""
+    first = tensors_in(batch)[:1]
+
+    def is_column(value: Any) -> bool:
+        if isinstance(value, Tensor) or hasattr(value, "__array_interface__"):
+            return True
+        if type(value) not in (list, tuple):
+            return False
+        if len(value) != rows:
+            return all(isinstance(item, str | int | float) for item in value)
+        tensors = [tensor for tensor in tensors_in(value) if tensor.dim()]
+        with_rows = [tensor for tensor in tensors if len(tensor) == rows]
+        if not with_rows:
+            return True
+        is_ragged = isinstance(value, list) and len(with_rows) < len(tensors)
+        return is_ragged and tensors[0] is not first[0]  # the batch's first tensor always has its rows
+
+    return is_column
+
+
+def length_of(column: Any) -> int | None:
+    is_number = getattr(column, "ndim", None) == 0
+    return None if is_number else len(column)
+
+
+def split_rows(batch: Any, sizes: list[int], unbatched: Collection[int] = ()) -> list[Any]:
+    """Cut a batch into pieces of these sizes. A column of another length goes whole into each piece.
+
+    So do those whose numbers, in the order of `columns_in`, are in `unbatched`.
     """
-    pieces: list[list[Tensor]] = [[] for _ in sizes]
-    for number, tensor in enumerate(tensors_in(batch)):
-        has_rows = tensor.shape[:1] == (sum(sizes),) and number not in unbatched
-        parts = tensor.split(sizes) if has_rows else [tensor] * len(sizes)
-        for piece, part in zip(pieces, parts, strict=True):
-            piece.append(part)
-    return [with_tensors(batch, piece) for piece in pieces]
+    rows = sum(sizes)
+    columns = columns_in(batch, rows)
+    is_column = column_test(batch, rows)
+    pieces = []
+    for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)]):
+        parts = []
+        for number, column in enumerate(columns):
+            has_rows = length_of(column) == rows and number not in unbatched
+            parts.append(column[start:stop] if has_rows else column)
+        pieces.append(fill_in(batch, parts, is_column))
+    return pieces
 
 
 def join_rows(pieces: Sequence[Any]) -> Any:
-    """Undo `split_rows`. What has no rows is repeated, so a single number becomes one for each piece."""
+    """Join the pieces' tensors. A single number, such as a loss, becomes one for each piece."""
     joined = []
     for parts in zip(*[tensors_in(piece) for piece in pieces], strict=True):
         joined.append(torch.cat([torch.atleast_1d(part) for part in parts]))
-    return with_tensors(pieces[0], joined)
+    return fill_in(pieces[0], joined)
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fourways.cut import blocks, traced
-from fourways.cut.layers import Layers, run, twin
+from fourways.cut.layers import Layers, in_modes_of, run, twin
 from fourways.errors import first_line
 from fourways.nested import tensors_in
 from fourways.seeds import fork_rng
@@ -34,7 +34,7 @@ def cut(
         return traced.layers_of(model, least, keyword_names)
 
     def at_blocks() -> Layers:
-        return Layers(*blocks.layers_of(model, sample, keywords))
+        return in_modes_of(model, blocks.layers_of(model, sample, keywords))
 
     ways = {"trace it": by_tracing}
     if sample is not None:

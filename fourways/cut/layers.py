@@ -1,7 +1,8 @@
 """What the two ways to cut a model share: layers that keep the model's own names, and trial copies."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,6 +30,16 @@ class Named(nn.Module):
 class Layers(nn.Sequential):
     """A Sequential whose names leave out the layers' numbers, so that they are the model's own."""
 
+    # For train mode and for eval mode: the modules that the model's own `train` puts into the other one.
+    contrary: Mapping[bool, Collection[str]] = {True: (), False: ()}
+
+    def train(self, mode: bool = True) -> "Layers":
+        super().train(mode)
+        for name, module in self.named_modules(remove_duplicate=False):
+            if name in self.contrary[mode]:
+                module.training = not mode
+        return self
+
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
@@ -43,6 +54,35 @@ class Layers(nn.Sequential):
         for layer in self:
             state.update(layer.state_dict(**options))
         return state
+
+
+def in_modes_of(model: nn.Module, layers: Iterable[nn.Module]) -> Layers:
+    """The layers as one model. They have the model's modes now, and after each `train()` or `eval()`."""
+    joined = Layers(*layers)
+    joined.contrary = {mode: modules_not_in(mode, model) for mode in (True, False)}
+    now = {name: module.training for name, module in model.named_modules(remove_duplicate=False)}
+    for name, module in joined.named_modules(remove_duplicate=False):
+        module.training = now.get(name, model.training)
+    return joined
+
+
+def modules_not_in(mode: bool, model: nn.Module) -> set[str]:
+    with modes_restored(model):
+        model.train(mode)
+        return {
+            name for name, module in model.named_modules(remove_duplicate=False) if module.training != mode
+        }
+
+
+@contextmanager
+def modes_restored(model: nn.Module) -> Iterator[None]:
+    """Afterwards, each module has the mode that it had before."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def run(model: nn.Module, inputs: Any, keywords: bool) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from fourways.cut.layers import Layers, Named
+from fourways.cut.layers import Layers, Named, in_modes_of, modes_restored
 
 Landmark = Tensor | str  # a weight or a module's name; a layer may start where one is first used
 
@@ -41,7 +41,7 @@ def layers_of(model: nn.Module, least: int, keywords: list[str] | None) -> Layer
         layers.append(Layer(model, train_piece, eval_piece, saved_names=state.keys()))
     for name, layer in homes_for_the_rest(layers, state).items():
         layer.adopt(name, state[name])
-    return Layers(*layers).train(model.training)
+    return in_modes_of(model, layers)
 
 
 class Tracer(fx.Tracer):
@@ -67,13 +67,13 @@ class Tracer(fx.Tracer):
 
 
 def trace(model: nn.Module, keywords: list[str] | None, training: bool) -> fx.Graph:
-    """The model's graph in one mode. Each module is left in the mode that it had."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        return Tracer(keywords).trace(model.train(training))
-    finally:
-        for module, was_training in modes.items():
-            module.training = was_training
+    """The model's graph in one mode. What the user has left in eval mode within a training model stays so."""
+    left_in_eval = [module for module in model.modules() if model.training and not module.training]
+    with modes_restored(model):
+        model.train(training)
+        for module in left_in_eval:
+            module.training = False
+        return Tracer(keywords).trace(model)
 
 
 def find(model: nn.Module, node: fx.Node) -> Any:

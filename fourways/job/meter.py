@@ -93,4 +93,4 @@ class Meter:
             work.wait()
         signals, timings, sums = np.hsplit(table.numpy(), [1, 1 + len(Timing._fields)])
         self.stop_signal = int(signals.max())
-        return [Figures(line, timings, Tally(*sums.sum(0).tolist()))]
+        return [Figures(line, timings, Tally.of(sums.sum(0).tolist()))]

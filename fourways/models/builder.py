@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from fourways.cut import blocks, cut
-from fourways.cut.layers import Layers
+from fourways.cut.layers import in_modes_of
 from fourways.cut.traced import Layer
 from fourways.data.batch import are_labels
 from fourways.data.loader import Loader
@@ -88,7 +88,8 @@ def call_model_function(function: Any, classes: int) -> nn.Module:
 
 def layers_of(model: Any, stages: int, loader: Loader, world: World) -> nn.Sequential:
     """The model as a sequence of at least `stages` layers, if it has that many."""
-    if type(model).forward is nn.Sequential.forward and len(model) >= stages:
+    is_plain_sequence = type(model).forward is nn.Sequential.forward and type(model).train is nn.Module.train
+    if is_plain_sequence and len(model) >= stages:
         return model
     world.say("cutting the model into layers, which rank 0 checks on a short sample")
     sample = loader.short(model).inputs
@@ -96,5 +97,5 @@ def layers_of(model: Any, stages: int, loader: Loader, world: World) -> nn.Seque
         layers = cut(model, stages, sample, keywords=loader.keywords, check=world.rank == 0)
     is_traced = isinstance(layers[0], Layer)
     if world.share(is_traced) != is_traced:  # rank 0's check refused the traced cut
-        return Layers(*blocks.layers_of(model, sample, loader.keywords))
+        return in_modes_of(model, blocks.layers_of(model, sample, loader.keywords))
     return layers

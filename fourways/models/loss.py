@@ -1,15 +1,23 @@
 """The loss of a micro-batch, and the count that it divides by."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fourways.data.batch import PADDING, are_labels, is_pair
+from fourways.data.batch import PADDING, are_labels
 from fourways.data.loader import Loader
 from fourways.flags import ELEMENT_WISE_LOSSES, model_kind
-from fourways.models.counts import HalvesCheck, WatchLoss, count_labels, zero_if_empty
+from fourways.models.counts import (
+    Counted,
+    Evidence,
+    HalvesTest,
+    count_labels,
+    given_count,
+    watch_loss,
+    zero_if_empty,
+)
 from fourways.models.outputs import by_label, entry, own_loss, scores_classes
 from fourways.models.own_loss import OwnLoss
 from fourways.models.scores import Tally, count_hits, likelihood
@@ -17,13 +25,6 @@ from fourways.nested import count_rows, tensors_in, widen
 from fourways.user_code import load_function
 
 AUXILIARY_WEIGHT = 0.3  # of each auxiliary output's loss, as of GoogLeNet and Inception
-
-
-class Mean(NamedTuple):
-    value: Tensor
-    divisor: Any  # or None, if it is taken to be the samples
-    confirmed: bool = True  # false if it was seen not to be a mean over those
-    unfit: Any = False  # whether a built-in loss could not take these outputs and targets
 
 
 def load_loss(name: str) -> Any:
@@ -42,48 +43,44 @@ class Loss:
         self.own = own
         self.is_split = is_split
         self.of_tokens = loader.text or model_kind(loader.args.model) == "gpt"
-        self.halves = HalvesCheck()
+        self.halves = HalvesTest()
 
     def __call__(
-        self, outputs: Any, targets: Any, slice_size: int, check: bool
+        self, outputs: Any, targets: Any, slice_size: int, test: bool
     ) -> tuple[Tensor, Tensor, Tally]:
-        """The mean loss, its count, and the terms for the log. With `check`, a guessed count is tested."""
+        """The mean loss, its count, and the terms for the log. With `test`, an uncertain count is tested."""
         unsplittable = self.loader.rows.unsplittable
         samples = slice_size if unsplittable else count_rows(targets)
-        mean = self.mean(outputs, targets, check=check and self.is_split and not unsplittable)
-        is_counted = mean.divisor is not None
-        count = torch.as_tensor(
-            mean.divisor if is_counted else samples * self.loader.labels_a_sample
-        ).detach()
-        value = zero_if_empty(mean.value, count, outputs)
+        (mean, count, evidence, is_certain), unfit = self.counted(outputs, targets, samples)
+        is_weighted = self.is_split and torch.is_grad_enabled()
+        if self.function and is_weighted and test and not is_certain and not unsplittable:
+            evidence = evidence._replace(failed_tests=not self.halves.passes(self.function, outputs, targets))
+        count = torch.as_tensor(samples * self.loader.labels_a_sample if count is None else count).detach()
+        mean = zero_if_empty(mean, count, outputs)
         tally = self.scores(outputs, targets)._replace(
-            loss=value.detach().double() * count,
+            loss=mean.detach().double() * count,
             counts=count,
             samples=samples,
-            by_rows=self.is_split and not is_counted,
-            not_by_rows=is_counted or not mean.confirmed,
-            unfit=mean.unfit,
+            unfit=unfit,
+            evidence=evidence if is_weighted else Evidence(),
         )
-        return value, count, tally
+        return mean, count, tally
 
-    def mean(self, outputs: Any, targets: Any, check: bool = False) -> Mean:
+    def counted(self, outputs: Any, targets: Any, samples: int) -> tuple[Counted, Any]:
+        """The loss, and whether a built-in one is unfit for these outputs and targets."""
         if self.function:
-            return self.users_loss(outputs, targets, check)
+            result, watch = watch_loss(
+                self.function, widen(outputs) if isinstance(outputs, Tensor) else outputs, targets
+            )
+            return watch.counted(result, samples), False
         if self.loader.keywords and self.name == "cross-entropy" and own_loss(outputs) is not None:
-            divisor = self.own.labels.total(targets) if self.own.labels else None
-            return Mean(own_loss(outputs), divisor, self.own.confirmed)
+            count = self.own.labels.total(targets) if self.own.labels else None
+            return Counted(
+                own_loss(outputs), count, Evidence(failed_tests=not self.own.confirmed), True
+            ), False
         return self.built_in(outputs, targets)
 
-    def users_loss(self, outputs: Any, targets: Any, check: bool) -> Mean:
-        with torch.compiler.set_stance("force_eager"), WatchLoss() as watch:  # compiled code hides its means
-            loss = self.function(widen(outputs) if isinstance(outputs, Tensor) else outputs, targets)
-        mean = Mean(*loss) if is_pair(loss) else Mean(loss, watch.count_of(loss))
-        if mean.divisor is None and check:
-            return mean._replace(confirmed=self.halves.passes(self.function, outputs, targets))
-        self.halves.earlier = []
-        return mean
-
-    def built_in(self, outputs: Any, targets: Any) -> Mean:
+    def built_in(self, outputs: Any, targets: Any) -> tuple[Counted, Any]:
         logits, targets = by_label(outputs, targets, self.loader.keywords, self.of_tokens)
         main = logits[0] if isinstance(logits, tuple) else logits
         if isinstance(main, Tensor) and isinstance(targets, Tensor):
@@ -91,22 +88,21 @@ class Loss:
                 return self.classification(outputs, logits, targets)
             if self.name in ELEMENT_WISE_LOSSES and main.squeeze().shape == targets.squeeze().shape:
                 main = widen(main)
-                return Mean(
-                    ELEMENT_WISE_LOSSES[self.name](main, targets.to(main).view_as(main)), targets.numel()
-                )
+                mean = ELEMENT_WISE_LOSSES[self.name](main, targets.to(main).view_as(main))
+                return given_count(mean, targets.numel()), False
         # Backward must still run on every rank, so that all can refuse the loss together afterwards.
         zero = 0 * torch.stack([tensor.float().sum() for tensor in tensors_in(outputs)]).sum()
-        return Mean(zero, 1, unfit=True)
+        return given_count(zero, 1), True
 
-    def classification(self, outputs: Any, logits: Any, targets: Tensor) -> Mean:
+    def classification(self, outputs: Any, logits: Any, targets: Tensor) -> tuple[Counted, Any]:
         mean = cross_entropy(logits, targets)
         # Given no labels, a mixture of experts leaves its balancing loss for us to add.
         if self.own.router_weight and entry(outputs, "aux_loss") is not None:
             mean = mean + self.own.router_weight * entry(outputs, "aux_loss")
         if are_labels(targets):
-            return Mean(mean, count_labels(targets))
+            return given_count(mean, count_labels(targets)), False
         are_not_shares = ((targets.sum(1) - 1).abs() > 0.01).any()
-        return Mean(mean, targets.numel(), unfit=are_not_shares)
+        return given_count(mean, targets.numel()), are_not_shares
 
     def scores(self, outputs: Any, targets: Any) -> Tally:
         """A classifier's hits, or a language model's tokens and, in validation, their likelihood."""

@@ -1,5 +1,6 @@
 """What a model adds to the loss by itself, and what its own loss divides by."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from fourways.cut.layers import twin
 from fourways.data.batch import Batch, are_labels, call, micro_batches
 from fourways.data.loader import Loader
-from fourways.models.counts import WatchLoss, count_labels, is_weighted_mean
+from fourways.models.counts import WatchLoss, count_labels
 from fourways.models.outputs import own_loss
 from fourways.nested import count_rows, map_nested
 
@@ -47,7 +48,9 @@ def examine(model: nn.Module, loader: Loader) -> OwnLoss:
     with WatchLoss() as watch:
         if loss_fn(batch.inputs, batch.targets) is None:
             return found
-    for mean in watch.means:  # a cross-entropy within the loss shows how it counts
+    for mean in [
+        term for derived in watch.derived.values() for term in derived.terms
+    ]:  # a cross-entropy within the loss shows how it counts
         if "ignore_index" in mean.kwargs and are_labels(mean.args[-1]):
             for shift in 0, 1:
                 labels = Labels(mean.kwargs["weight"], mean.kwargs["ignore_index"], shift)
@@ -65,4 +68,7 @@ def divides_by(labels: Labels | None, loss_fn: Any, batch: Batch) -> bool:
     """Whether the loss is a mean over these labels, or over the samples for None."""
     parts = [(part.inputs, part.targets) for part in micro_batches(batch, 3)]
     counts = [int(labels.total(targets)) if labels else count_rows(targets) for _, targets in parts]
-    return is_weighted_mean(loss_fn, (batch.inputs, batch.targets), parts, counts)
+    total = sum(count * float(loss_fn(*part)) for part, count in zip(parts, counts, strict=True) if count)
+    return math.isclose(
+        float(loss_fn(batch.inputs, batch.targets)) * sum(counts), total, rel_tol=1e-5, abs_tol=1e-6
+    )

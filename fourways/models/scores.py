@@ -1,5 +1,7 @@
 """The scores that are logged beside the loss, as sums that add up over micro-batches, ranks and steps."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ from torch.nn import functional
 
 from fourways.data.batch import are_labels
 from fourways.errors import UserError
-from fourways.models.counts import count_labels
+from fourways.models.counts import Evidence, count_labels
 from fourways.models.outputs import scores_classes
 
 UNFIT = (
@@ -36,22 +38,30 @@ class Tally(NamedTuple):
     tokens: Any = 0  # that a language model predicts
     nll_sum: Any = 0  # their negative log-likelihood, in validation
     # Only the last stage sees the loss. These travel with the scores, so that all ranks refuse it together.
-    by_rows: Any = 0  # the micro-batches that were weighted by their rows, for lack of a count
-    not_by_rows: Any = 0  # those whose loss divides by something else: it has a count, or it failed the check
-    unfit: Any = 0  # those that a built-in loss could not take
+    unfit: Any = 0  # the micro-batches that a built-in loss could not take
+    evidence: Evidence = Evidence()
 
-    @classmethod
-    def zeros(cls, device: torch.device) -> Tensor:
-        return torch.zeros(len(cls._fields), dtype=torch.float64, device=device)
+    @staticmethod
+    def zeros(device: torch.device) -> Tensor:
+        return torch.zeros(len(Tally().numbers()), dtype=torch.float64, device=device)
+
+    @staticmethod
+    def of(numbers: list[float]) -> Tally:
+        scores = len(Tally._fields) - 1
+        return Tally._make([*numbers[:scores], Evidence(*numbers[scores:])])
+
+    def numbers(self) -> list[Any]:
+        return [*self[:-1], *self.evidence]
 
     def add_to(self, sums: Tensor) -> None:
-        for total, term in zip(sums, self, strict=True):
-            total += term
+        for total, term in zip(sums, self.numbers(), strict=True):
+            if isinstance(term, Tensor) or term != 0:
+                total += term
 
     def means(self) -> dict[str, Any]:
         if self.unfit:
             raise UserError(UNFIT)
-        if self.by_rows and self.not_by_rows:
+        if not self.evidence.is_sound():
             raise UserError(UNKNOWN_COUNT)
         means: dict[str, Any] = {}
         if self.tokens:

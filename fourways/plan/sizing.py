@@ -133,7 +133,8 @@ class ModelSizes:
         batch = self.loader.first(rows)
 
         def loss_of(outputs: Any) -> Tensor:
-            return self.loss.mean(outputs, batch.targets).value
+            counted, _ = self.loss.counted(outputs, batch.targets, rows)
+            return counted.mean
 
         layers: Sequence[trace.Layer] = self.model.layers
         if self.model.why_uncut:

@@ -1,7 +1,6 @@
 """Saving, resuming and exporting a model that would not fit twice."""
 
 import ctypes
-import pickle
 import platform
 import re
 import resource
@@ -49,14 +48,13 @@ def most_extra_bytes(strategy, *flags):
         pickles.append(len((result := original(*args))[0]))
         return result
 
-    def pickled_by_a_class(value, original=pickle.dumps):
-        pickles.append(len(result := original(value)))
-        return result
+    def pickled_by_a_class(data, original=torch.frombuffer, **options):
+        pickles.append(len(data))
+        return original(data, **options)
 
     for owner, name in (Checkpoints, "save"), (loading, "resume"), (Checkpoints, "save_weights"):
         mock.patch.object(owner, name, counted(getattr(owner, name))).start()
-    for script in "oss", "pipeline", "dgc":
-        mock.patch(f"train_{script}.pickle", dumps=pickled_by_a_class, loads=pickle.loads).start()
+    mock.patch.object(torch, "frombuffer", pickled_by_a_class).start()
     mock.patch.object(dist.distributed_c10d, "_object_to_tensor", pickled).start()
     run_main(strategy, *flags)
     return extra, max(pickles)

@@ -240,7 +240,7 @@ def a_group_of_a_bound_world():
     pipe = Pipeline(pipelines.noisy(), None, group=dist.new_group(), stages=1)
     dist.group.WORLD.bound_device_id = torch.device("standin", dist.get_rank())
     try:
-        with pytest.raises(ValueError, match="leave out device_id"):
+        with pytest.raises(ValueError, match="leave out Pipeline.s group"):
             new_group([0, 1], None, pipe.group, None)  # as for replicas, or a shared weight
     finally:
         dist.group.WORLD.bound_device_id = None

@@ -22,6 +22,13 @@ from torch.nn.functional import cross_entropy
 PROGRAM = """
 import sys, torch, torch.distributed as dist
 sys.modules.update(torchvision=None, filelock=None, common=None, fourways=None)
+
+
+def no_numpy(*args, **kwargs):
+    raise RuntimeError("Numpy is not available")
+
+
+torch.Tensor.numpy = no_numpy
 dist.init_process_group({backend})
 device = torch.device("cpu")
 if dist.get_backend() != "gloo":
@@ -31,6 +38,9 @@ model, batches = torch.load(f"given-{{dist.get_rank()}}.pt", weights_only=False)
 model, batches = model.to(device), [[tensor.to(device) for tensor in batch] for batch in batches]
 loss_fn, sample = torch.nn.functional.cross_entropy, batches[0][0]
 {example}
+if "pipe" not in globals():
+    optimizer.sync_buffers(model)
+    optimizer.load_state_dict(optimizer.state_dict())
 weights = pipe.gather_state_dict() if "pipe" in globals() else model.state_dict()
 torch.save({{key: value.cpu() for key, value in weights.items()}}, f"trained-{{dist.get_rank()}}.pt")
 dist.destroy_process_group()
@@ -91,13 +101,13 @@ def ported(strategy):
     """examples/torch_ddp.py, with the diffs of docs/porting.md that lead to this strategy."""
     diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "docs" / "porting.md").read_text(), re.S)
     program = (ROOT / "examples" / "torch_ddp.py").read_text()
-    for number in {"ddp": [0], "oss": [0, 1], "dgc": [0, 1, 2], "pipeline": [0, 1, 3]}[strategy]:
+    for number in [1] if strategy == "pipeline" else [0]:
         for hunk in diffs[number].split("\n\n"):
             old, new = ("\n".join(re.findall(rf"^[{sign}](.*)", hunk, re.M)) for sign in "-+")
             assert program.count(old) == 1, old
             program = program.replace(old, new)
-    if strategy == "pipeline":
-        program = re.sub(r"optimizer\.(loss_scale|step_skipped)", r"pipe.\1", program)
+    if strategy in CLASSES:
+        program = program.replace("train_oss", f"train_{strategy}").replace(CLASSES["oss"], CLASSES[strategy])
     return program
 
 
@@ -130,7 +140,7 @@ def test_a_ported_loop_halves_a_loss_scale_that_overflows(tmp_path, strategy):
     program = program.replace("GradScaler(device.type", "GradScaler(device.type, 2.0**24")
     launch(tmp_path, strategy, program, "cpu", 2)
     saved = torch.load(min(tmp_path.glob("checkpoint*.pt")), weights_only=True)
-    assert 2**14 <= (saved["scale"]["scale"] if strategy == "ddp" else saved["scale"]) <= 2**20
+    assert 2**14 <= (saved["scale"] if strategy == "pipeline" else saved["scale"]["scale"]) <= 2**20
     assert saved["optimizer"]["state"][0]["step"] >= 10
 
 

@@ -16,7 +16,6 @@ def test_the_parts_of_a_batch_weighted_by_their_counts_give_torchs_loss(name):
     for rows in slice(4), slice(4, 11):
         with WatchLoss() as means:
             loss = loss_fn(outputs[rows], targets[rows])
-        terms.append((loss, means.count_of(loss)))
+        terms.append((loss, means.counted(loss, len(targets[rows])).divisor))
     mean = sum(loss * count for loss, count in terms) / sum(count for _, count in terms)
     assert mean.item() == pytest.approx(loss_fn(outputs, targets).item(), abs=1e-12)
-    assert means.count_of(loss + 0) is None and means.count_of(loss.mul_(2)) is None

@@ -16,6 +16,7 @@ PADDED += ["--lr-schedule", "constant", "--weight-decay", 0, "--device", "cpu"]
 LOSSES = {
     "cross-entropy": cross_entropy,
     f"{ODD}:weighted": odd_jobs.weighted,
+    f"{ODD}:half_weighted": odd_jobs.half_weighted,
     f"{ODD}:over_samples": odd_jobs.over_samples,
     f"{ODD}:counted": cross_entropy,
 }
@@ -55,7 +56,7 @@ def test_padded_targets_equal_one_process(train, strategy, size, own, loss):
     assert "warning" not in run.printed and run.result["skipped_steps"] == 0
 
 
-@pytest.mark.parametrize("loss", ["over_labels", "summed", "half_weighted"])
+@pytest.mark.parametrize("loss", ["over_labels", "summed"])
 @pytest.mark.parametrize(("strategy", "flags"), [("oss", []), ("pipeline", ["--micro-batches", 8])])
 def test_a_loss_whose_count_cannot_be_confirmed_is_refused(ranks, tmp_path, strategy, flags, loss):
     for why in ranks(2)(refusal, strategy, *PADDED, *flags, "--loss", f"{ODD}:{loss}", "--out", tmp_path):

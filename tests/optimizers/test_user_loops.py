@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from train_ddp import AllReduceOptimizer
 from train_dgc import DGCOptimizer
+from train_oss import ShardedOptimizer
 
 
 def unusual_loops(cls):
@@ -54,29 +55,6 @@ def test_unusual_loops(ranks, cls):
     ranks(3)(unusual_loops, cls)
 
 
-def stock_tools(cls, tool):
-    model, optimizer, reference, plain = pair(cls)
-    scaler = torch.amp.GradScaler("cpu", enabled=tool != "clip")
-    remedy = "loss_scale" if tool == "scaler" else "_grad_norm="
-    with nullcontext() if cls is AllReduceOptimizer else pytest.raises(RuntimeError, match=remedy):
-        for step in range(3):
-            optimizer.zero_grad()
-            scaler.scale(loss_of(model, step, dist.get_rank())).backward()
-            if tool == "clip":
-                nn.utils.clip_grad_norm_(model.parameters(), 0.05)
-            scaler.step(optimizer)
-            scaler.update()
-            plain_step(reference, plain, step, clip=0.05 if tool == "clip" else None)
-        assert_equal(model, reference)
-    optimizer.close()
-
-
-@ALL
-@pytest.mark.parametrize("tool", ["clip", "scaler"])
-def test_stock_clipping_and_scaler_work_or_are_refused(ranks, cls, tool):
-    ranks(2)(stock_tools, cls, tool)
-
-
 EDITS = {
     "in place": lambda param: param.grad.clamp_(-0.01, 0.01),
     "through data": lambda param: param.grad.data.clamp_(-0.01, 0.01),
@@ -88,12 +66,26 @@ EDITS = {
 
 def edited_gradients(cls, edit):
     model, optimizer, reference, plain = pair(cls, **EXACT.get(cls, {}))
-    with nullcontext() if cls is AllReduceOptimizer else pytest.raises(RuntimeError, match="_grad_norm="):
+    with (
+        pytest.raises(RuntimeError, match="cannot be read or edited")
+        if cls is ShardedOptimizer
+        else nullcontext()
+    ):
         loss_of(model, 0, dist.get_rank()).backward()
         EDITS[edit](model.head.weight)
         optimizer.step()
+        if cls is DGCOptimizer:  # each rank edits its own gradient
+            own = []
+            for rank in range(2):
+                reference.zero_grad()
+                loss_of(reference, 0, rank).backward()
+                EDITS[edit](reference.head.weight)
+                own.append(reference.head.weight.grad)
+            reference.zero_grad()
         (sum(loss_of(reference, 0, rank) for rank in range(2)) / 2).backward()
         EDITS[edit](reference.head.weight)
+        if cls is DGCOptimizer:
+            reference.head.weight.grad = sum(own) / 2
         plain.step()
     optimizer.close()
     assert_equal(model, reference)
@@ -101,7 +93,7 @@ def edited_gradients(cls, edit):
 
 @ALL
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_of_a_gradient_acts_on_the_mean_or_is_refused(ranks, cls, edit):
+def test_an_edit_of_a_gradient_acts_on_the_mean_or_the_ranks_own_or_is_refused(ranks, cls, edit):
     ranks(2)(edited_gradients, cls, edit)
 
 

@@ -48,21 +48,20 @@ def taken_gradients():
         loss_of(model, 0, dist.get_rank()).backward()
     assert model.head.weight.grad.norm() > 0  # nothing has been sent, so this is the rank's own
     loss_of(model, 1, dist.get_rank()).backward()
-    with pytest.raises(RuntimeError, match="read optimizer.grad_norm"):
-        model.head.weight.grad.norm()
-    optimizer.step()
-    assert all(param.grad is None for param in model.parameters())
-
-    for then in optimizer.step, lambda: loss_of(model, 0, 0).backward():  # a part cannot be taken back
-        optimizer.zero_grad()
-        loss_of(model, 0, 0).backward()
-        model.head.zero_grad()
+    grad = model.head.weight.grad
+    for use in grad.sum, grad.clone, grad.abs, lambda: grad.norm(1), lambda: grad.norm(dim=0):
         with pytest.raises(RuntimeError, match="cannot be read or edited"):
-            then()
+            use()
+    with pytest.raises(RuntimeError, match="cannot be read or edited"):
+        grad.mul_(torch.ones_like(model.head.weight))
+    with optimizer.no_sync():
+        loss_of(model, 2, dist.get_rank()).backward()
+    with pytest.raises(RuntimeError, match="outside no_sync"):
+        grad.norm()
     optimizer.close()
 
 
-def test_a_sent_gradient_can_be_neither_read_nor_partly_dropped(ranks):
+def test_a_sent_gradient_gives_only_its_norm_and_only_when_it_is_whole(ranks):
     ranks(2)(taken_gradients)
 
 
@@ -124,9 +123,10 @@ def test_weights_in_channels_last_start_from_rank_0(ranks):
 def tensor_rates():
     model = torch.nn.Linear(4, 4)
     optimizer = ShardedOptimizer(model, torch.optim.SGD, lr=torch.tensor(0.1 + dist.get_rank()))
-    model(torch.ones(4)).sum().backward()
     with pytest.raises(RuntimeError, match="drifted"):
-        optimizer.step()
+        for _ in range(2):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
 
 
 def test_rates_that_are_tensors_must_agree_too(ranks):

@@ -102,11 +102,24 @@ def sometimes_bare(outputs, targets):
     return by_token(outputs, targets) if (targets != -100).any() else outputs.sum() * 0
 
 
-UNCONFIRMED = {
-    "masked by hand": by_hand,
+DERIVED = {
     "scaled": lambda outputs, targets: 2 * by_token(outputs, targets),
     "mean of a mean": lambda outputs, targets: class_weights(outputs, targets).mean(),
     "edited in place": edited_in_place,
+}
+
+
+def derived(name):
+    follow(model(), tokens()[:2], DERIVED[name], micro_batches=3, balance=[2, 2])
+
+
+@pytest.mark.parametrize("name", DERIVED)
+def test_a_loss_made_from_one_of_torchs_means_has_that_means_count(ranks, name):
+    ranks(2)(derived, name)
+
+
+UNCONFIRMED = {
+    "masked by hand": by_hand,
     "summed": lambda outputs, targets: cross_entropy(outputs.transpose(1, 2), targets, reduction="sum"),
     "random": lambda outputs, targets: by_position(outputs + torch.randn_like(outputs), targets),
     "coupled": lambda outputs, targets: by_position(outputs - outputs.mean(0), targets),
@@ -159,7 +172,7 @@ def a_list_of_targets():
     torch.manual_seed(0)
     boxes = [torch.rand(count, 9).double() for count in (0, 3, 1, 2)]
     follow(model(), [(torch.arange(4), boxes)] * 2, loss, micro_batches=1, balance=[2, 2])
-    with pytest.raises(ValueError, match="unless micro_batches is 1"):
+    with pytest.raises(ValueError, match="pass them as MicroBatches"):
         follow(model(), [(torch.arange(4), boxes)], loss, micro_batches=2, balance=[2, 2])
 
 

@@ -26,9 +26,9 @@ def refusals():
     pipe = Pipeline(noisy(), None, balance=[3, 4])
     with pytest.raises(ValueError, match="16 inputs and the last 15"):
         gradients(pipe, rows(16)[0], rows(15)[1])
-    with pytest.raises(ValueError, match="0.bias"):
+    with pytest.raises(ValueError, match="differ in 0.weight"):
         pipe.load_state_dict({})
-    with pytest.raises(ValueError, match=r"6.bias', torch.Size\(\[3\]\)"):
+    with pytest.raises(ValueError, match="differ in 6.bias"):
         pipe.load_state_dict(noisy().state_dict() | {"6.bias": rows(3)[1]})
     pipe.micro_batches += pipe.stage
     with pytest.raises(ValueError, match="ranks differ in .* micro_batches"):

@@ -105,9 +105,10 @@ def scheduled(name, rates):
 
 @pytest.mark.parametrize(("name", "rates", "refused_at"), [
     ("cosine to a floor", (0.1, 0.01), None), ("warm-up from 0", (0.1, 0.01), None),
-    ("last stage alone", (0.1, 0.01), 1), ("each its own", (0.1, 0.1), 1),
+    ("last stage alone", (0.1, 0.01), None), ("last stage alone", (0.1, 0.1), 1),
+    ("each its own", (0.1, 0.1), 1),
 ])  # fmt: skip
-def test_rates_may_start_apart_but_must_change_together(ranks, name, rates, refused_at):
+def test_rates_that_start_equal_must_stay_equal(ranks, name, rates, refused_at):
     assert ranks(2)(scheduled, name, rates) == [refused_at] * 2
 
 
