@@ -71,7 +71,11 @@ def test_a_script_of_23a7db0_trains_saves_and_resumes_bit_for_bit(
     assert "at step 4" in printed
     assert [line["step"] for line in resumed.steps] == [*range(1, 11)]
     assert_same(resumed.weights, whole.weights)
-    assert_same(resumed.weights, train(strategy, 2, "current", *flags).weights)
+
+    # The classes add up a norm in different orders, so they are compared without clipping.
+    unclipped = [*NOISY, *own_flags, "--threads", 1]
+    ranks(2)(run_the_copy, script, *unclipped, "--out", tmp_path / "old")
+    assert_same(read_run(tmp_path / "old").weights, train(strategy, 2, "current", *unclipped).weights)
 
     if "bf16-weights" in own_flags:
         masters = masters_in(last_checkpoint(resumed.out))

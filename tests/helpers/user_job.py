@@ -204,6 +204,10 @@ def take_draws():
     return draws
 
 
+def by_hand(outputs, targets):
+    return nn.functional.cross_entropy(outputs, targets, reduction="none").mean()
+
+
 def small(outputs, targets):
     return nn.functional.cross_entropy(outputs, targets) / 64
 
