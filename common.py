@@ -19,14 +19,13 @@ The job decides what happens when. The work is done by its parts, which are in f
 
 from __future__ import annotations
 
-import argparse
-import functools
 import math
 import sys
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -38,11 +37,12 @@ from fourways.checkpoints.checkpoints import Checkpoints
 from fourways.checkpoints.origin import check_job, find_origin, starting_progress
 from fourways.checkpoints.run_folder import RunFolder
 from fourways.checkpoints.trainee import Trainee, require_plain_extra_state
+from fourways.cut.layers import modes_restored
 from fourways.data import description
 from fourways.data.batch import Batch, call
 from fourways.data.loader import Loader
 from fourways.errors import UserError, exit_on_mistake, explain_lack_of_memory
-from fourways.flags import Parser, make_parser, number
+from fourways.flags import Command, Parser, make_parser, number
 from fourways.job import launch, recipe, screen, signals
 from fourways.job.buffers import SavedBuffer, copy_buffers, restore_buffers
 from fourways.job.failures import Watch
@@ -55,6 +55,7 @@ from fourways.job.traffic import Traffic
 from fourways.models import builder, gpt, pretrained
 from fourways.models.inventory import Inventory
 from fourways.models.loss import Loss, load_loss
+from fourways.models.outputs import find_class_dimension
 from fourways.models.own_loss import OwnLoss, examine
 from fourways.models.precision import cast_weights, compile_blocks
 from fourways.models.scores import Tally
@@ -62,6 +63,8 @@ from fourways.seeds import derive_seed, seed_all
 from fourways.world import CPU, World
 
 __all__ = ["Engine", "Job", "Parser", "make_parser", "number", "open_job"]
+
+SHORT_VALIDATION = 2  # seconds; a signal lets such a validation finish
 
 
 class Engine(Protocol):
@@ -92,14 +95,15 @@ def open_job(strategy: str, parser: Parser, argv: list[str] | None) -> Iterator[
         argv = sys.argv[1:]
     # Whoever has made a process group already reports errors in their own way.
     with nullcontext() if dist.is_initialized() else exit_on_mistake(), ExitStack() as cleanup:
-        typed = flags.parse(parser, argv)
+        command = flags.read(parser, argv)
+        typed = command.args
         cleanup.enter_context(user_code.name_set_free(__name__))
         launch.keep_freed_pages()
         device, store = launch.join_group(typed, cleanup)
         with Watch(store) if store else nullcontext(), explain_lack_of_memory():
             world = World(device, typed.timeout, cleanup)
             torch.set_num_threads(typed.threads or max(1, machine.count_cores() // world.local_world_size))
-            yield Job(strategy, typed, argv, world, cleanup)
+            yield Job(strategy, command, argv, world, cleanup)
 
 
 class Built(NamedTuple):
@@ -107,7 +111,8 @@ class Built(NamedTuple):
 
     inventory: Inventory
     own_loss: OwnLoss
-    is_pretrained: bool
+    class_dimension: int | None  # of a sequence model's scores
+    is_trained: bool
 
 
 class Training(NamedTuple):
@@ -125,7 +130,6 @@ class Step:
     """What the job keeps of a step, from its batch to its `end_step`."""
 
     lr: float = 0.0
-    samples: int = 0  # in this rank's slice
     buffers: list[SavedBuffer] = field(default_factory=list)  # as they were before it
     count: Tensor | float = 0.0  # what this rank's losses have divided by, added up
 
@@ -134,22 +138,23 @@ class Job:
     """The calls that a training loop makes. Every rank makes each of them."""
 
     def __init__(
-        self, strategy: str, typed: argparse.Namespace, argv: list[str], world: World, cleanup: ExitStack
+        self, strategy: str, command: Command, argv: list[str], world: World, cleanup: ExitStack
     ) -> None:
         self.strategy = strategy
         self.argv = argv
         self.world = world
         self.cleanup = cleanup
-        world.require_same({"the script": strategy} | settings.same_everywhere(typed))
+        world.require_same({"the script": strategy} | settings.same_everywhere(command.args))
 
         # Where the run begins decides its settings and its held-out samples.
-        self.folder = RunFolder(strategy, typed, argv, world, cleanup)
-        self.origin = find_origin(typed, world, self.folder)
+        self.folder = RunFolder(strategy, command.args, argv, world, cleanup)
+        self.origin = find_origin(strategy, command, world, self.folder)
         self.args = self.origin.args
+        world.require_same(settings.same_everywhere(self.args))
         self.loader = Loader(self.args, world, self.origin.split, self.origin.continues)
         self.loss_function = load_loss(self.args.loss)
         self.digest = description.digest(self.loader)
-        for line in check_job(self.origin, typed, self.loader, self.digest):
+        for line in check_job(self.origin, command, self.loader, self.digest):
             world.say(line)
         self.progress = starting_progress(self.origin, self.loader.last_step)
         # cuDNN searches for the fastest kernel at each new shape, and --collate may give many shapes.
@@ -213,10 +218,12 @@ class Job:
             model.config.use_cache = False  # only now, so that the export keeps the model's own setting
         if not self.resumed:
             builder.require_tokenizer(model, self.loader)
-        self._built = Built(inventory, examine(model, self.loader), builder.is_pretrained(model))
+        is_trained = kind == "hf" or builder.is_trained(model)
+        own_loss = examine(model, self.loader)
+        self._built = Built(inventory, own_loss, find_class_dimension(model, self.loader), is_trained)
 
         if args.lr is None:  # the one setting that has to wait for the model
-            args.lr = recipe.default_rate(args, self.built.is_pretrained)
+            args.lr = recipe.default_rate(args, is_trained)
         self.optimizer_options = recipe.optimizer_options(args, model)
         return model
 
@@ -224,12 +231,12 @@ class Job:
         """Cast the weights to the dtype that --precision asks for. Do this before making the optimizer."""
         precision = self.args.precision
         self.half_weights = halve and precision == "bf16-weights"
-        self.unrounded |= cast_weights(model, precision, self.half_weights, device, self.built.is_pretrained)
+        self.unrounded |= cast_weights(model, precision, self.half_weights, device, self.built.is_trained)
         return model
 
     def sample(self, replicas: int) -> Any:
-        """The inputs of one replica's first batch."""
-        return self.loader.first(math.ceil(self.args.batch_size / replicas)).inputs
+        """The inputs of one replica's first micro-batch."""
+        return self.loader.first(math.ceil(self.args.batch_size / replicas / self.args.micro_batches)).inputs
 
     def param_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         return recipe.param_groups(self.args, model)
@@ -251,7 +258,7 @@ class Job:
 
         `model` is what this rank holds: one of `stages` parts. `engine` is what communicates, if the
         optimizer does not. `layout` goes into checkpoints and comes back as `saved_layout`. Validation calls
-        `evaluate(inputs, targets, score)`, which must pass each micro-batch's outputs and targets to `score`.
+        `evaluate(batch, score)`, which must call `score(outputs, micro_batch)` for each micro-batch.
         """
         args = self.args
         world = self.world
@@ -260,17 +267,23 @@ class Job:
         if args.batch_size < place.replicas:
             raise UserError(f"--batch-size cannot feed {place.replicas} ranks: raise it")
         with world.first_rank_first():
+            self.loader.require_unseen_samples()
             require_plain_extra_state(model)
 
         masters = self._prepare_optimizer(optimizer, communicates=engine is None)
         trainee = Trainee(model, optimizer, self.half_weights, masters, layout or {}, inventory, world, place)
         is_split = place.replicas > 1 or args.micro_batches > 1
+        loss = Loss(
+            self.loader, self.loss_function, self.built.own_loss, self.built.class_dimension, is_split
+        )
+        if loss.may_be_own and place.stage == stages - 1:
+            loss.watcher.attach(model)
         the_engine: Any = engine or optimizer
         the_engine.timer = self.meter.clock
         self._training = Training(
             trainee,
             the_engine,
-            Loss(self.loader, self.loss_function, self.built.own_loss, is_split),
+            loss,
             evaluate or self._evaluate_in_micro_batches,
             Checkpoints(
                 self.strategy, args, self.folder, trainee, description.record(self.loader, self.digest)
@@ -319,11 +332,11 @@ class Job:
 
     # One step, in running order.
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[list[Batch]]:
         """This rank's slice of each remaining batch, with the seed and every group's learning rate set."""
         return self.cleanup.enter_context(closing(self._batches()))  # in case the loop stops early
 
-    def _batches(self) -> Generator[Batch]:
+    def _batches(self) -> Generator[list[Batch]]:
         progress = self.progress
         if self.args.evaluate:
             return
@@ -337,12 +350,12 @@ class Job:
                         self.traffic.start()
                     with self.meter.clock("data"):
                         batch = next(source)
-                    self._begin_step(batch)
+                    self._begin_step()
                     yield batch
             finally:
                 self._stop_measuring()
 
-    def _begin_step(self, batch: Batch) -> None:
+    def _begin_step(self) -> None:
         trainee, engine = self.training.trainee, self.training.engine
         step = self.progress.step
         lr = recipe.learning_rate(self.args, step, self.steps_per_epoch)
@@ -355,12 +368,12 @@ class Job:
         seed_all(seed)
         if self.device != CPU:
             torch.get_device_module(self.device).manual_seed(seed)
-        self.step = Step(lr, batch.samples, copy_buffers(trainee.model))
+        self.step = Step(lr, copy_buffers(trainee.model))
         self.peaks.begin_step(step, trainee.held)
 
-    def split(self, batch: Batch) -> Iterator[Batch]:
+    def split(self, batch: list[Batch]) -> Iterator[Batch]:
         """The batch's micro-batches. The gradients need to be averaged only when `last` is set."""
-        return iter(self.loader.micro_batches(batch))
+        return iter(batch)
 
     def scaled_loss(self, model: nn.Module, micro_batch: Batch) -> Tensor:
         """What to call `backward()` on, so that the mean of the ranks' gradients is the whole batch's.
@@ -369,16 +382,14 @@ class Job:
         scale. If the batch turns out to have another count, `_divide_by_true_count` corrects for that.
         """
         with self.autocast(), self.meter.clock("F"):
-            mean, count = self.counted_loss(call(model, micro_batch.inputs), micro_batch.targets)
+            mean, count = self.counted_loss(call(model, micro_batch.inputs), micro_batch)
         self.step.count = self.step.count + count.double()
         share = count.double() / self._usual_count()
         return mean * (share * self.training.trainee.place.replicas * self.progress.loss_scale)
 
-    def counted_loss(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
+    def counted_loss(self, outputs: Any, micro_batch: Batch) -> tuple[Tensor, Tensor]:
         """The mean loss and its count, for an engine that weights by it. Training's calls are logged."""
-        mean, count, tally = self.training.loss(
-            outputs, targets, self.step.samples, self._tests_loss_on_halves()
-        )
+        mean, count, tally = self.training.loss(outputs, micro_batch, self._tests_loss_on_halves())
         if torch.is_grad_enabled():
             tally.add_to(self.meter.sums)
         return mean, count
@@ -445,11 +456,14 @@ class Job:
         is_last = step == self.progress.last_step
         self.training.trainee.require_finite(step)
         if is_last:  # first, as a full disk must not cost the result
-            self.training.checkpoints.save_weights("model.pt")
+            self.training.checkpoints.save_last(step)
         self.training.checkpoints.save(self.progress, self.reporter.log.lines)
         if self.meter.stop_signal and not is_last:
-            resume = [] if self.args.resume is True else ["--out", str(self.folder.path), "--resume"]
-            signals.leave(self.meter.stop_signal, step, self.strategy, self.argv + resume, self.world)
+            self._leave(self.meter.stop_signal)
+
+    def _leave(self, signal: int) -> NoReturn:
+        resume = [] if self.args.resume is True else ["--out", str(self.folder.path), "--resume"]
+        signals.leave(signal, self.progress.step, self.strategy, self.argv + resume, self.world)
 
     # Validation and results.
 
@@ -459,21 +473,18 @@ class Job:
         trainee.require_finite(self.progress.step)
         sums = Tally.zeros(self.device)
 
-        def score(slice_size: int, outputs: Any, targets: Any) -> None:
-            _, _, tally = self.training.loss(outputs, targets, slice_size, self._tests_loss_on_halves())
-            if (
-                slice_size > 0
-            ):  # a replica that has no sample of its own gets a stand-in, which must not count
+        def score(outputs: Any, micro_batch: Batch) -> None:
+            _, _, tally = self.training.loss(outputs, micro_batch, test=False)
+            if micro_batch.samples > 0:  # or else it is a stand-in
                 tally.add_to(sums)
 
-        trainee.model.eval()
-        with trainee.averaged_buffers(), torch.no_grad():
-            for batch in self.loader.validation_batches(trainee.place):
-                with self.autocast():
-                    self.training.evaluate(
-                        batch.inputs, batch.targets, functools.partial(score, batch.samples)
-                    )
-        trainee.model.train()
+        with modes_restored(trainee.model), trainee.as_saved(), torch.no_grad(), self.autocast():
+            trainee.model.eval()
+            signal = self._score_all(score)
+            trainee.model.train()  # as the model's own `train` may do more than set the modes
+        if signal:  # a resume repeats this validation
+            self.training.checkpoints.save(self.progress, self.reporter.log.lines)
+            self._leave(signal)
 
         totals = sums.cpu()
         dist.all_reduce(totals, group=self.world.control)
@@ -482,11 +493,21 @@ class Job:
         if scores:
             self.training.checkpoints.keep_if_best(scores)
 
-    def _evaluate_in_micro_batches(
-        self, inputs: Any, targets: Any, score: Callable[[Any, Any], None]
-    ) -> None:
-        for micro_batch in self.split(Batch(inputs, targets, samples=0)):
-            score(call(self.training.trainee.model, micro_batch.inputs), micro_batch.targets)
+    def _score_all(self, score: Callable[[Any, Batch], None]) -> int:
+        """A signal to any rank ends a long validation early, and is returned."""
+        patient_until = time.monotonic() + SHORT_VALIDATION
+        with closing(self.loader.validation_batches(self.training.trainee.place)) as batches:
+            for batch in batches:
+                self.training.evaluate(batch, score)
+                signal = torch.tensor(self.signals.received if time.monotonic() > patient_until else 0)
+                dist.all_reduce(signal, dist.ReduceOp.MAX, group=self.world.control)
+                if signal:
+                    return int(signal)
+        return 0
+
+    def _evaluate_in_micro_batches(self, batch: list[Batch], score: Callable[[Any, Batch], None]) -> None:
+        for micro_batch in batch:
+            score(call(self.training.trainee.model, micro_batch.inputs), micro_batch)
 
     def finish(self, **own_results: Any) -> None:
         """Write `model.pt`, `result.json` and any export, and print the summary."""
@@ -494,10 +515,10 @@ class Job:
         progress = self.progress
         inventory = self.built.inventory
         if not self.args.evaluate:
-            progress.require_mostly_trained(is_trial=self.args.max_steps is not None)
+            progress.require_mostly_trained(is_trial=progress.step < self.args.epochs * self.steps_per_epoch)
         if self.reporter.scored_at != progress.step:
             self.validate()
-        self.training.checkpoints.save_weights("model.pt")
+        self.training.checkpoints.save_last(progress.step)
 
         state_bytes = sum(tensor.nbytes for tensor in self.training.trainee.optimizer_state())
         sending = [("send", start, end) for start, end in self.traffic.spans.items()]

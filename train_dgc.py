@@ -121,7 +121,7 @@ def make_parser() -> Parser:
         help="smaller tensors are sent whole (default: 2000)",
     )
     own.add_argument(
-        "--selection", choices=["exact", "sampled"], default="exact", help="how to find the top k"
+        "--selection", **flags.one_of(["exact", "sampled"]), default="exact", help="how to find the top k"
     )
     own.add_argument("--sample-ratio", type=fraction, default=SAMPLE_RATIO, help="for --selection sampled")
     own.add_argument("--half-values", action="store_true", help="send values as float16")

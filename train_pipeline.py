@@ -141,9 +141,11 @@ def make_parser() -> Parser:
 
     parser, own = flags.make_parser("pipeline", __doc__)
     parser.set_defaults(micro_batches=4)
-    own.add_argument("--schedule", choices=list(SCHEDULES), default="1f1b", help="order of work")
+    own.add_argument("--schedule", **flags.one_of(SCHEDULES), default="1f1b", help="order of work")
     own.add_argument("--balance", type=balance, help="layers a stage, as 3,5; or size (default: by time)")
-    own.add_argument("--recompute", choices=RECOMPUTE, default="never", help="repeat forwards, for memory")
+    own.add_argument(
+        "--recompute", **flags.one_of(RECOMPUTE), default="never", help="repeat forwards, for memory"
+    )
     own.add_argument("--stages", type=flags.number(int, least=1), help="(default: one a rank)")
     own.add_argument("--deferred-batch-norm", action="store_true", help="update statistics once a step")
     return parser
@@ -165,7 +167,7 @@ def main(argv: list[str] | None = None) -> None:
         with job.autocast():
             pipe = Pipeline(
                 job.build_layers(stages),
-                job.sample(replicas=max(1, job.world_size // stages)),
+                MicroBatches([job.sample(replicas=max(1, job.world_size // stages))]),
                 micro_batches=args.micro_batches,
                 schedule=args.schedule,
                 balance=balance,
@@ -182,7 +184,7 @@ def main(argv: list[str] | None = None) -> None:
             pipe.module,
             optimizer,
             engine=pipe,
-            evaluate=pipe.evaluate,
+            evaluate=lambda batch, score: pipe.evaluate(*inputs_and_targets(batch), score),
             stages=stages,
             layout={"balance": pipe.balance},
             header=pipe.describe(),
@@ -190,9 +192,16 @@ def main(argv: list[str] | None = None) -> None:
 
         for batch in job.batches():
             with job.autocast():
-                pipe.train_step(batch.inputs, batch.targets, job.counted_loss, optimizer)
+                pipe.train_step(*inputs_and_targets(batch), job.counted_loss, optimizer)
             job.end_step()
         job.finish(balance=pipe.balance)
+
+
+def inputs_and_targets(batch: list[Any]) -> tuple[MicroBatches, MicroBatches]:
+    """The job has collated each micro-batch by itself. Its loss takes the targets with their sample count."""
+    inputs = MicroBatches(micro_batch.inputs for micro_batch in batch)
+    targets = MicroBatches(micro_batch.without_inputs() for micro_batch in batch)
+    return inputs, targets
 
 
 # -------------------------------- Schedules: what each stage computes --------------------------------

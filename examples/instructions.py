@@ -27,6 +27,8 @@ def encode(record: dict, tokenizer: transformers.PreTrainedTokenizerBase) -> dic
     turns = [(message["role"], message["content"]) for message in record.get("messages", [])]
     tokens, labels = [], []
     for role, text in turns or [("user", record["prompt"]), ("assistant", record["answer"])]:
+        if not isinstance(text, str | int | float):
+            raise ValueError(f"what the {role} says is {text!r}, and not text")
         given = tokenizer.encode(
             f"{role}:" if role == "assistant" else f"{role}: {text}\n", add_special_tokens=not tokens
         )
@@ -44,19 +46,29 @@ def encode(record: dict, tokenizer: transformers.PreTrainedTokenizerBase) -> dic
 
 def data() -> tuple[list, list]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
-    samples = {}  # by the record's line and a hash of it
+    samples = []  # each after a hash of its line
     with open(FILE, encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(file, 1):
+            if line.lstrip().startswith("["):
+                raise UserError(f"{FILE}, line {number}, starts a JSON array: give one record on each line")
             try:
                 if line.strip():
                     code = hashlib.sha256(line.strip().encode()).digest()
-                    samples[number, code] = encode(json.loads(line), tokenizer)
+                    samples.append((code, encode(json.loads(line), tokenizer)))
             except Exception as error:
                 raise UserError(f"{FILE}, line {number}: {error!r}; fix or remove that record") from None
     # A record's own text decides if it is in the tenth that is held out, so more records never move it there.
-    highest = max(bytes([26]), min(code for _, code in samples))
-    training = [sample for (_, code), sample in samples.items() if code > highest]
-    return training, [sample for (_, code), sample in samples.items() if code <= highest]
+    highest = max(bytes([26]), min(code for code, _ in samples))
+    training = [sample for code, sample in samples if code > highest]
+    held_out = [sample for code, sample in samples if code <= highest]
+
+    trained = {sample["input_ids"].numpy().tobytes() for sample in training}
+    validation = [sample for sample in held_out if sample["input_ids"].numpy().tobytes() not in trained]
+    if not validation:
+        raise UserError(f"every held-out record of {FILE} is the same as a trained one: remove the repeats")
+    if len(validation) < len(held_out) and os.environ.get("RANK", "0") == "0":
+        print(f"left out of validation, as they are trained on: {len(held_out) - len(validation):,} records")
+    return training, validation
 
 
 def collate(samples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:

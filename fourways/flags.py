@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import math
 import re
-from collections.abc import Callable
-from typing import Any, NoReturn
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import optim
@@ -49,7 +50,7 @@ def make_parser(strategy: str, doc: str | None) -> tuple[Parser, argparse._Argum
 
 
 def add_data_flags(add: Callable[..., Any]) -> None:
-    add("--dataset", default="synthetic", help=DATASETS)
+    add("--dataset", type=spelled(re.findall(r"[\w-]+", DATASETS)), default="synthetic", help=DATASETS)
     add("--data-dir", default="data", help="where the data is, or is downloaded to")
     add(
         "--dataset-size",
@@ -77,6 +78,7 @@ def add_data_flags(add: Callable[..., Any]) -> None:
 def add_model_flags(add: Callable[..., Any]) -> None:
     add(
         "--model",
+        type=model_name,
         default="convnet",
         help="convnet, plainnet, resnet20 to 110, amoebanet-d:L,D, gpt:L,D, hf:NAME, "
         "a torchvision classifier or FILE.py:function",
@@ -84,10 +86,16 @@ def add_model_flags(add: Callable[..., Any]) -> None:
     add("--init-from", help="starting weights: a state_dict or a checkpoint")
     add(
         "--loss",
+        type=spelled(["cross-entropy", *ELEMENT_WISE_LOSSES]),
         default="cross-entropy",
         help="cross-entropy, mse, binary-cross-entropy (from logits) or FILE.py:function(outputs, targets)",
     )
-    add("--compile", action="store_true", help="torch.compile the model, or the stage")
+    add(
+        "--compile",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="torch.compile the model, or the stage",
+    )
 
 
 def add_recipe_flags(add: Callable[..., Any]) -> None:
@@ -98,20 +106,19 @@ def add_recipe_flags(add: Callable[..., Any]) -> None:
     add("--max-steps", type=count, help="stop at this step, without changing the schedule")
     add("--batch-size", type=count, default=128, help="samples a step, over all ranks")
     add("--micro-batches", type=count, default=1, help="accumulation steps, or pipeline chunks")
-    add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="sgd", help="the update rule")
+    add("--optimizer", **one_of(OPTIMIZERS), default="sgd", help="the update rule")
     add("--lr", type=amount, help="(default: 0.05 for sgd, else 0.001; a tenth of that from trained weights)")
     add("--momentum", type=number(float, least=0, most=1), default=0.9, help="momentum, or Adam's beta 1")
     add("--nesterov", action="store_true", help="for sgd")
     add("--weight-decay", type=amount, default=5e-4, help="as the optimizer defines it")
     add("--no-decay-norm", action="store_true", help="no weight decay on norms and biases")
-    add("--lr-schedule", choices=["cosine", "step", "constant"], default="cosine", help="after warm-up")
+    add("--lr-schedule", **one_of(["cosine", "step", "constant"]), default="cosine", help="after warm-up")
     add("--lr-milestones", nargs="+", action=listing(amount), help="epochs (default: 50%%, 75%%)")
     add("--warmup-epochs", type=amount, default=0.0, help="epochs of linear learning-rate warm-up")
     add("--clip-grad", type=number(float, above=0), help="largest gradient norm; DGC clips on each rank")
     add(
         "--precision",
-        type=str.lower,
-        choices=PRECISIONS,
+        **one_of(PRECISIONS),
         default="fp32",
         help="autocast's dtype; bf16-weights casts the weights too",
     )
@@ -120,8 +127,8 @@ def add_recipe_flags(add: Callable[..., Any]) -> None:
 
 def add_machine_flags(add: Callable[..., Any]) -> None:
     devices = {"auto", "cpu", "cuda", str(torch.accelerator.current_accelerator() or "cpu")}
-    add("--device", choices=sorted(devices), default="auto", help="auto: a GPU each, if there are enough")
-    add("--backend", choices=["auto", "gloo", "nccl"], default="auto", help="auto: torch's choice")
+    add("--device", **one_of(sorted(devices)), default="auto", help="auto: a GPU each, if there are enough")
+    add("--backend", **one_of(["auto", "gloo", "nccl"]), default="auto", help="auto: torch's choice")
     add(
         "--threads",
         type=number(int, least=1, most=1024),
@@ -147,28 +154,50 @@ def add_output_flags(add: Callable[..., Any]) -> None:
     add("--save-every", type=whole, help="steps between checkpoints; 0: only at the end (default: an epoch)")
     add("--evaluate", action="store_true", help="only score --init-from or --resume")
     add("--skip-steps", type=whole, default=5, help="first steps left out of the timing")
-    add("--tensorboard", action="store_true", help="log to OUT/tensorboard too")
+    add(
+        "--tensorboard",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="log to OUT/tensorboard too",
+    )
+
+
+class Command(NamedTuple):
+    args: argparse.Namespace  # every flag, with its default if it was not typed
+    typed: dict[str, Any]
+
+
+def read(parser: Parser, argv: list[str]) -> Command:
+    args = parser.parse_args(argv)
+    absent = object()  # argparse fills in a default only where the namespace has no value
+    given = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(vars(args), absent)))
+    if not args.resume:
+        check(args)
+    elif args.resume is True and not args.out:
+        parser.error("--resume needs a PATH or an --out")
+    return Command(args, {key: value for key, value in vars(given).items() if value is not absent})
 
 
 def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
-    args = parser.parse_args(argv)
+    return read(parser, argv).args
+
+
+def check(args: argparse.Namespace) -> None:
+    """Refuse flags that do not go together. A resume may take some of them from its run."""
     is_own = ":" in args.dataset
     if args.data_dir != "data" and (is_own or args.dataset in ("synthetic", "fake", "manual")):
-        parser.error(f"--dataset {args.dataset} reads no --data-dir: give --dataset folder or text, say")
+        raise UserError(f"--dataset {args.dataset} reads no --data-dir: give --dataset folder or text, say")
     if args.image_size and (is_own or args.dataset in TEXTS):
-        parser.error("--image-size resizes the built-in sets of images only")
+        raise UserError("--image-size resizes the built-in sets of images only")
     if args.nesterov and not (args.optimizer == "sgd" and args.momentum):
-        parser.error("--nesterov needs --optimizer sgd and a --momentum")
+        raise UserError("--nesterov needs --optimizer sgd and a --momentum")
     if args.lr_milestones and args.lr_schedule != "step":
-        parser.error("--lr-milestones needs --lr-schedule step")
+        raise UserError("--lr-milestones needs --lr-schedule step")
     kind = model_kind(args.model)
     if args.seq_length and not (args.dataset in TEXTS or kind == "gpt"):
-        parser.error("--seq-length is for --dataset text, or --model gpt:L,D")
+        raise UserError("--seq-length is for --dataset text, or --model gpt:L,D")
     if args.evaluate and not (args.init_from or args.resume or kind == "hf"):
-        parser.error("--evaluate needs --init-from or --resume")
-    if args.resume is True and not args.out:
-        parser.error("--resume needs a PATH or an --out")
-    return args
+        raise UserError("--evaluate needs --init-from or --resume")
 
 
 def model_kind(name: str) -> str:
@@ -195,7 +224,8 @@ def number(kind: type, least: float = -math.inf, above: float = -math.inf, most:
     """An argparse type with bounds."""
 
     def parse(text: str) -> Any:
-        value = kind(text)
+        is_whole_float = kind is int and not text.isdigit() and float(text).is_integer()  # such as 1e3
+        value = kind(float(text) if is_whole_float else text)
         if not (least <= value <= most and value > above):
             bound = f"above {above}" if above > least else f"at least {least}"
             raise argparse.ArgumentTypeError(f"{text} must be {bound}, and at most {most}")
@@ -203,6 +233,25 @@ def number(kind: type, least: float = -math.inf, above: float = -math.inf, most:
 
     parse.__name__ = kind.__name__
     return parse
+
+
+def spelled(names: Iterable[str]) -> Callable[[str], str]:
+    """An argparse type that knows these names in any letter case, and with any dashes or underscores."""
+
+    def squeezed(text: str) -> str:
+        return re.sub("[-_ ]", "", text.lower())
+
+    by_letters = {squeezed(name): name for name in names}
+    return lambda text: by_letters.get(squeezed(text), text)
+
+
+def one_of(names: Iterable[str]) -> dict[str, Any]:
+    """The keywords of a flag that takes one of these names."""
+    return {"choices": list(names), "type": spelled(names)}
+
+
+def model_name(text: str) -> str:
+    return text if model_kind(text) in ("hf", "file") else text.lower()
 
 
 def listing(parse_item: Callable[[str], Any]) -> type[argparse.Action]:
@@ -221,6 +270,12 @@ def listing(parse_item: Callable[[str], Any]) -> type[argparse.Action]:
 
 
 class Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """--batch_size is --batch-size."""
+        words = sys.argv[1:] if args is None else args
+        words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
+        return super().parse_known_args(words, namespace)
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
 

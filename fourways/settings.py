@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from fourways.errors import UserError
+from fourways.flags import Command
 
 # These may differ between the machines of one job.
 PER_MACHINE = ("data_dir", "out", "resume", "threads", "num_workers")
@@ -12,8 +13,18 @@ PER_MACHINE = ("data_dir", "out", "resume", "threads", "num_workers")
 SIZES = ("image_size", "seq_length", "dataset_size")
 # A resumed run must keep these, or its step and its optimizer's state would change their meaning.
 FIXED = ("model", "dataset", "batch_size", "seed", "optimizer", "momentum", *SIZES)
-# Their defaults depend on the job. Unless they are typed, a resumed run keeps its own.
-INHERITED = ("lr", *SIZES, "compress_ratio", "compress_warmup_epochs", "dense_below", "momentum_masking")
+# A flag that is not typed on a resume is the run's own, except those of one command or one machine.
+NOT_INHERITED = ("resume", "out", "max_steps", "evaluate", "device", "backend", "threads", "timeout")
+# Nor is a flag inherited if what it was chosen for has changed.
+CHOSEN_FOR = {
+    "micro_batches": ("strategy",),
+    "stages": ("world_size",),
+    "balance": ("world_size", "stages"),
+    "lr_milestones": ("lr_schedule",),
+    "sample_ratio": ("selection",),
+}
+# These go with the data set. --evaluate may name another one.
+OF_THE_DATA = ("data_dir", "collate", *SIZES)
 # A resumed run does not announce that these have changed.
 UNANNOUNCED = ("resume", "out", "max_steps", "evaluate")
 # Runs of different strategies are comparable if these are equal.
@@ -60,28 +71,41 @@ def same_everywhere(typed: argparse.Namespace) -> dict[str, Any]:
     return shared | {"--resume": bool(typed.resume)}
 
 
-def resolve(typed: argparse.Namespace, earlier: dict[str, Any], continues: bool) -> argparse.Namespace:
+def handed_down(command: Command, earlier: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
+    """The resumed run's settings that still apply. `layout` has this job's strategy and world size."""
+    now = layout | command.typed
+    changed = {key for key in now if now[key] != earlier.get(key)}
+    dropped = [*NOT_INHERITED, *(key for key, causes in CHOSEN_FOR.items() if changed.intersection(causes))]
+    if command.args.evaluate and "dataset" in changed:
+        dropped += OF_THE_DATA
+    return {key: value for key, value in earlier.items() if key not in dropped}
+
+
+def resolve(command: Command, earlier: dict[str, Any], continues: bool) -> argparse.Namespace:
     """What was typed, else the earlier run's own value, else the default.
 
     A run that `continues` keeps its sizes in any case. `check_changes` refuses other ones.
     """
-    settings = vars(typed).copy()
-    for key in settings.keys() & INHERITED:
-        if settings[key] is None or (continues and key in SIZES):
-            settings[key] = earlier.get(key)
+    settings = {key: earlier.get(key, default) for key, default in vars(command.args).items()}
+    settings |= command.typed
+    if continues:
+        settings |= {key: earlier.get(key) for key in SIZES}
     return argparse.Namespace(**settings)
 
 
 def check_changes(
-    typed: argparse.Namespace, earlier: dict[str, Any], sizes: dict[str, Any], continues: bool
+    command: Command,
+    args: argparse.Namespace,
+    earlier: dict[str, Any],
+    sizes: dict[str, Any],
+    continues: bool,
 ) -> list[str]:
-    """The flags that differ from the resumed run's, in words. `sizes` are those that its data has."""
+    """The settings that differ from the resumed run's, in words. `sizes` are those that its data has."""
     changes = []
-    for key, new in vars(typed).items():
+    for key, new in (vars(args) | command.typed).items():
         old = earlier.get(key, new)
-        is_left_out = key in INHERITED and new is None
         spells_out_default = key in SIZES and new == sizes.get(key)
-        if new == old or is_left_out or spells_out_default:
+        if new == old or spells_out_default:
             continue
         is_fixed = key == "model" or (continues and key in FIXED)
         if is_fixed and MOVABLE.sub("", str(old)) != MOVABLE.sub("", str(new)):

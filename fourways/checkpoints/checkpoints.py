@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,14 @@ from fourways.checkpoints.finding import files_in
 from fourways.checkpoints.run_folder import RunFolder
 from fourways.checkpoints.trainee import Trainee
 from fourways.checkpoints.transfer import gather, transfer
-from fourways.files import write_atomically
+from fourways.files import load_mapped, write_atomically
 from fourways.job.launch import keep_freed_pages
 from fourways.job.progress import Progress
 from fourways.models.inventory import Inventory
-from fourways.models.scores import merit
+from fourways.models.scores import Merit, merit
 
 KEEP = 3
+SCORES = "validation scores"
 LINES_SAVED = 100  # of the log, for a checkpoint that travels without its folder
 
 
@@ -41,10 +43,15 @@ class Checkpoints:
         self.trainee = trainee
         self.world = trainee.world
         self.data = data
-        self.best: float | None = None  # the `merit` of best.pt
+        self.best: Merit | None = None  # of best.pt
+        self.saved_at: int | None = None  # the step of the newest checkpoint
+        self.last_saved_at: int | None = None  # the step of model.pt
 
     def save(self, progress: Progress, lines: list[dict[str, Any]]) -> None:
         """`lines` are those of the log."""
+        if progress.step == self.saved_at:
+            return
+        self.saved_at = progress.step
         world = self.world
         trainee = self.trainee
         scratch = self.folder.scratch
@@ -62,7 +69,7 @@ class Checkpoints:
             "optimizer_extras": extras,
             "loss_scale": [progress.loss_scale, progress.steps_at_scale],
             "metrics": json.dumps(lines[-LINES_SAVED:]),
-            "best": self.best,
+            "best": self.best[0] if self.best else None,
             "skipped_steps": progress.skipped_steps,
             "frozen_digest": trainee.inventory.frozen,
             "layout": trainee.layout,
@@ -76,18 +83,28 @@ class Checkpoints:
                 write(saved, self.folder.path, trainee.inventory)
         keep_freed_pages()
 
-    def save_weights(self, name: str) -> None:
-        if self.args.evaluate:
-            return
-        weights = self.trainee.gather_weights(self.folder.scratch)
-        with self.world.first_rank_first():  # which may outlast --timeout
-            if self.world.rank == 0:
-                write_atomically(self.folder.path / name, lambda file: torch.save(weights, file))
+    def save_last(self, step: int) -> None:
+        if step != self.last_saved_at:
+            self.save_weights("model.pt")
+            self.last_saved_at = step
 
     def keep_if_best(self, scores: dict[str, Any]) -> None:
         if self.world.share(self.best is None or merit(scores) > self.best):
-            self.save_weights("best.pt")
+            self.save_weights("best.pt", scores)
             self.best = merit(scores)
+
+    def save_weights(self, name: str, scores: dict[str, Any] | None = None) -> None:
+        """The scores go among the state_dict's metadata, so that no crash can part them from the weights."""
+        if self.args.evaluate:
+            return
+        weights: Any = self.trainee.gather_weights(self.folder.scratch)
+        with self.world.first_rank_first():  # which may outlast --timeout
+            if self.world.rank == 0:
+                if scores:
+                    metadata = getattr(weights, "_metadata", {})
+                    weights = OrderedDict(weights)
+                    weights._metadata = metadata | {SCORES: scores}
+                write_atomically(self.folder.path / name, lambda file: torch.save(weights, file))
 
     def recall_best(self, resumed: dict[str, Any]) -> None:
         """On rank 0, bring the resumed run's best.pt into this run's folder."""
@@ -97,7 +114,8 @@ class Checkpoints:
             with source.open("rb") as original:
                 write_atomically(target, lambda file: shutil.copyfileobj(original, file))
         if target.exists():
-            self.best = resumed["best"]
+            scores = getattr(load_mapped(target), "_metadata", {}).get(SCORES)
+            self.best = merit(scores) if scores else resumed["merit_in_log"]
 
 
 def write(saved: dict[str, Any], folder: Path, inventory: Inventory) -> None:

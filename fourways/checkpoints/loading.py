@@ -1,18 +1,15 @@
 """Loading a checkpoint, or the weights of --init-from, into any strategy. Every rank makes each call."""
 
-import copy
 import itertools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fourways.checkpoints import starting
 from fourways.checkpoints.origin import Origin
 from fourways.checkpoints.trainee import EXTRA, Trainee
-from fourways.checkpoints.transfer import scatter
+from fourways.checkpoints.transfer import scatter, transfer
 from fourways.data import description
 from fourways.errors import UserError
 from fourways.nested import map_nested
@@ -49,9 +46,12 @@ def resume(trainee: Trainee, origin: Origin, strategy: str) -> None:
         return
 
     if resumed["world_size"] == world.world_size and resumed["layout"] == trainee.layout:
-        own: list[Any] = [None]
-        dist.scatter_object_list(own, origin.state.get("per_rank"), 0, group=world.control)
-        put(trainee, own[0]["buffers"].items())
+        for rank in range(world.world_size):
+            own: Any = origin.state["per_rank"][rank] if world.rank == 0 else None
+            if rank > 0:
+                own = transfer(world, own, 0, rank, torch.empty_like)
+            if rank == world.rank:
+                trainee.put(own["buffers"].items())
 
     extras = resumed["optimizer_extras"]
     knows_extras = all(hasattr(trainee.optimizer, key) for key in extras)  # such as DGC's `steps`
@@ -92,7 +92,10 @@ def load_weights(
         here = wanted.get(key, "absent")
         there = given.get(key, "absent")
         is_optional = key.endswith("num_batches_tracked") and key not in given
-        has_any_shape = key.endswith(EXTRA) and key in wanted and key in given
+        # A buffer may learn its shape, as a quantiser's does. For --init-from it must have none yet.
+        is_buffer = key in wanted and key in trainee.inventory.buffers
+        is_unsized = is_buffer and (flag == "--resume" or here.numel() <= 1)
+        has_any_shape = (key.endswith(EXTRA) or is_unsized) and key in wanted and key in given
         if here == there or is_optional or has_any_shape:
             continue
         is_head = isinstance(there, torch.Size) and len(there) > 0 and here == (new_classes, *there[1:])
@@ -105,19 +108,8 @@ def load_weights(
     if head:
         world.say(f"{flag}: a new head for {new_classes} classes replaces {', '.join(head)}")
     used = {key: value for key, value in weights.items() if key not in head}
-    put(trainee, scatter(world, used))
+    trainee.put(scatter(world, used))
     return used
-
-
-def put(trainee: Trainee, entries: Iterable[tuple[str, Any]]) -> None:
-    """Copy in the entries that this rank holds."""
-    own = trainee.inventory.untied(trainee.model.state_dict(keep_vars=True))
-    modules = dict(trainee.model.named_modules(remove_duplicate=False))
-    for key, value in entries:
-        if key in own and key.endswith(EXTRA):
-            modules[key.rpartition(".")[0]].set_extra_state(copy.deepcopy(value))
-        elif isinstance(own.get(key), Tensor):
-            own[key].detach().copy_(value)
 
 
 # The optimizer's state.

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fourways import settings
+from fourways import flags, settings
 from fourways.checkpoints import finding, starting, upgrade
 from fourways.checkpoints.run_folder import RunFolder
 from fourways.checkpoints.transfer import transfer
@@ -14,6 +14,7 @@ from fourways.data import description
 from fourways.data.loader import Loader
 from fourways.data.sets import Split
 from fourways.errors import OTHER_DATA, UserError
+from fourways.flags import Command
 from fourways.job import log
 from fourways.job.progress import FIRST_LOSS_SCALE, Progress
 from fourways.world import World
@@ -34,8 +35,9 @@ class Origin(NamedTuple):
         return bool(self.resumed) and not self.args.evaluate
 
 
-def find_origin(typed: argparse.Namespace, world: World, folder: RunFolder) -> Origin:
+def find_origin(strategy: str, command: Command, world: World, folder: RunFolder) -> Origin:
     """Every rank calls this."""
+    typed = command.args
     record = find_checkpoint(folder.path if folder.resumes_here else None, world, folder)
     with world.first_rank_first():
         if folder.keeper:
@@ -55,10 +57,16 @@ def find_origin(typed: argparse.Namespace, world: World, folder: RunFolder) -> O
     small = {key: value for key, value in record.items() if key not in LARGE}
     small = world.share(copy.deepcopy(small))  # a view would keep the file mapped
 
-    inherits = is_resumed or typed.evaluate
-    args = settings.resolve(
-        typed, small["args"] if inherits else {}, continues=is_resumed and not typed.evaluate
-    )
+    handed_down = {}
+    if is_resumed:
+        layout = {"strategy": strategy, "world_size": world.world_size}
+        handed_down = settings.handed_down(
+            command, small["args"] | {key: small[key] for key in layout}, layout
+        )
+    elif typed.evaluate:
+        handed_down = {key: small["args"].get(key) for key in settings.SIZES}
+    args = settings.resolve(command, handed_down, continues=is_resumed and not typed.evaluate)
+    flags.check(args)
     with world.first_rank_first():
         split = upgrade.split_of(small, args)
     return Origin(args, split, small["classes"], small if is_resumed else {}, state)
@@ -97,22 +105,25 @@ def read_with_log(path: Path, place: Path) -> dict[str, Any] | None:
     saved = finding.read(path)
     if saved is None:
         return None
-    lines = log.lines_before(saved["step"], log.read(place)) or json.loads(saved["metrics"])
-    return upgrade.checkpoint(saved, lines) | {"lines": lines, "path": path, "best_file": place / "best.pt"}
+    whole_log = log.read(place)
+    lines = log.lines_before(saved["step"], whole_log) or json.loads(saved["metrics"])
+    saved = upgrade.checkpoint(saved, lines)
+    best = {"best_file": place / "best.pt", "merit_in_log": upgrade.merit_of_best(saved, whole_log + lines)}
+    return saved | best | {"lines": lines, "path": path}
 
 
-def check_job(origin: Origin, typed: argparse.Namespace, loader: Loader, digest: list[float]) -> list[str]:
+def check_job(origin: Origin, command: Command, loader: Loader, digest: list[float]) -> list[str]:
     """Refuse a job that would change the saved state's meaning. Return what to say of its other changes."""
     resumed = origin.resumed
     if change := description.renamed(origin.classes, description.class_names(loader)):
-        if resumed or typed.evaluate:
+        if resumed or origin.args.evaluate:
             raise UserError(f"{change}: restore the names, or train anew with --init-from")
         return [f"--init-from: {change}"]
     if not resumed:
         return []
 
     sizes = loader.description | {"dataset_size": loader.samples}
-    changes = settings.check_changes(typed, resumed["args"], sizes, origin.continues)
+    changes = settings.check_changes(command, origin.args, resumed["args"], sizes, origin.continues)
     if origin.continues:
         same_corpus = resumed["corpus"] in (None, loader.description.get("corpus"))
         if (

@@ -3,15 +3,16 @@
 import copy
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn, optim
 
-from fourways.checkpoints.transfer import Allocate, gather
+from fourways.checkpoints.transfer import Allocate, gather, is_dense, transfer
 from fourways.errors import UserError
+from fourways.job.buffers import overwrite
 from fourways.job.masters import params_in
 from fourways.models.inventory import Inventory
 from fourways.world import CPU, Place, World
@@ -55,7 +56,34 @@ class Trainee(NamedTuple):
         state = self.model.state_dict()
         return {name: value for name, value in state.items() if name in buffers or name.endswith(EXTRA)}
 
+    def put(self, entries: Iterable[tuple[str, Any]]) -> None:
+        """Copy in the entries that this rank holds."""
+        own = self.inventory.untied(self.model.state_dict(keep_vars=True))
+        modules = dict(self.model.named_modules(remove_duplicate=False))
+        for key, value in entries:
+            if key in own and key.endswith(EXTRA):
+                modules[key.rpartition(".")[0]].set_extra_state(copy.deepcopy(value))
+            elif isinstance(own.get(key), Tensor):
+                overwrite(own[key], value)
+
     # Every rank makes each of the calls below.
+
+    @contextmanager
+    def as_saved(self) -> Iterator[None]:
+        """Within this, every replica is the model that `gather_weights` gives."""
+        place = self.place
+        own = self.own_state()
+        first = {key: value for key, value in own.items() if not key.endswith(STATISTICS)}
+        before = copy.deepcopy(first) if place.replica > 0 else {}
+        for rank in range(place.stage + place.stages, self.world.world_size, place.stages):
+            first = transfer(self.world, first, place.stage, rank, torch.empty_like)
+        if place.replica > 0:
+            self.put(first.items())
+        try:
+            with self.averaged_buffers():
+                yield
+        finally:
+            self.put(before.items())
 
     @contextmanager
     def averaged_buffers(self) -> Iterator[None]:
@@ -103,7 +131,7 @@ class Trainee(NamedTuple):
 def first_non_finite(model: nn.Module) -> str | None:
     """A buffer such as a mask or a running bound may be infinite by design."""
     for name, value in model.state_dict(keep_vars=True).items():
-        if not isinstance(value, Tensor) or value.is_quantized or value.sum().isfinite():
+        if not is_dense(value) or value.itemsize == 1 or value.sum().isfinite():
             continue
         is_learnt = value.requires_grad or name.endswith(STATISTICS)
         if value.isnan().any() or (is_learnt and value.isinf().any()):

@@ -7,10 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fourways.nested import map_nested, tensors_in
+from fourways.nested import map_nested
 from fourways.world import World
 
 Allocate = Callable[..., Tensor]  # it is called like `torch.empty_like`
+
+
+def is_dense(value: Any) -> bool:
+    """A sparse or quantised tensor is pickled with the rest of the value."""
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
 
 
 def form_of(tensor: Tensor) -> Tensor:
@@ -29,14 +34,17 @@ def transfer(world: World, value: Any, source: int, target: int, allocate: Alloc
         return tensor
 
     if world.rank == source:
-        dist.send_object_list([map_nested(form_of, value)], target, group)
-        for tensor in tensors_in(value):
+        tensors: list[Tensor] = []
+        map_nested(tensors.append, value, is_dense)
+        forms = map_nested(lambda tensor: form_of(tensor) if is_dense(tensor) else tensor.cpu(), value)
+        dist.send_object_list([forms], target, group)
+        for tensor in tensors:
             if tensor.numel():
                 dist.send(tensor.cpu().contiguous(), target, group)
     elif world.rank == target:
-        forms = [None]
-        dist.recv_object_list(forms, source, group)
-        return map_nested(receive, forms[0])
+        box = [None]
+        dist.recv_object_list(box, source, group)
+        return map_nested(receive, box[0], is_dense)
     return value
 
 
@@ -44,8 +52,8 @@ def gather(world: World, own: dict[Any, Any], allocate: Allocate) -> dict[Any, A
     """The union of the ranks' dicts, on rank 0's CPU, to be written to a file."""
 
     def ready_to_save(tensor: Tensor) -> Tensor:
-        if tensor.is_cpu and tensor.is_contiguous():
-            return tensor
+        if not is_dense(tensor) or (tensor.is_cpu and tensor.is_contiguous()):
+            return tensor.cpu()
         return allocate(form_of(tensor), device="cpu").copy_(tensor)
 
     whole = map_nested(ready_to_save, own) if world.rank == 0 else {}

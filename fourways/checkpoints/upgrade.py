@@ -2,21 +2,27 @@
 
 Up to 10e2e0e, the held-out samples depended on how many there were, and DGC had the paper's defaults.
 23a7db0 chose them by name, and noted in `old_split` whether a run still followed the earlier rule.
+Both scored copies of training samples, and neither used a model's own image processor.
 """
 
 import argparse
 import itertools
 import json
+import math
 import random
+import re
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from fourways.checkpoints import finding
 from fourways.data import text, tokens
 from fourways.data.sets import Split
+from fourways.data.tree import TENTH, TRAINING_NAMES, VALIDATION_NAMES, code_of
 from fourways.errors import UserError
 from fourways.flags import TEXTS
-from fourways.models.scores import merit
+from fourways.models.scores import Merit, merit
 
 OTHER_SPLIT = (
     "the data is not what the earlier run began with. That run's split depends on the number of pictures, so "
@@ -28,9 +34,8 @@ OTHER_SPLIT = (
 def checkpoint(saved: dict[str, Any], lines: list[dict[str, Any]] | None = None) -> dict[str, Any]:
     """The checkpoint with all of today's keys but `split`. `lines` are those of its run's log."""
     lines = lines or json.loads(saved["metrics"])
-    merits = [merit(line["validation"]) for line in lines if "validation" in line]
     missing: dict[str, Any] = {
-        "best": max(merits, default=None),
+        "best": None,
         "skipped_steps": len([line for line in lines if line.get("skipped")]),
         "classes": None,
         "corpus": None,
@@ -38,6 +43,12 @@ def checkpoint(saved: dict[str, Any], lines: list[dict[str, Any]] | None = None)
         "frozen_digest": {},
     }
     return missing | saved | {"args": settings_of(saved)}
+
+
+def merit_of_best(resumed: dict[str, Any], lines: list[dict[str, Any]]) -> Merit:
+    """Of a best.pt that does not have its own scores. `lines` are the whole log of its run."""
+    merits = [merit(line["validation"]) for line in lines if "validation" in line]
+    return max([*merits, (-math.inf if resumed["best"] is None else resumed["best"], -math.inf)])
 
 
 def settings_of(saved: dict[str, Any]) -> dict[str, Any]:
@@ -58,10 +69,9 @@ def weights_record(record: dict[str, Any], about: dict[str, Any], folder: Path) 
     record = {key: value for key, value in record.items() if key != "split"}
     record["corpus"] = about.get("corpus")
     record["old_split"] = about.get("old_split", True)
-    if record["old_split"]:  # that depends on the number of samples, which only a checkpoint has
-        for path in finding.files_in(folder):
-            if saved := finding.read(path):
-                return checkpoint(saved) | record | {"args": settings_of(saved) | record["args"]}
+    for path in finding.files_in(folder):  # only a checkpoint has the pictures, or the number of samples
+        if saved := finding.read(path):
+            return checkpoint(saved) | record | {"args": settings_of(saved) | record["args"]}
     return record
 
 
@@ -70,32 +80,46 @@ def split_of(record: dict[str, Any], args: argparse.Namespace) -> Split:
     if "split" in record:
         return record["split"]
     by_count = record.get("old_split", True)
+    no_copies = {"copies": torch.tensor([], dtype=torch.int64)}
     if args.dataset == "folder":
-        if record.get("pictures"):
-            trained, held_out, marks = record["pictures"]
-            return {"classes": record["classes"], "trained": trained, "held_out": held_out, "marks": marks}
-        return pictures_by_count(record, args) if by_count else {}
+        return pictures_of(record, args, by_count) | no_copies | {"own_processor": False}
     if args.dataset in TEXTS:
-        return end_of_all_files(record, args) if by_count else {}
+        return text_of(record, args, by_count) | no_copies | {"chosen": None}
 
     # A data function ran under --seed, and --dataset-size took its first samples.
-    split = {"seed": record["args"].get("seed", args.seed) if by_count else 0}
+    split = {"seed": record["args"].get("seed", args.seed) if by_count else 0, "own_processor": False}
     if not record.get("sampled"):
         split["chosen"] = None
     return split
 
 
-def pictures_by_count(record: dict[str, Any], args: argparse.Namespace) -> Split:
-    """The first tenth of each class was held out, after a shuffle."""
+def pictures_of(record: dict[str, Any], args: argparse.Namespace, by_count: bool) -> Split:
     from fourways.data import folder  # which imports torchvision, in a second or two
 
-    found = folder.find_pictures(Path(args.data_dir).expanduser())
+    if record.get("pictures"):
+        trained, held_out, marks = record["pictures"]
+        return {"classes": record["classes"], "trained": trained, "held_out": held_out, "marks": marks}
+    found = folder.find_pictures(Path(args.data_dir).expanduser(), record["classes"])
     if record["classes"] is None:  # the earliest checkpoints have no names of classes
         has_learnt_these = record["args"].get("dataset") == "folder"
     else:
         has_learnt_these = not set(found.classes).isdisjoint(record["classes"])
-    if found.has_validation_folder or not has_learnt_these:
+    if not has_learnt_these:
         return {}
+    if found.validation_folder:
+        trained = [key for key in found.pictures if key > 0]
+        if args.dataset_size:
+            random.Random(0).shuffle(trained)
+    elif by_count:
+        trained = pictures_by_count(found, record, args)
+    else:
+        highest_held_out = max(TENTH, min(found.pictures))
+        trained = [key for key in found.pictures if key > highest_held_out]
+    return folder.record(found, trained, folder.held_out_of(found, trained))
+
+
+def pictures_by_count(found: Any, record: dict[str, Any], args: argparse.Namespace) -> list[int]:
+    """The first tenth of each class was held out, after a shuffle."""
     shuffler = random.Random(0)
     trained = []
     for _, group in itertools.groupby(found.pictures, lambda key: found.pictures[key].label):
@@ -107,12 +131,47 @@ def pictures_by_count(record: dict[str, Any], args: argparse.Namespace) -> Split
         raise UserError(OTHER_SPLIT)
     if args.dataset_size:
         shuffler.shuffle(trained)
-    return folder.record(found, trained, folder.held_out_of(found, trained))
+    return trained
 
 
-def end_of_all_files(record: dict[str, Any], args: argparse.Namespace) -> Split:
-    """The files were joined in the order of their names, and the last tenth was held out."""
-    found = text.find_files(args)
-    file = tokens.tokenize(list(found.files.values()), tokens.find_tokenizer(args.model))
-    boundary = text.find_boundary(0, file.ends[-1], args.seq_length or text.SEQ_LENGTH, hold_out_tenth=True)
-    return {"files": list(found.files), "corpus": record["corpus"], "boundary": boundary}
+def text_of(record: dict[str, Any], args: argparse.Namespace, by_count: bool) -> Split:
+    """The files were joined, and all tokens from one boundary on were held out."""
+    if not record["corpus"]:  # it learnt something else
+        return {}
+    files = text.find_files(args).files
+    names = list(files)
+    held_out = []
+    if not by_count:  # the files that were held out came last, after the largest of the others
+        is_held_out = {name: len(files) > 1 and was_held_out(name, files[name]) for name in files}
+        held_out = [name for name in files if is_held_out[name]]
+        others = [name for name in files if not is_held_out[name]]
+        names = sorted(others, key=lambda name: files[name].stat().st_size) + held_out
+    file = tokens.tokenize([files[name] for name in names], tokens.find_tokenizer(args.model))
+    corpus = text.corpus_of(file, len(names))
+    is_same_folder = record["args"].get("data_dir") == args.data_dir  # which may have grown
+    if len(held_out) == len(names) or not (corpus == record["corpus"] or is_same_folder):
+        return {}
+
+    length = args.seq_length or text.SEQ_LENGTH
+    total = file.ends[-1]
+    trained = len(names) - len(held_out)
+    start, end = (0, total) if by_count else [0, *file.ends][trained - 1 : trained + 1]
+    if any(last_split_in(name) in VALIDATION_NAMES for name in held_out):
+        boundary = start + (end - start - 1) // length * length
+    else:
+        boundary = text.find_boundary(start, end, length)
+    if boundary + length >= total:  # at least one sequence was held out
+        boundary -= length
+    spans = {"trained": [[boundary % length, boundary + 1]], "held_out": [[boundary, total]]}
+    return {"files": names, "corpus": corpus} | {key: torch.tensor(value) for key, value in spans.items()}
+
+
+def was_held_out(name: str, path: Path) -> bool:
+    if word := last_split_in(name):
+        return word in VALIDATION_NAMES
+    return path.stat().st_size < 1 << 16 and code_of(name) < TENTH
+
+
+def last_split_in(name: str) -> str:
+    words = [word for word in re.findall("[a-z]+", name.lower()) if word in TRAINING_NAMES + VALIDATION_NAMES]
+    return words[-1] if words else ""

@@ -55,6 +55,13 @@ class Tracer(fx.Tracer):
         """A layer of peft stays whole, as a graph would freeze the switch that turns its adapters off."""
         return hasattr(module, "adapter_layer_names") or super().is_leaf_module(module, name)
 
+    def create_arg(self, value: Any) -> Any:
+        """A device, as in `x.to(self.device)`, becomes that of a constant, which moves with its layer."""
+        if isinstance(value, torch.device):
+            constant = super().create_arg(torch.empty(0))
+            return self.create_node("call_function", getattr, (constant, "device"), {})
+        return super().create_arg(value)
+
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         """Call the model with one input, or with its entries, so that other arguments keep their defaults."""
 

@@ -1,11 +1,11 @@
-"""A batch of inputs and targets, and cutting it into micro-batches."""
+"""A micro-batch of inputs and targets. A rank's slice of a batch is a list of these."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
-
-from fourways.nested import count_rows, split_rows, split_sizes
 
 PADDING = -100  # a target that does not count, as in torch's losses
 
@@ -16,6 +16,10 @@ class Batch(NamedTuple):
     samples: int  # that count; a stand-in for a replica that has no sample of its own has 0
     last: bool = True  # whether it is the step's last micro-batch
 
+    def without_inputs(self) -> Batch:
+        """All that the loss needs."""
+        return self._replace(inputs=None)
+
 
 class Keywords(dict[str, Any]):
     """A batch that is a dict. The model gets its entries as keywords, the labels too."""
@@ -23,16 +27,6 @@ class Keywords(dict[str, Any]):
 
 def call(model: Callable[..., Any], inputs: Any) -> Any:
     return model(**inputs) if isinstance(inputs, Keywords) else model(inputs)
-
-
-def micro_batches(batch: Batch, count: int) -> list[Batch]:
-    """Tensors without a row for each sample, such as a table of positions, go whole into each piece."""
-    sizes = split_sizes(count_rows(batch.targets), count)
-    pieces = split_rows((batch.inputs, batch.targets), sizes)
-    return [
-        Batch(inputs, targets, samples=sizes[number], last=number == len(sizes) - 1)
-        for number, (inputs, targets) in enumerate(pieces)
-    ]
 
 
 def are_labels(targets: Any) -> bool:

@@ -19,8 +19,12 @@ def stack(samples: list[Any]) -> Any:
 
 
 def as_tensor(value: Any) -> Any:
-    numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
-    return torch.tensor(value) if numbers else value
+    """Lists of numbers, at any depth, become a tensor."""
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    is_numbers = isinstance(value, list) and isinstance(first, int | float | list)
+    return torch.tensor(value) if is_numbers else value
 
 
 class Collate:
@@ -29,6 +33,8 @@ class Collate:
 
     def __call__(self, samples: list[Any]) -> Any:
         batch = self.function(samples)
+        if isinstance(batch, Mapping) and "labels" not in batch:  # the `datasets` library says `label`
+            batch = {"labels" if key == "label" else key: value for key, value in batch.items()}
         if isinstance(batch, Mapping) and isinstance(batch.get("labels"), torch.Tensor):
             return Keywords(batch), batch["labels"]
         if is_pair(batch):

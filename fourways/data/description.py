@@ -16,10 +16,9 @@ PAIRS_READ = 16  # of samples, for a digest
 
 
 def class_names(loader: Loader) -> list[str] | None:
-    classes = getattr(loader.train, "classes", None)
-    if classes is None or isinstance(classes, range):
+    if not loader.class_names or isinstance(loader.class_names, range):
         return None
-    return [str(name) for name in classes]
+    return [str(name) for name in loader.class_names]
 
 
 def describe(loader: Loader) -> dict[str, Any]:
@@ -41,7 +40,7 @@ def record(loader: Loader, digest: list[float]) -> dict[str, Any]:
 def digest(loader: Loader) -> list[float]:
     """Of all of a text, or else of samples from all over the training set."""
     if loader.text:
-        return [zlib.crc32(loader.train.tokens())]
+        return [zlib.crc32(loader.train.stream.file.read())]
     if loader.args.dataset == "folder":  # its split has a mark for each picture
         return []
     numbers = []

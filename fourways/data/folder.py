@@ -2,8 +2,10 @@
 
 A picture is known by a key: the hash of its path within its class, plus its label. The split has the
 `classes`, the keys that are `trained` on, in their order, those that are `held_out`, and `marks` for both.
+It also has the `copies`: the places among the held-out pictures of those that equal a trained one.
 """
 
+import itertools
 import mimetypes
 import os
 import random
@@ -15,13 +17,25 @@ from typing import NamedTuple
 import torch
 from PIL import Image
 
-from fourways.data.pictures import Photos, Picture, preparation
-from fourways.data.sets import Sets, Split
-from fourways.data.tree import TENTH, TRAINING_NAMES, VALIDATION_NAMES, Tree, code_of, scan
+from fourways.data import copies
+from fourways.data.pictures import Photos, Picture, make_transform, preparation
+from fourways.data.processor import Processor
+from fourways.data.sets import Copies, Sets, Split
+from fourways.data.tree import (
+    TENTH,
+    TRAINING_NAMES,
+    VALIDATION_NAMES,
+    Tree,
+    code_of,
+    named_for,
+    scan,
+    splits_in,
+)
 from fourways.errors import OTHER_DATA, UserError
 
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
 MOST_READ = 1000  # a resume knows about this many pictures by their content, and the others by their size
+FEWEST_TO_SCORE = 5  # a class with this many pictures gives at least one to validation
 
 
 class Found(NamedTuple):
@@ -29,13 +43,23 @@ class Found(NamedTuple):
 
     classes: list[str]
     pictures: dict[int, Picture]  # by their keys, which are negative for those of a validation folder
-    has_validation_folder: bool
+    validation_folder: Path | None
     notices: list[str]
 
 
-def load(root: Path, side: int, size: int | None, earlier: Split, continues: bool) -> Sets:
-    found = find_pictures(root)
-    if continues and earlier.get("classes") == found.classes:  # the job refuses other classes
+def load(
+    root: Path,
+    side: int | None,
+    size: int | None,
+    earlier: Split,
+    continues: bool,
+    processor: Processor | None = None,
+) -> Sets:
+    found = find_pictures(root, earlier.get("classes"))
+    continues = continues and earlier.get("classes") == found.classes  # the job refuses other classes
+    if continues:
+        if (earlier["held_out"] > 0).all():
+            found = without_validation_folder(found)
         split = record(found, earlier["trained"].tolist(), earlier["held_out"].tolist())
         require_unchanged(found, split, earlier)
     else:
@@ -47,28 +71,58 @@ def load(root: Path, side: int, size: int | None, earlier: Split, continues: boo
     # A resumed run keeps its order, so a spare picture takes the place of one that has been removed.
     pictures = found.pictures
     trained = split["trained"].tolist()
+    held_out = split["held_out"].tolist()
     spares = [pictures[key] for key in trained if key in pictures]
     train = [pictures.get(key, spares[0]) for key in trained] if spares else []
-    validation = [pictures[key] for key in split["held_out"].tolist() if key in pictures]
+
+    if continues:
+        repeated = Copies(earlier["copies"].tolist(), "those that the run began with")
+    else:
+        repeated = copies.among_files([each.path for each in train], [pictures[key].path for key in held_out])
+    left_out = {held_out[number] for number in repeated.numbers}
+    validation = [pictures[key] for key in held_out if key in pictures and key not in left_out]
+    source = found.validation_folder or "about a tenth of the pictures"
     return Sets(
-        Photos(train, found.classes, side, augment=True),
-        Photos(validation, found.classes, side, augment=False),
-        preparation(side),
-        split,
-        found.notices,
+        Photos(train, found.classes, make_transform(side, processor, augment=True)),
+        Photos(validation, found.classes, make_transform(side, processor, augment=False)),
+        preparation(side, processor),
+        split | {"copies": torch.tensor(repeated.numbers, dtype=torch.int64)},
+        [*found.notices, f"validation on {source}", *repeated.notices()],
     )
+
+
+def without_validation_folder(found: Found) -> Found:
+    pictures = {key: picture for key, picture in found.pictures.items() if key > 0}
+    return found._replace(pictures=pictures, validation_folder=None)
 
 
 # Which pictures are held out.
 
 
 def choose_trained(found: Found, earlier: Split) -> list[int]:
-    """The keys to train on. A picture's own name decides, so more pictures never move one into validation."""
-    if found.has_validation_folder:
+    """The keys to train on. A picture's own name decides, so more pictures never move one into validation.
+
+    The exception is a class that would have no picture on one side.
+    """
+    if found.validation_folder:
         return [key for key in found.pictures if key > 0]
-    highest_held_out = max(TENTH, min(found.pictures))  # even a small set holds out its lowest key
     was_trained = earlier_choices(found, earlier)
-    return [key for key in found.pictures if was_trained.get(key, key > highest_held_out)]
+    is_trained = {key: was_trained.get(key, key > TENTH) for key in found.pictures}
+
+    def hold_out_one(keys: list[int]) -> None:
+        unseen = [key for key in keys if not was_trained.get(key)]
+        if unseen and all(is_trained[key] for key in keys):
+            is_trained[min(unseen)] = False
+
+    by_label = itertools.groupby(found.pictures, lambda key: found.pictures[key].label)
+    classes = [list(keys) for _, keys in by_label]
+    for keys in classes:
+        if not any(is_trained[key] for key in keys):
+            is_trained[max(keys)] = True
+        if len(keys) >= FEWEST_TO_SCORE:
+            hold_out_one(keys)
+    hold_out_one([key for keys in classes if len(keys) > 1 for key in keys])  # even a tiny set gets a score
+    return [key for key in found.pictures if is_trained[key]]
 
 
 def earlier_choices(found: Found, earlier: Split) -> dict[int, bool]:
@@ -122,40 +176,43 @@ def require_unchanged(found: Found, split: Split, earlier: Split) -> None:
 # Finding the classes and their pictures.
 
 
-def find_pictures(root: Path) -> Found:
+def find_pictures(root: Path, known: list[str] | None) -> Found:
+    """`known` are the classes of an earlier run, which settle how to read a doubtful folder."""
     whole = scan(root, wanted=lambda name: os.path.splitext(name)[1].lower() in SUFFIXES)
-    train_tree, validation_tree = find_splits(whole.unwrapped())
+    train_tree, validation_tree = find_splits(whole.unwrapped(), known)
     classes = sorted(train_tree.folders)
     pictures = pictures_in(train_tree, classes)
     if validation_tree:
         pictures |= {-key: picture for key, picture in pictures_in(validation_tree, classes).items()}
 
-    notices = [
-        f"{len(classes):,} classes in {train_tree.path}: {textwrap.shorten(', '.join(classes), 120)}",
-        f"validation on {validation_tree.path if validation_tree else 'about a tenth of the pictures'}",
-    ]
+    notices = [f"{len(classes):,} classes in {train_tree.path}: {textwrap.shorten(', '.join(classes), 120)}"]
     if unused := {*whole.files, *whole.others} - {picture.path for picture in pictures.values()}:
         notices.append(f"files left out, as no picture of a class: {len(unused):,}, such as {min(unused)}")
-    return Found(classes, pictures, validation_tree is not None, notices)
+    return Found(classes, pictures, validation_tree.path if validation_tree else None, notices)
 
 
-def folders_called(root: Tree, words: tuple[str, ...]) -> list[Tree]:
-    """The folders with one of these names in any letter case, in the order of the names."""
-    return [tree for word in words for name, tree in root.folders.items() if name.lower() == word]
-
-
-def find_splits(root: Tree) -> tuple[Tree, Tree | None]:
+def find_splits(root: Tree, known: list[str] | None) -> tuple[Tree, Tree | None]:
     """The folders that hold the classes, for training and for validation."""
-    for folder in folders_called(root, TRAINING_NAMES):
-        train = folder.unwrapped()
-        if len(train.folders) > 1:  # a folder called train that holds no classes is a class
-            return train, find_validation(root, set(train.folders))
+    others = [name for name in root.folders if not splits_in(name)]
+    for name in named_for(root.folders, TRAINING_NAMES):
+        train = root.folders[name].unwrapped()
+        if len(train.folders) < 2:  # a folder called train that holds no classes is a class
+            continue
+        validation = find_validation(root, set(train.folders))
+        if validation or not others or sorted(train.folders) == known:
+            return train, validation
+        if name.lower() in TRAINING_NAMES:
+            raise UserError(
+                f"--data-dir: {name} could be the training set, or a class beside {others[0]}. "
+                f"For the first, give {root.folders[name].path}. For the second, rename it"
+            )
     require_classes(root)
     return root, None
 
 
 def find_validation(root: Tree, classes: set[str]) -> Tree | None:
-    for tree in folders_called(root, VALIDATION_NAMES):
+    for name in named_for(root.folders, VALIDATION_NAMES):
+        tree = root.folders[name]
         if not classes.issuperset(tree.folders):
             tree = tree.unwrapped()
         if classes.intersection(tree.folders) or len(tree.folders) > 1:
@@ -170,7 +227,9 @@ def require_classes(root: Tree) -> None:
     for name, tree in root.folders.items():
         inside = tree.unwrapped().folders.keys() - {name}
         names += [inner for inner in inside if len(inside) > 1 or inner in root.folders]
-    looks_split = len(set(names)) < len(names) or folders_called(root, VALIDATION_NAMES)
+    looks_split = len(set(names)) < len(names) or any(
+        name.lower() in VALIDATION_NAMES for name in root.folders
+    )
     if len(root.folders) < 2 or looks_split:
         raise UserError(
             f"--data-dir: {root.path} needs a folder for each of two or more classes, either directly or "

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import traceback
 import warnings
 from collections.abc import Generator
 from typing import Any
@@ -11,9 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fourways.data import named
-from fourways.data.batch import PADDING, Batch, Keywords, are_labels, micro_batches
+from fourways.data.batch import PADDING, Batch, Keywords, are_labels
 from fourways.data.collate import Collate
-from fourways.data.rows import Rows
 from fourways.data.sets import Split
 from fourways.data.slices import Slices, follow_rank, load
 from fourways.errors import UserError
@@ -33,8 +33,9 @@ class Loader:
         self.text = args.dataset in TEXTS
         with world.first_rank_first():
             sets = named.load(args, earlier, continues)
-            self.train, self.validation, self.description, self.split, self.notices = sets
+            self.train, self.validation, self.description, self.split, self.notices, self.processor = sets
             self.collate = Collate(args)
+            self.class_names = named.classes_of(self.train)
             self.classes = args.num_classes or self.count_classes()
         self.samples = min(len(self.train), args.dataset_size or len(self.train))
         self.held_out = 0 if self.validation is None else len(self.validation)
@@ -48,25 +49,33 @@ class Loader:
         two = self.first(2)  # trial batches are even, as Mixup needs
         self.keywords = isinstance(two.inputs, Keywords)
         self.labels_a_sample = max(1, two.targets.numel() // 2) if torch.is_tensor(two.targets) else 1
-        self.rows = Rows(two, self.first(4))
-        if self.rows.unsplittable and args.micro_batches > 1:
-            raise UserError(f"{self.rows.unsplittable}: use --micro-batches 1")
+        # Such as a detector's, which has a tensor of boxes for each picture.
+        self.targets_are_listed = isinstance(two.targets, tuple) and len(self.first(4).targets) != len(
+            two.targets
+        )
 
     def check_flags(self) -> None:
         args = self.args
         if self.samples < args.batch_size and not args.evaluate:
             raise UserError(f"--batch-size exceeds the {self.samples} training samples: lower it")
-        if self.classes < len(getattr(self.train, "classes", [])):
-            raise UserError(f"--num-classes is too low: the data has {len(self.train.classes)}")
+        if self.classes < len(self.class_names):
+            raise UserError(f"--num-classes is too low: the data has {len(self.class_names)}")
         if self.classes > MOST_CLASSES:
             raise UserError(f"a label is {self.classes - 1:,}: number up to a million classes from 0")
-        if args.evaluate and not self.held_out:
-            raise UserError("--evaluate needs a dataset with a validation set")
         if args.collate and hasattr(self.train, "load_batch"):
             raise UserError("this --dataset makes its own batches: leave out --collate")
 
+    def require_unseen_samples(self) -> None:
+        if self.held_out == 0 and len(self.split.get("copies", [])):
+            raise UserError(
+                "every validation sample is the same as some training data, so no score would be true: "
+                f"remove the repeats ({self.notices[-1]})"
+            )
+        if self.held_out == 0 and self.args.evaluate:
+            raise UserError("--evaluate needs a dataset with a validation set")
+
     def count_classes(self) -> int:
-        """From a `classes` attribute, the width of a target that is no label, or else the largest label.
+        """From the classes' names, the width of a target that is no label, or else the largest label.
 
         It is 0 if there are no samples, or if the targets are not a tensor.
         """
@@ -77,8 +86,8 @@ class Loader:
 
         if len(self.train) == 0:
             return 0
-        if hasattr(self.train, "classes"):
-            return len(self.train.classes)
+        if self.class_names:
+            return len(self.class_names)
         first = targets_of(self.train[0])
         if not torch.is_tensor(first):
             return 0
@@ -111,26 +120,22 @@ class Loader:
 
     # Batches for training and validation.
 
-    def training_batches(self, first_step: int, place: Place) -> Generator[Batch]:
+    def training_batches(self, first_step: int, place: Place) -> Generator[list[Batch]]:
         """This rank's slice of the batch of each step from `first_step` on."""
         chosen = self.split.get("chosen")
         slices = Slices(self.train, self.samples, chosen, self.args, place, True, self.collate)
-        for batch in self.load(slices, range(first_step, self.last_step)):
-            if self.args.micro_batches > 1:
-                self.rows.check(batch)
-            yield batch
+        return self.load(slices, range(first_step, self.last_step))
 
-    def validation_batches(self, place: Place) -> Generator[Batch]:
+    def validation_batches(self, place: Place) -> Generator[list[Batch]]:
         """This rank's slices of all held-out samples."""
         slices = Slices(self.validation, self.held_out, None, self.args, place, False, self.collate)
         return self.load(slices, range(math.ceil(self.held_out / self.args.batch_size)))
 
-    def load(self, slices: Any, numbers: range) -> Generator[Batch]:
-        if (
-            0 < slices.place.stage < slices.place.stages - 1
-        ):  # a middle stage needs neither inputs nor targets
+    def load(self, slices: Any, numbers: range) -> Generator[list[Batch]]:
+        is_middle_stage = 0 < slices.place.stage < slices.place.stages - 1
+        if is_middle_stage:  # which needs neither inputs nor targets
             for _ in numbers:
-                yield Batch(None, None, samples=0)
+                yield []
             return
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -143,10 +148,17 @@ class Loader:
                 pin_memory=self.device != CPU,
             )
             batches = iter(loader)  # which starts the workers
-        for batch in batches:
-            if isinstance(batch, UserError):
-                raise batch
-            yield to_device(batch, self.device)
+        # The workers ignore SIGTERM, and end only when `batches` is freed. So no traceback may hold on to it.
+        try:
+            for batch in batches:
+                if isinstance(batch, UserError):
+                    raise batch
+                yield [to_device(micro_batch, self.device) for micro_batch in batch]
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
+        finally:
+            del batches
 
     def count_workers(self) -> int:
         if self.args.num_workers is not None:
@@ -154,13 +166,6 @@ class Loader:
         if self.args.dataset == "folder":
             return 4
         return 0 if self.device == CPU else 2
-
-    def micro_batches(self, batch: Batch) -> list[Batch]:
-        """The batch in --micro-batches pieces, or in fewer if it has fewer rows."""
-        # Validation's short last batch can be just as long as a tensor that has no rows. Then it stays whole.
-        if self.args.micro_batches == 1 or self.rows.mistaken_for_rows(batch):
-            return [batch]
-        return micro_batches(batch, self.args.micro_batches)
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision import transforms
 
+from fourways.data.processor import Processor
 from fourways.errors import UserError
 
 MEAN = [0.485, 0.456, 0.406]
@@ -21,24 +22,35 @@ class Picture(NamedTuple):
     label: int
 
 
-def preparation(side: int) -> dict[str, Any]:
-    """How validation prepares a picture: it resizes the shorter side, and crops the centre."""
-    return {"image_size": side, "resize": round(side * 256 / 224), "mean": MEAN, "deviation": DEVIATION}
+def preparation(side: int | None, processor: Processor | None) -> dict[str, Any]:
+    """How validation prepares a picture: by the processor, or it resizes the shorter side and crops."""
+    if processor and side in (None, processor.side):
+        return processor.description()
+    side = side or 224
+    mean, deviation = (processor.mean, processor.deviation) if processor else (MEAN, DEVIATION)
+    return {"image_size": side, "resize": round(side * 256 / 224), "mean": mean, "deviation": deviation}
+
+
+def make_transform(side: int | None, processor: Processor | None, augment: bool) -> transforms.Compose:
+    facts = preparation(side, processor)
+    steps = []
+    if augment:
+        steps += [transforms.RandomResizedCrop(facts["image_size"]), transforms.RandomHorizontalFlip()]
+    if "processor" in facts:
+        return transforms.Compose([*steps, processor])
+    if not augment:
+        steps += [transforms.Resize(facts["resize"]), transforms.CenterCrop(facts["image_size"])]
+    steps += [transforms.ToTensor(), transforms.Normalize(facts["mean"], facts["deviation"])]
+    return transforms.Compose(steps)
 
 
 class Photos:
-    def __init__(self, pictures: list[Picture], classes: list[str], side: int, augment: bool) -> None:
+    def __init__(self, pictures: list[Picture], classes: list[str], transform: transforms.Compose) -> None:
         # Arrays, as a forked loader worker would copy Python objects merely by reading them.
         self.paths = np.array([os.fsencode(picture.path) for picture in pictures])
         self.labels = np.array([picture.label for picture in pictures])
         self.classes = classes
-        if augment:
-            crop = [transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip()]
-        else:
-            crop = [transforms.Resize(preparation(side)["resize"]), transforms.CenterCrop(side)]
-        self.transform = transforms.Compose(
-            [*crop, transforms.ToTensor(), transforms.Normalize(MEAN, DEVIATION)]
-        )
+        self.transform = transform
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -1,6 +1,10 @@
 """What loading a --dataset gives."""
 
+import random
 from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 # Which samples a run trains on and which it holds out, as plain values and tensors. The run saves it, and a
 # later run that starts from its checkpoint or weights follows it. Each kind of data has its own keys.
@@ -13,3 +17,26 @@ class Sets(NamedTuple):
     description: dict[str, Any]  # for model.json: how the samples are prepared
     split: Split
     notices: list[str]  # for the header
+    processor: Any = None  # the model's own, if that prepares the pictures
+
+
+class Copies(NamedTuple):
+    """The held-out samples whose content is in the training data. They are not scored."""
+
+    numbers: list[int]
+    example: str = ""  # the files that the first of them is in
+
+    def notices(self) -> list[str]:
+        if not self.numbers:
+            return []
+        count = len(self.numbers)
+        return [f"left out of validation, as they are trained on: {count:,} samples, such as {self.example}"]
+
+
+def choose_samples(count: int, size: int | None, earlier: Split, continues: bool) -> Tensor | None:
+    """The samples that --dataset-size takes, or None for all. Not the first ones, as data may be sorted."""
+    if continues and "chosen" in earlier:
+        return earlier["chosen"]
+    if size and size < count:
+        return torch.tensor(random.Random(0).sample(range(count), size))
+    return None

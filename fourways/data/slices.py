@@ -15,13 +15,17 @@ from torch import Tensor
 from fourways.data.batch import Batch
 from fourways.data.collate import Collate
 from fourways.errors import UserError
+from fourways.nested import map_nested
 from fourways.seeds import derive_seed, seed_all
 from fourways.world import Place
 
 
 @dataclass
 class Slices:
-    """One replica's slice of each global batch. A batch depends on the seed and its number only."""
+    """One replica's slice of each global batch, as micro-batches that are each collated by themselves.
+
+    A batch depends on the seed and its number only.
+    """
 
     data: Any
     count: int
@@ -31,7 +35,7 @@ class Slices:
     shuffle: bool
     collate: Collate
 
-    def __getitem__(self, step: int) -> Batch | UserError:
+    def __getitem__(self, step: int) -> list[Batch] | UserError:
         size = self.args.batch_size
         if self.shuffle:
             epoch, number = divmod(step, self.count // size)
@@ -44,14 +48,23 @@ class Slices:
         draws = torch.randint(1 << 31, indices.shape, generator=generator)  # a seed for each sample
 
         own = torch.arange(len(indices)).tensor_split(self.place.replicas)[self.place.replica]
-        samples = len(own)
-        if samples == 0:  # all ranks must make the same calls, so after a short last batch it gets a stand-in
-            own = torch.tensor([0])
         try:
-            inputs, targets = load(self.data, indices[own], draws[own], self.collate)
+            if len(own) == 0:  # after a short last batch it gets a stand-in, as all ranks make the same calls
+                inputs, targets = load(self.data, indices[:1], draws[:1], self.collate)
+                return [Batch(inputs, targets, samples=0)]
+            pieces = own.tensor_split(min(len(own), self.args.micro_batches))
+            micro_batches = []
+            for piece in pieces:
+                inputs, targets = load(self.data, indices[piece], draws[piece], self.collate)
+                micro_batches.append(Batch(inputs, targets, len(piece), last=piece is pieces[-1]))
         except UserError as error:
             return error  # raised in a loader worker, it would be buried in a traceback
-        return Batch(inputs, targets, samples)
+        return map_nested(unexpanded, micro_batches)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A tensor whose elements share memory cannot be pinned."""
+    return tensor.contiguous() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
 
 
 @functools.lru_cache(maxsize=2)

@@ -13,6 +13,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
+from fourways.data.processor import Processor
 from fourways.data.sets import Sets
 from fourways.errors import UserError
 
@@ -33,15 +34,16 @@ FAILURES = (OSError, RuntimeError, EOFError, HTTPException, TarError, zlib.error
 
 
 class Images:
-    def __init__(self, name: str, data: Any, side: int | None, augment: bool) -> None:
+    def __init__(
+        self, data: Any, preparation: dict[str, Any], processor: Processor | None, augment: bool
+    ) -> None:
         pixels = torch.as_tensor(data.data)
         self.images = pixels.movedim(3, 1).contiguous() if pixels.dim() == 4 else pixels[:, None]
         self.labels = torch.as_tensor(data.targets)
         self.classes = data.classes
-        self.side = side or pixels.shape[1]
+        self.preparation = preparation
+        self.processor = processor
         self.augment = augment
-        self.mean = 255 * torch.tensor(SETS[name].mean).view(3, 1, 1)
-        self.deviation = 255 * torch.tensor(SETS[name].deviation).view(3, 1, 1)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -50,9 +52,14 @@ class Images:
         images = self.images[indices]
         if self.augment:
             images = crop_and_flip(images, draws)
-        images = (images - self.mean) / self.deviation  # which gives grey images three channels
-        if self.side != images.shape[-1]:
-            images = nn.functional.interpolate(images, self.side, mode="bilinear", antialias=True)
+        if self.processor:
+            return self.processor.batch(list(images.expand(-1, 3, -1, -1))), self.labels[indices]
+        mean = 255 * torch.tensor(self.preparation["mean"]).view(3, 1, 1)
+        deviation = 255 * torch.tensor(self.preparation["deviation"]).view(3, 1, 1)
+        images = (images - mean) / deviation  # which gives grey images three channels
+        side = self.preparation["image_size"]
+        if side != images.shape[-1]:
+            images = nn.functional.interpolate(images, side, mode="bilinear", antialias=True)
         return images.contiguous(), self.labels[indices]
 
 
@@ -105,10 +112,20 @@ def fetch(name: str, root: Path) -> list[Any]:
         socket.setdefaulttimeout(timeout)
 
 
-def load(name: str, root: Path, side: int | None) -> Sets:
+def load(name: str, root: Path, side: int | None, processor: Processor | None = None) -> Sets:
     train_set, test_set = fetch(name, root)
-    train = Images(name, train_set, side, augment="cifar" in name)
-    validation = Images(name, test_set, side, augment=False)
-    _, mean, deviation = SETS[name]
-    description = {"image_size": train.side, "resize": train.side, "mean": mean, "deviation": deviation}
-    return Sets(train, validation, description, split={}, notices=[])
+    if processor and side in (None, processor.side):
+        preparation = processor.description()
+    else:
+        side = side or train_set.data.shape[1]
+        colours = processor or SETS[name]
+        preparation = {
+            "image_size": side,
+            "resize": side,
+            "mean": colours.mean,
+            "deviation": colours.deviation,
+        }
+        processor = None
+    train = Images(train_set, preparation, processor, augment="cifar" in name)
+    validation = Images(test_set, preparation, processor, augment=False)
+    return Sets(train, validation, preparation, split={}, notices=[])

@@ -1,5 +1,6 @@
 """From text files to one cached file of tokens."""
 
+import bisect
 import hashlib
 import json
 import os
@@ -28,6 +29,38 @@ class TokenFile(NamedTuple):
     def read(self) -> np.ndarray:
         """Mapped anew each time, so that the pages of earlier batches do not stay with us."""
         return np.memmap(self.path, dtype_for(self.vocabulary), "r")
+
+
+class Stream:
+    """Some spans of a file's tokens, read as if they lay end to end."""
+
+    def __init__(self, file: TokenFile, spans: Any) -> None:
+        self.file = file
+        self.spans = np.asarray(spans)  # a start and a stop in each row
+        self.ends = np.cumsum(self.spans[:, 1] - self.spans[:, 0])  # of the spans, in the stream
+        self.shifts = self.spans[:, 1] - self.ends  # from a place in the stream to that in the file
+
+    def __len__(self) -> int:
+        return int(self.ends[-1])
+
+    def in_file(self, places: Any) -> Any:
+        return places + self.shifts[np.searchsorted(self.ends, places, "right")]
+
+    def file_at(self, place: int) -> int:
+        """The number of the text file that a token came from."""
+        return bisect.bisect(self.file.ends, self.in_file(place))
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        return self.file.read()[self.in_file(places)]
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        stop = min(stop, len(self))
+        first, last = np.searchsorted(self.ends, [start, stop - 1], "right")
+        spans = self.spans[first : last + 1].copy()
+        spans[0, 0] = self.in_file(start)
+        spans[-1, 1] = self.in_file(stop - 1) + 1
+        tokens = np.asarray(self.file.read())
+        return np.concatenate([tokens[low:high] for low, high in spans])
 
 
 def dtype_for(vocabulary: int) -> np.dtype:
@@ -130,15 +163,21 @@ def pieces(path: Path) -> Iterator[str]:
 
 
 def records(path: Path) -> Iterator[str]:
-    """The `text` of each line of a file of JSON lines."""
+    """The `text` of each line of a file of JSON lines, or of each item of a JSON array."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                text = json.loads(line)["text"] if line.strip() else ""
-                text.encode()  # this fails for what was not UTF-8, and for half of a surrogate pair
-            except Exception as error:
-                raise UserError(
-                    f'{path}, line {number}, is not a {{"text": "..."}} in UTF-8 ({error!r:.80}): fix '
-                    "or remove it. For prompts and answers, or chat messages, see examples/instructions.py"
-                ) from None
-            yield text
+        is_array = file.read(100).lstrip().startswith("[")
+        file.seek(0)
+        place = "as a JSON array"
+        try:
+            for number, item in enumerate(json.load(file) if is_array else file, 1):
+                place = f"item {number}" if is_array else f"line {number}"
+                if is_array or item.strip():
+                    record: Any = item if is_array else json.loads(item)
+                    text = record["text"]
+                    text.encode()  # this fails for what was not UTF-8, and for half of a surrogate pair
+                    yield text
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise UserError(
+                f'{path}, {place}, is not a {{"text": "..."}} in UTF-8 ({error!r:.80}): fix '
+                "or remove it. For prompts and answers, or chat messages, see examples/instructions.py"
+            ) from None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,19 @@ def code_of(name: str) -> int:
     """A number below 2 ** 56 that depends on a file's name alone. macOS spells accents in its own way."""
     spelling = unicodedata.normalize("NFC", name).encode(errors="replace")
     return int.from_bytes(hashlib.sha256(spelling).digest()[:7], "big")
+
+
+def splits_in(name: str) -> list[str]:
+    """The words that name a split, as in wiki.valid.txt, training_set, testData or testdata."""
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    stems = [re.sub("(data)?(set)?$", "", word.lower()) for word in words]
+    return [stem for stem in stems if stem in TRAINING_NAMES + VALIDATION_NAMES]
+
+
+def named_for(names: Iterable[str], words: tuple[str, ...]) -> list[str]:
+    """The names that are one of these words, in the words' order, and then the names that have one."""
+    exact = [name for word in words for name in names if name.lower() == word]
+    return exact + [name for word in words for name in names if splits_in(name) == [word]]
 
 
 def is_visible(name: str) -> bool:

@@ -38,6 +38,15 @@ def restore_buffers(saved: list[SavedBuffer]) -> None:
         module.get_buffer(name).data = value.clone()
 
 
+@torch.no_grad()
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """A buffer may be sparse, or an expanded view, or have a shape that it learns, as a quantiser's does."""
+    if tensor.layout != torch.strided or (tensor.shape == value.shape and 0 not in tensor.stride()):
+        tensor.copy_(value)
+    else:
+        tensor.data = value.to(tensor.device, tensor.dtype, copy=True)
+
+
 def group_by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """Group tensors by dtype and device, as a GPU can then work on a whole group in one launch."""
     groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}

@@ -40,7 +40,7 @@ def fresh_store(store: dist.Store, rank: int, world_size: int, timeout: float) -
 
 
 def blame(store: dist.Store, error: Exception) -> None:
-    """Put the job's first error into the store. A broken link is a symptom: find who is absent."""
+    """Put the job's first error into the store. A broken link may be a symptom: find who is absent."""
     rank = dist.get_rank()
     if is_explained(error):
         message = f"error: {error}"
@@ -51,6 +51,7 @@ def blame(store: dist.Store, error: Exception) -> None:
         time.sleep(2)
         if absent := [peer for peer in range(dist.get_world_size()) if not store.check([f"present/{peer}"])]:
             message = f"error: rank {absent[0]} died (out of memory?) or stalled for longer than --timeout"
+            message += f"\nThe first error was rank {rank}'s: {error}"
     store.compare_set("error", "", message)
 
 

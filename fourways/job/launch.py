@@ -34,21 +34,26 @@ class Cards(NamedTuple):
 
     host: str
     names: tuple[str, ...]
+    current: int | None = None  # the one that it uses already, in a process group that we borrow
 
 
 def everyones_cards(store: dist.Store, rank: int, world_size: int, wanted: str) -> list[Cards]:
     """They go through the store, as the choice of a backend depends on them."""
     names = []
+    current = None
     if wanted != "cpu" and (kind := accelerator()):
         for index in range(torch.accelerator.device_count()):
             properties = torch.get_device_module(kind).get_device_properties(index)
             names.append(str(getattr(properties, "uuid", "")))
+        if dist.group.WORLD is not None:
+            bound = dist.group.WORLD.bound_device_id
+            current = bound.index if bound else torch.accelerator.current_device_index()
     job = (store.add("cards", 1) - 1) // world_size  # a borrowed group may serve many
-    store.set(f"cards/{job}/{rank}", json.dumps([platform.node(), *names]))
+    store.set(f"cards/{job}/{rank}", json.dumps([platform.node(), current, *names]))
     everyone = []
     for peer in range(world_size):
-        host, *names = json.loads(store.get(f"cards/{job}/{peer}"))
-        everyone.append(Cards(host, tuple(names)))
+        host, current, *names = json.loads(store.get(f"cards/{job}/{peer}"))
+        everyone.append(Cards(host, tuple(names), current))
     return everyone
 
 
@@ -60,7 +65,7 @@ def choose_device(args: argparse.Namespace, seen: list[Cards], rank: int) -> tup
     if wanted == "cpu":
         return CPU, "gloo"
     kind = accelerator()
-    for (host, names), ranks in Counter(seen).items():
+    for (host, names), ranks in Counter((cards.host, cards.names) for cards in seen).items():
         count = len(names) if wanted in ("auto", kind) else 0
         if count < ranks and wanted == "auto":
             return CPU, "gloo"
@@ -68,8 +73,11 @@ def choose_device(args: argparse.Namespace, seen: list[Cards], rank: int) -> tup
             remedy = "start fewer, or share the cards with --backend gloo" if count else "use --device cpu"
             raise UserError(f"--device {wanted}: {host} has {ranks} ranks and {count} GPUs; {remedy}")
     own = seen[rank]
-    earlier_ranks = seen[:rank].count(own)  # that see the same cards
-    device = torch.device(str(kind), earlier_ranks % len(own.names))
+    sharing = [peer for peer, cards in enumerate(seen) if (cards.host, cards.names) == (own.host, own.names)]
+    index = sharing.index(rank) % len(own.names)
+    if own.current is not None and len({seen[peer].current for peer in sharing}) == len(sharing):
+        index = own.current  # the launcher has given each rank a card
+    device = torch.device(str(kind), index)
     torch.accelerator.set_device_index(device.index)
     return device, "gloo" if args.backend == "gloo" else dist.get_default_backend_for_device(device)
 
@@ -90,7 +98,10 @@ def join_group(args: argparse.Namespace, cleanup: ExitStack) -> tuple[torch.devi
         store = fresh_store(store, rank, world_size, args.timeout)
     device, backend = choose_device(args, everyones_cards(store, rank, world_size, args.device), rank)
     if not borrowed:
-        dist.init_process_group(backend, timeout=timeout, world_size=world_size, rank=rank, store=store)
+        card = device if backend == "nccl" else None  # or else NCCL would guess it from LOCAL_RANK
+        dist.init_process_group(
+            backend, timeout=timeout, world_size=world_size, rank=rank, store=store, device_id=card
+        )
         cleanup.callback(dist.destroy_process_group)
     return device, store if watched else None
 

@@ -43,7 +43,12 @@ class Progress:
             self.steps_at_scale = 0
 
     def require_mostly_trained(self, is_trial: bool) -> None:
-        """fp16 skips steps until its loss scale has fallen far enough. Only a trial may skip them all."""
-        is_searching = self.loss_scale > 1 and (is_trial or self.skipped_steps < self.step)
-        if 2 * self.skipped_steps > self.step and not is_searching:
-            raise UserError(NOT_FINITE.format(f"in {self.skipped_steps} of {self.step} steps"))
+        """fp16 skips steps until its loss scale has fallen far enough. A trial may end before it has."""
+        is_searching = self.loss_scale > 1
+        if 10 * self.skipped_steps > self.step and not (is_trial and is_searching):
+            advice = (
+                ". fp16 needs steps to find its loss scale, so use bf16 in a short run"
+                if is_searching
+                else ""
+            )
+            raise UserError(NOT_FINITE.format(f"in {self.skipped_steps} of {self.step} steps") + advice)

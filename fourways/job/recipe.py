@@ -11,10 +11,10 @@ from fourways.flags import PRECISIONS
 from fourways.job.masters import params_in
 
 
-def default_rate(args: argparse.Namespace, is_pretrained: bool) -> float:
+def default_rate(args: argparse.Namespace, is_trained: bool) -> float:
     """The rate that suits random weights would ruin trained ones."""
     usual = 0.05 if args.optimizer == "sgd" else 0.001
-    return usual / 10 if is_pretrained or args.init_from else usual
+    return usual / 10 if is_trained or args.init_from else usual
 
 
 def optimizer_options(args: argparse.Namespace, model: nn.Module) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from fourways.cut import blocks, cut
 from fourways.cut.layers import in_modes_of
@@ -28,15 +29,42 @@ def build(loader: Loader, world: World, lazy: bool) -> nn.Module:
     args = loader.args
     with world.first_rank_first() if model_kind(args.model) == "hf" else nullcontext():
         seed_all(derive_seed(args.seed, "model"))
-        model = make(loader, lazy).train()
+        model = in_train_mode(make(loader, lazy))
     # A language model can run in its file's dtype, so it stays mapped from there until it is cast.
-    if not (is_pretrained(model) and takes_tokens(loader)):
+    if not (is_mapped(model) and takes_tokens(loader)):
         cast_weights(model, args.precision, half=False)
     return model
 
 
-def is_pretrained(model: nn.Module) -> bool:
-    return bool(getattr(model, "name_or_path", ""))  # as transformers marks its models
+def in_train_mode(model: nn.Module) -> nn.Module:
+    """Layers that the user has left in eval mode stay so, unless the whole model came in eval mode.
+
+    `from_pretrained` gives its model in eval mode unasked. Within another, it trains unless it is frozen.
+    """
+    left_in_eval = {module for module in model.modules() if model.training and not module.training}
+    for module in model.modules():
+        is_loaded = module in left_in_eval and hasattr(module, "save_pretrained")
+        if is_loaded and any(param.requires_grad for param in module.parameters()):
+            left_in_eval -= set(module.modules())
+    model.train()
+    for module in left_in_eval:
+        module.training = False
+    return model
+
+
+def is_mapped(model: nn.Module) -> bool:
+    """Whether its weights may still lie in their file, as transformers leaves them."""
+    return bool(getattr(model, "name_or_path", ""))
+
+
+def is_trained(model: nn.Module) -> bool:
+    """A new normalisation layer has one value in all its weights or all its biases. Training ends that."""
+    norms = [module for module in model.modules() if "Norm" in type(module).__name__]
+    vectors = [list(norm.parameters(recurse=False)) for norm in norms]
+    vectors = [own for own in vectors if own and not any(param.is_meta or is_lazy(param) for param in own)]
+    if not vectors:  # the weights cannot tell
+        return any(is_mapped(module) for module in model.modules())
+    return any(all(param.min() < param.max() for param in own) for own in vectors)
 
 
 def takes_tokens(loader: Loader) -> bool:
@@ -45,8 +73,13 @@ def takes_tokens(loader: Loader) -> bool:
 
 def require_tokenizer(model: Any, loader: Loader) -> None:
     """Bytes are not a pretrained model's tokens, unless it has just as many."""
-    reads_bytes = loader.description.get("tokenizer") == "bytes"
-    if reads_bytes and is_pretrained(model) and getattr(model.config, "vocab_size", 0) != 256:
+    if loader.description.get("tokenizer") != "bytes":
+        return
+    parts = [module for module in model.modules() if hasattr(module, "save_pretrained")]
+    if any(
+        getattr(getattr(part, "config", None), "vocab_size", 256) != 256 and is_trained(part)
+        for part in parts
+    ):
         raise UserError(
             "--model is pretrained, and its text would be read as bytes: define tokenizer() in "
             "its file, as examples/lora.py does"

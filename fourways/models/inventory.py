@@ -27,6 +27,7 @@ class Inventory:
 
         state = model.state_dict(keep_vars=True)
         self.ties = find_ties(state)
+        self.buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
         # The shapes replace the tensors in place, as some models load only with this dict's version marks.
         for key, value in state.items():
             state[key] = getattr(value, "shape", None)

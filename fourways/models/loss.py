@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fourways.data.batch import PADDING, are_labels
+from fourways.data.batch import PADDING, Batch, are_labels
 from fourways.data.loader import Loader
-from fourways.flags import ELEMENT_WISE_LOSSES, model_kind
+from fourways.flags import ELEMENT_WISE_LOSSES
 from fourways.models.counts import (
     Counted,
     Evidence,
@@ -18,8 +18,8 @@ from fourways.models.counts import (
     watch_loss,
     zero_if_empty,
 )
-from fourways.models.outputs import by_label, entry, own_loss, scores_classes
-from fourways.models.own_loss import OwnLoss
+from fourways.models.outputs import by_label, entry, logits_in, own_loss, scores_classes
+from fourways.models.own_loss import OwnLoss, Watcher
 from fourways.models.scores import Tally, count_hits, likelihood
 from fourways.nested import count_rows, tensors_in, widen
 from fourways.user_code import load_function
@@ -35,53 +35,63 @@ def load_loss(name: str) -> Any:
 
 
 class Loss:
-    def __init__(self, loader: Loader, function: Any, own: OwnLoss, is_split: bool) -> None:
+    def __init__(
+        self, loader: Loader, function: Any, own: OwnLoss, class_dimension: int | None, is_split: bool
+    ) -> None:
         """`function` is the user's, or None. `is_split` says if a batch comes in several pieces."""
         self.name = loader.args.loss
         self.loader = loader
         self.function = function
         self.own = own
+        self.may_be_own = loader.keywords and self.name == "cross-entropy"
+        self.watcher = Watcher()  # of the forward that computes the model's own loss
+        self.class_dimension = class_dimension
         self.is_split = is_split
-        self.of_tokens = loader.text or model_kind(loader.args.model) == "gpt"
         self.halves = HalvesTest()
 
-    def __call__(
-        self, outputs: Any, targets: Any, slice_size: int, test: bool
-    ) -> tuple[Tensor, Tensor, Tally]:
+    def __call__(self, outputs: Any, batch: Batch, test: bool) -> tuple[Tensor, Tensor, Tally]:
         """The mean loss, its count, and the terms for the log. With `test`, an uncertain count is tested."""
-        unsplittable = self.loader.rows.unsplittable
-        samples = slice_size if unsplittable else count_rows(targets)
-        (mean, count, evidence, is_certain), unfit = self.counted(outputs, targets, samples)
+        (mean, count, evidence, is_certain), faults = self.counted(outputs, batch)
         is_weighted = self.is_split and torch.is_grad_enabled()
-        if self.function and is_weighted and test and not is_certain and not unsplittable:
-            evidence = evidence._replace(failed_tests=not self.halves.passes(self.function, outputs, targets))
-        count = torch.as_tensor(samples * self.loader.labels_a_sample if count is None else count).detach()
+        if self.function and is_weighted and test and not is_certain:
+            evidence = evidence._replace(failed_tests=not self.passes_test(outputs, batch, count))
+        if count is None:
+            count = batch.samples * self.loader.labels_a_sample
+        count = torch.as_tensor(count).detach()
         mean = zero_if_empty(mean, count, outputs)
-        tally = self.scores(outputs, targets)._replace(
+        tally = self.scores(outputs, batch.targets)._replace(
             loss=mean.detach().double() * count,
             counts=count,
-            samples=samples,
-            unfit=unfit,
+            samples=batch.samples,
+            unfit=faults.unfit,
+            ambiguous=faults.ambiguous,
             evidence=evidence if is_weighted else Evidence(),
         )
         return mean, count, tally
 
-    def counted(self, outputs: Any, targets: Any, samples: int) -> tuple[Counted, Any]:
-        """The loss, and whether a built-in one is unfit for these outputs and targets."""
-        if self.function:
-            result, watch = watch_loss(
-                self.function, widen(outputs) if isinstance(outputs, Tensor) else outputs, targets
-            )
-            return watch.counted(result, samples), False
-        if self.loader.keywords and self.name == "cross-entropy" and own_loss(outputs) is not None:
-            count = self.own.labels.total(targets) if self.own.labels else None
-            return Counted(
-                own_loss(outputs), count, Evidence(failed_tests=not self.own.confirmed), True
-            ), False
-        return self.built_in(outputs, targets)
+    def passes_test(self, outputs: Any, batch: Batch, count: Any) -> bool:
+        """Only rows can be halved. A loss on packed targets could be a mean over samples or over tokens."""
+        if isinstance(batch.targets, Tensor) and count_rows(batch.targets) != batch.samples:
+            return count is not None
+        if self.loader.targets_are_listed or count_rows(batch.targets) != batch.samples:
+            return True
+        return self.halves.passes(self.function, outputs, batch.targets)
 
-    def built_in(self, outputs: Any, targets: Any) -> tuple[Counted, Any]:
-        logits, targets = by_label(outputs, targets, self.loader.keywords, self.of_tokens)
+    def counted(self, outputs: Any, batch: Batch) -> tuple[Counted, Tally]:
+        """The loss, and any reason why a built-in one cannot take these outputs and targets."""
+        if self.function:
+            outputs = widen(outputs) if isinstance(outputs, Tensor) else outputs
+            result, watch = watch_loss(self.function, outputs, batch.targets)
+            return watch.counted(result, max(1, batch.samples)), Tally()
+        if self.may_be_own and own_loss(outputs) is not None:
+            return self.watcher.counted(outputs, batch, self.own), Tally()
+        return self.built_in(outputs, batch.targets)
+
+    def by_label(self, outputs: Any, targets: Any) -> tuple[Any, Any]:
+        return by_label(logits_in(outputs, self.loader.keywords), targets, self.class_dimension)
+
+    def built_in(self, outputs: Any, targets: Any) -> tuple[Counted, Tally]:
+        logits, targets = self.by_label(outputs, targets)
         main = logits[0] if isinstance(logits, tuple) else logits
         if isinstance(main, Tensor) and isinstance(targets, Tensor):
             if self.name == "cross-entropy" and scores_classes(main, targets):
@@ -89,31 +99,31 @@ class Loss:
             if self.name in ELEMENT_WISE_LOSSES and main.squeeze().shape == targets.squeeze().shape:
                 main = widen(main)
                 mean = ELEMENT_WISE_LOSSES[self.name](main, targets.to(main).view_as(main))
-                return given_count(mean, targets.numel()), False
+                return given_count(mean, targets.numel()), Tally()
         # Backward must still run on every rank, so that all can refuse the loss together afterwards.
         zero = 0 * torch.stack([tensor.float().sum() for tensor in tensors_in(outputs)]).sum()
-        return given_count(zero, 1), True
+        return given_count(zero, 1), Tally(ambiguous=1) if logits is None else Tally(unfit=1)
 
-    def classification(self, outputs: Any, logits: Any, targets: Tensor) -> tuple[Counted, Any]:
+    def classification(self, outputs: Any, logits: Any, targets: Tensor) -> tuple[Counted, Tally]:
         mean = cross_entropy(logits, targets)
         # Given no labels, a mixture of experts leaves its balancing loss for us to add.
         if self.own.router_weight and entry(outputs, "aux_loss") is not None:
             mean = mean + self.own.router_weight * entry(outputs, "aux_loss")
         if are_labels(targets):
-            return given_count(mean, count_labels(targets)), False
+            return given_count(mean, count_labels(targets)), Tally()
         are_not_shares = ((targets.sum(1) - 1).abs() > 0.01).any()
-        return given_count(mean, targets.numel()), are_not_shares
+        return given_count(mean, targets.numel()), Tally(unfit=are_not_shares)
 
     def scores(self, outputs: Any, targets: Any) -> Tally:
         """A classifier's hits, or a language model's tokens and, in validation, their likelihood."""
-        shift = self.own.labels.shift if self.own.labels else 0
+        shift = self.own.shift
         if not (self.loader.text or shift):
-            return count_hits(*by_label(outputs, targets, self.loader.keywords, self.of_tokens))
+            return count_hits(*self.by_label(outputs, targets))
         tokens = count_labels(targets[..., shift:])
         if torch.is_grad_enabled():
             return Tally(tokens=tokens)
         following = functional.pad(targets[..., shift:], (0, shift), value=PADDING)
-        logits, labels = by_label(outputs, following, self.loader.keywords, self.of_tokens)
+        logits, labels = self.by_label(outputs, following)
         return Tally(tokens=tokens, nll_sum=likelihood(logits, labels))
 
 

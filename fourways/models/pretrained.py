@@ -49,16 +49,49 @@ def load(loader: Loader, task: str) -> Any:
     """The weights are mapped from their file, and take a rank's own memory only once it changes them."""
     with library(loader.args.model) as (transformers, name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        options: dict[str, Any] = {"dtype": "auto"}
-        if task != "CausalLM":
-            names = description.class_names(loader) or [str(label) for label in range(loader.classes)]
-            config.id2label = dict(enumerate(names))
-            config.label2id = {name: label for label, name in enumerate(names)}
-            options["ignore_mismatched_sizes"] = True
+        options: dict[str, Any] = {"config": config, "trust_remote_code": False, "dtype": "auto"}
+        auto = getattr(transformers, f"AutoModelFor{task}")
+        if task == "CausalLM":
+            return auto.from_pretrained(name, **options)
+
+        own_names = [str(config.id2label[label]) for label in sorted(config.id2label)]
+        names = description.class_names(loader)
+        if names is None:  # the labels are numbers, so they are the model's own if there are as many
+            names = own_names if len(own_names) == loader.classes else list(map(str, range(loader.classes)))
+        config.id2label = dict(enumerate(names))
+        config.label2id = {name: label for label, name in enumerate(names)}
+        options["ignore_mismatched_sizes"] = True
         if task == "ImageClassification":
             options["dtype"] = torch.float32
-        auto = getattr(transformers, f"AutoModelFor{task}")
-        return auto.from_pretrained(name, config=config, trust_remote_code=False, **options)
+        args = loader.args
+        is_scored_as_it_is = args.evaluate and not (args.init_from or args.resume)
+        if is_scored_as_it_is:
+            model, report = auto.from_pretrained(name, output_loading_info=True, **options)
+        else:
+            model, report = auto.from_pretrained(name, **options), {}
+    has_these_classes = reorder_head(model, own_names, names)
+    if is_scored_as_it_is and (report["missing_keys"] or not has_these_classes):
+        raise UserError(
+            f"--evaluate: the model has no trained head for these classes, {names[:5]}, but has the labels "
+            f"{own_names[:5]}. Give the data the model's labels, or train first"
+        )
+    return model
+
+
+def reorder_head(model: Any, own_names: list[str], names: list[str]) -> bool:
+    """Put the head's rows into the order of the data's classes. Return whether the head has those classes."""
+    if own_names == names or own_names == [f"LABEL_{label}" for label in range(len(names))]:
+        return True
+    own_labels = {name.casefold(): label for label, name in enumerate(own_names)}
+    order = [own_labels.get(name.casefold(), -1) for name in names]
+    backbone = set(model.base_model.modules())
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    heads = [layer for layer in linears if layer not in backbone and layer.out_features == len(names)]
+    if sorted(order) != list(range(len(own_names))) or len(heads) != 1:
+        return False
+    for param in heads[0].parameters():
+        param.data = param.data[order]
+    return True
 
 
 @torch.no_grad()
@@ -72,7 +105,7 @@ def build(loader: Loader) -> nn.Module:
         if loader.text and longest and loader.train.length > longest:
             raise UserError(f"{flag} takes {longest} tokens at most: lower --seq-length")
         rows = len(model.get_input_embeddings().weight)
-        if loader.classes > rows and (not loader.text or loader.train.tokens().max() >= rows):
+        if loader.classes > rows and (not loader.text or loader.train.stream.file.read().max() >= rows):
             raise UserError(
                 f"{flag} knows {rows} tokens, and the data or its tokenizer has more. Check that they belong "
                 f"together. To resize the embedding, {OWN_FILE}"
@@ -99,7 +132,9 @@ def export(skeleton: Any, loader: Loader, out: Path) -> None:
     with writing(out / FOLDER):
         partial.mkdir(exist_ok=True)
         skeleton.save_pretrained(str(partial))
-        if "mean" in facts and hasattr(skeleton, "name_or_path"):
+        if "processor" in facts:
+            loader.processor.original.save_pretrained(partial)
+        elif "mean" in facts and hasattr(skeleton, "name_or_path"):
             from transformers import BitImageProcessor
 
             BitImageProcessor(

@@ -19,10 +19,14 @@ UNFIT = (
     "classes, and a label or probabilities that add up to 1. mse and binary-cross-entropy need one output "
     "for each target. Pass one of these, or --loss FILE.py:function"
 )
+AMBIGUOUS = (
+    "the model's scores have as many positions as classes, so either dimension could be the classes: "
+    "pass a --loss FILE.py:function that moves them to the second dimension, and takes the cross_entropy"
+)
 UNKNOWN_COUNT = (
     "the loss is neither one of torch's means nor a mean over samples, so the batch's slices cannot be "
-    "weighted: let --loss return (mean, count), with the number that it divides by. A loss that is random, "
-    "or that couples samples on purpose, returns (mean, len(targets))"
+    "weighted: let --loss or the model's own loss return (mean, count), with the number that it divides by. "
+    "A loss that is random, or that couples samples on purpose, returns (mean, len(targets))"
 )
 
 
@@ -39,6 +43,7 @@ class Tally(NamedTuple):
     nll_sum: Any = 0  # their negative log-likelihood, in validation
     # Only the last stage sees the loss. These travel with the scores, so that all ranks refuse it together.
     unfit: Any = 0  # the micro-batches that a built-in loss could not take
+    ambiguous: Any = 0  # those whose classes could be in either of two dimensions
     evidence: Evidence = Evidence()
 
     @staticmethod
@@ -61,6 +66,8 @@ class Tally(NamedTuple):
     def means(self) -> dict[str, Any]:
         if self.unfit:
             raise UserError(UNFIT)
+        if self.ambiguous:
+            raise UserError(AMBIGUOUS)
         if not self.evidence.is_sound():
             raise UserError(UNKNOWN_COUNT)
         means: dict[str, Any] = {}
@@ -91,10 +98,11 @@ def likelihood(logits: Any, labels: Tensor) -> Tensor | float:
     return functional.cross_entropy(logits.float(), labels, reduction="sum")
 
 
-def merit(scores: dict[str, Any]) -> float:
-    """Higher is better: top-1 if there is one, or else minus the loss. A file has None for NaN."""
-    if scores["top1"] is not None and not math.isnan(scores["top1"]):
-        return scores["top1"]
-    if scores["loss"] is not None and not math.isnan(scores["loss"]):
-        return -scores["loss"]
-    return -math.inf
+Merit = tuple[float, float]
+
+
+def merit(scores: dict[str, Any]) -> Merit:
+    """Higher is better: top-1 if there is one, and then the lower loss. A file has None for NaN."""
+    top1, loss = (math.nan if scores[key] is None else scores[key] for key in ("top1", "loss"))
+    by_loss = -math.inf if math.isnan(loss) else -loss
+    return by_loss if math.isnan(top1) else top1, by_loss

@@ -129,7 +129,7 @@ def describe_job(args: argparse.Namespace, sizes: ModelSizes) -> str:
 
 def describe_host(sizes: ModelSizes, model: Portion, cluster: Cluster) -> str:
     # The ranks of a machine map a pretrained model from one file. Any other model is built by each of them.
-    copies = 1 if sizes.model.is_pretrained else cluster.local_ranks
+    copies = 1 if sizes.model.is_mapped else cluster.local_ranks
     host = size_of(sizes.built_weights) * copies
     disk = 5 * (model.trainable + model.state) + 4 * model.weights
     return (

@@ -21,7 +21,7 @@ class FakeModel(NamedTuple):
     whole: nn.Module
     layers: list[nn.Module]  # as the pipeline's script numbers them; a model that cannot be cut is one layer
     why_uncut: str | None
-    is_pretrained: bool
+    is_mapped: bool
 
 
 def build(loader: Loader, world: World) -> FakeModel:
@@ -32,8 +32,8 @@ def build(loader: Loader, world: World) -> FakeModel:
     try:
         layers = layers_of(model, loader)
     except ValueError as error:
-        return FakeModel(model, [model], str(error), builder.is_pretrained(model))
-    return FakeModel(model, layers, None, builder.is_pretrained(model))
+        return FakeModel(model, [model], str(error), builder.is_mapped(model))
+    return FakeModel(model, layers, None, builder.is_mapped(model))
 
 
 def move_to_meta(module: nn.Module, name: str, param: nn.Parameter) -> None:

@@ -82,7 +82,7 @@ class ModelSizes:
     def __init__(self, args: argparse.Namespace, world: World, loader: Loader) -> None:
         self.loader, self.samples_read = with_extreme_samples(loader)
         self.two_samples = self.loader.first(2)
-        self.loss = Loss(self.loader, load_loss(args.loss), OwnLoss(), is_split=False)
+        self.loss = Loss(self.loader, load_loss(args.loss), OwnLoss(), class_dimension=-1, is_split=False)
         self.model = fake_model.build(self.loader, world)
         self.built_weights = weights_of(self.model.whole)
         self.measurements: dict[tuple[str, bool], Measurement] = {}  # by --precision, and `half_weights`
@@ -133,7 +133,7 @@ class ModelSizes:
         batch = self.loader.first(rows)
 
         def loss_of(outputs: Any) -> Tensor:
-            counted, _ = self.loss.counted(outputs, batch.targets, rows)
+            counted, _ = self.loss.counted(outputs, batch)
             return counted.mean
 
         layers: Sequence[trace.Layer] = self.model.layers

@@ -10,9 +10,9 @@ def picture(seed):
 
 
 def tree(root, splits=("train", "val"), classes=("cat", "café au lait", "dog"), count=4):
-    for split in splits:
+    for number, split in enumerate(splits):
         for label, name in enumerate(classes):
             (root / split / name).mkdir(parents=True)
             for i in range(count):
-                picture(10 * label + i).save(root / split / name / f"photo {i}.png")
+                picture(1000 * number + 10 * label + i).save(root / split / name / f"photo {i}.png")
     return root

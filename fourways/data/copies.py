@@ -1,0 +1,120 @@
+"""Finding held-out pictures and text that are in the training data too. The answers are cached."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fourways.data.sets import Copies
+from fourways.data.tokens import Stream, cache_folder
+from fourways.files import write_text
+
+TRAINED_AT_ONCE = 1 << 20  # tokens
+HELD_OUT_AT_ONCE = 1 << 25
+MOST_COPIED = 0.25  # of a sequence's tokens, if it is to be scored
+
+
+def cached(facts: Any, find: Callable[[], Copies]) -> Copies:
+    """`facts` has all that the answer depends on."""
+    path = cache_folder() / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.copies"
+    if not path.exists():
+        write_text(path, json.dumps(find()))
+    return Copies(*json.loads(path.read_text()))
+
+
+# Pictures.
+
+
+def among_files(trained: list[str], held_out: list[str]) -> Copies:
+    """Equal files have equal sizes, so few are opened, and fewer still are read whole."""
+    sizes = {}
+    facts = hashlib.sha256(os.fsencode(f"{os.getcwd()} {len(trained)}"))
+    for path in trained + held_out:
+        status = os.stat(path)
+        sizes[path] = status.st_size
+        facts.update(os.fsencode(f"{path} {status.st_size} {status.st_ctime_ns}"))
+
+    def middle(path: str) -> int:
+        with open(path, "rb", buffering=0) as file:
+            file.seek(sizes[path] // 2)
+            return hash((sizes[path], file.read(1024)))
+
+    def whole(path: str) -> bytes:
+        return hashlib.sha256(Path(path).read_bytes()).digest()
+
+    def find() -> Copies:
+        originals = trained
+        copies = held_out
+        for mark_of in sizes.get, middle, whole:
+            marks = {path: mark_of(path) for path in originals + copies}
+            shared = {marks[path] for path in originals} & {marks[path] for path in copies}
+            originals = [path for path in originals if marks[path] in shared]
+            copies = [path for path in copies if marks[path] in shared]
+        if not copies:
+            return Copies([])
+        original = next(path for path in originals if marks[path] == marks[copies[0]])
+        found = set(copies)
+        numbers = [number for number, path in enumerate(held_out) if path in found]
+        return Copies(numbers, f"{copies[0]}, which equals {original}")
+
+    return cached(facts.digest(), find)
+
+
+# Text.
+
+
+def among_sequences(trained: Stream, held_out: Stream, length: int, names: list[str]) -> Copies:
+    """A token is copied if it lies in a window that is in the training text too. `names` are the files'.
+
+    A window has 32 bytes, or 16 of a tokenizer's tokens. Shorter ones are equal by chance.
+    """
+    width = 32 if trained.file.vocabulary <= 256 else 16
+
+    def find() -> Copies:
+        is_copied = np.zeros(len(held_out), bool)
+        example = ""
+        for start, hashes in windows(held_out, width, step=1, at_once=HELD_OUT_AT_ONCE):
+            places, original = search(trained, hashes, width)
+            for offset in range(width):
+                is_copied[start + places + offset] = True
+            if len(places) and not example:
+                here = names[held_out.file_at(start + places[0])]
+                example = f"text in {here}, which repeats some in {names[trained.file_at(original)]}"
+        sequences = (len(held_out) - 1) // length
+        shares = is_copied[1 : 1 + sequences * length].reshape(sequences, length).mean(1)
+        return Copies(np.flatnonzero(shares > MOST_COPIED).tolist(), example)
+
+    return cached((trained.file.path, trained.spans.tolist(), held_out.spans.tolist(), length, names), find)
+
+
+def windows(stream: Stream, width: int, step: int, at_once: int) -> Iterator[tuple[int, np.ndarray]]:
+    """For each piece of the stream: where it starts, and a hash of every `step`-th window from there."""
+    factors = np.random.default_rng(0).integers(2**64, size=width, dtype=np.uint64)
+    for start in range(0, len(stream) - width + 1, at_once):
+        tokens = stream.between(start, start + at_once + width - 1).astype(np.uint64)
+        yield start, sliding_window_view(tokens, width)[::step] @ factors
+
+
+def search(trained: Stream, hashes: np.ndarray, width: int) -> tuple[np.ndarray, int]:
+    """Which of these windows are in the training text, and where it has the first of them."""
+    distinct, which = np.unique(hashes, return_inverse=True)
+    originals = np.full(len(distinct), -1)
+    # A table of the hashes' first bits rules out most windows far more quickly than a binary search can.
+    bits = len(distinct).bit_length() + 3
+    shift = np.uint64(64 - bits)
+    may_occur = np.zeros(1 << bits, bool)
+    may_occur[distinct >> shift] = True
+
+    step = width // 4  # a copied passage has many windows, so we can skip most
+    for start, own in windows(trained, width, step, TRAINED_AT_ONCE):
+        candidates = np.flatnonzero(may_occur[own >> shift])
+        nearest = np.searchsorted(distinct, own[candidates]) % len(distinct)
+        are_equal = distinct[nearest] == own[candidates]
+        originals[nearest[are_equal]] = start + step * candidates[are_equal]
+    places = np.flatnonzero(originals[which] >= 0)
+    return places, int(originals[which[places[0]]]) if len(places) else -1
