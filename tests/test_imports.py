@@ -25,7 +25,7 @@ def folders_imported(path):
 
 def test_the_order_names_every_folder():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(ORDER)
-    assert folders_imported(ROOT / "common.py") == {"data", "models", "job", "checkpoints"}
+    assert folders_imported(ROOT / "common.py") == {"data", "cut", "models", "job", "checkpoints"}
 
 
 @pytest.mark.parametrize("folder", ORDER)

@@ -144,8 +144,11 @@ def test_a_run_on_a_folder_keeps_the_pictures_that_it_held_out(train, tmp_path):
     flags = folder_job(tmp_path)
     stored = stored_run("10e2e0e/folder", tmp_path)
     before = json.loads((stored / "result.json").read_text())["validation"]
+    # One of the three is a copy of a trained picture. Only the run itself goes on scoring that.
     scored = train("ddp", 1, "scored", *TABLE, *flags, "--evaluate", "--init-from", stored / "model.pt")
-    assert scored.result["validation"]["loss"] == pytest.approx(before["loss"], rel=1e-5)
+    assert (before["samples"], scored.result["validation"]["samples"]) == (3, 2)
+    again = train("ddp", 2, "stored", *TABLE, *flags, "--resume", "--max-steps", 4)
+    assert again.result["validation"]["loss"] == pytest.approx(before["loss"], rel=1e-5)
     train(
         "ddp", 2, "stored", *TABLE, *flags, "--resume", "--max-steps", 7
     )  # so that a new checkpoint follows
@@ -192,3 +195,16 @@ def test_an_old_run_that_is_resumed_twice_never_calls_resident_memory_tensors(tr
     for steps in 6, 10:
         result = train("ddp", 2, "stored", *TABLE, "--resume", "--max-steps", steps).result
         assert (result["peak_tensor_bytes"] or 0) < 1e6 < result["peak_memory_bytes"]
+
+
+def test_more_files_cannot_leak_into_an_old_runs_validation(train, tmp_path):
+    """23a7db0 trained on the ends of most files, which today's rule would hold out."""
+    stored = stored_run("23a7db0/text", tmp_path)
+    texts = shutil.copytree(STORED / "23a7db0/texts", tmp_path / "texts")
+    flags = [*TABLE, *TEXTS, "--data-dir", texts, "--max-steps", 1, "--init-from"]
+    tuned = train("ddp", 1, "tuned", *flags, stored / "model.pt").out
+    (texts / "new.txt").write_text("a new chapter")
+    more = train("ddp", 1, "more", *flags, tuned / "model.pt").out
+    before, after = (torch.load(out / "model.split", weights_only=True) for out in (tuned, more))
+    assert after["files"] == [*before["files"], "new.txt"]
+    assert after["held_out"][:-1].tolist() == before["held_out"].tolist()

@@ -14,7 +14,7 @@ from fourways.checkpoints.finding import files_in
 from fourways.checkpoints.run_folder import RunFolder
 from fourways.checkpoints.trainee import Trainee
 from fourways.checkpoints.transfer import gather, transfer
-from fourways.files import load_mapped, write_atomically
+from fourways.files import write_atomically
 from fourways.job.launch import keep_freed_pages
 from fourways.job.progress import Progress
 from fourways.models.inventory import Inventory
@@ -114,7 +114,8 @@ class Checkpoints:
             with source.open("rb") as original:
                 write_atomically(target, lambda file: shutil.copyfileobj(original, file))
         if target.exists():
-            scores = getattr(load_mapped(target), "_metadata", {}).get(SCORES)
+            forms = torch.load(target, "meta", weights_only=True)
+            scores = getattr(forms, "_metadata", {}).get(SCORES)
             self.best = merit(scores) if scores else resumed["merit_in_log"]
 
 

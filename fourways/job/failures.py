@@ -51,7 +51,8 @@ def blame(store: dist.Store, error: Exception) -> None:
         time.sleep(2)
         if absent := [peer for peer in range(dist.get_world_size()) if not store.check([f"present/{peer}"])]:
             message = f"error: rank {absent[0]} died (out of memory?) or stalled for longer than --timeout"
-            message += f"\nThe first error was rank {rank}'s: {error}"
+            if "gloo/" not in str(error):  # gloo's says no more than that, but NCCL's may have the real cause
+                message += f"\nThe first error was rank {rank}'s: {error}"
     store.compare_set("error", "", message)
 
 

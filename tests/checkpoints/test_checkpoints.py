@@ -1,5 +1,7 @@
 """A resumed run ends where an unbroken one does, under any strategy and size."""
 
+import functools
+
 import pytest
 import torch
 from jobs import NOISY, STRATEGIES, TABLE, USER, assert_same
@@ -19,6 +21,7 @@ def figures(run):
 
 @pytest.mark.parametrize(("strategy", "stops"), [("ddp", [5]), *((name, [3, 7]) for name in STRATEGIES[1:])])
 def test_resume_is_bit_identical(train, strategy, stops):
+    train = functools.partial(train, may_skip=True)
     flags = [*NOISY, "--precision", "fp16", "--loss", f"{USER}:overflowing", "--lr", 0.002]
     flags += ["--num-workers", int(strategy == "oss")]
     flags += {"dgc": ["--compress-warmup-epochs", 1.6], "oss": ["--optimizer", "adamw"]}.get(strategy, [])

@@ -1,5 +1,7 @@
 """What is saved of a model: no trace of a skipped step, nothing that is not finite, and extra state."""
 
+import functools
+
 import pytest
 import torch
 import user_job
@@ -9,6 +11,7 @@ from ranks import refusal
 
 @EVERY
 def test_a_skipped_step_leaves_no_trace(train, strategy):
+    train = functools.partial(train, may_skip=True)
     flags = [*TABLE, "--dataset", f"{ODD}:one_nan", "--model", f"{USER}:stateful", "--micro-batches", 2]
     run = train(strategy, 2, "run", *flags)
     (first, _) = (line["step"] for line in run.steps if line["skipped"])

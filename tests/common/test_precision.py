@@ -1,6 +1,7 @@
 """Half precision, loss scales and steps that overflow."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -66,6 +67,7 @@ def test_precision_follows_fp32(train, strategy, precision):
 
 @EVERY
 def test_fp16_overflow_lowers_the_scale_and_training_goes_on(train, strategy):
+    train = functools.partial(train, may_skip=True)
     run = train(
         strategy, 3, "run", *TABLE, "--precision", "fp16", "--loss", f"{USER}:overflowing", "--lr", 0.005
     )

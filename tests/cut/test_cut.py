@@ -171,3 +171,19 @@ def test_a_pruned_model_is_cut():
     model, sample = Residual(4), torch.randn(3, 6)
     prune.l1_unstructured(model[1], "weight", 0.5)
     torch.testing.assert_close(cut(model, sample=sample)(sample), model(sample))
+
+
+class AsksItsDevice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, inputs):
+        return self.second(self.first(inputs).to(next(self.parameters()).device))
+
+
+def test_a_traced_device_follows_its_layer():
+    model = AsksItsDevice()
+    layers = cut(model, 2, torch.randn(2, 3))
+    assert layers.state_dict().keys() == model.state_dict().keys()
+    assert layers.to("meta")(torch.randn(2, 3, device="meta")).is_meta

@@ -37,11 +37,11 @@ def test_a_messy_folder_is_a_clean_one(tmp_path, name):
     for junk in ".DS_Store", "._photo 0.png", "Thumbs.db", "notes.txt":
         (cats / junk).write_text("no image")
     (exif := Image.Exif())[0x0112] = 6
-    picture(0).transpose(Image.Transpose.ROTATE_90).save(cats / "photo 0.png", exif=exif)
-    picture(1).convert("RGBA").save(cats / "photo 1.png")
-    picture(2).quantize().save(cats / "photo 2.png")
+    picture(1000).transpose(Image.Transpose.ROTATE_90).save(cats / "photo 0.png", exif=exif)
+    picture(1001).convert("RGBA").save(cats / "photo 1.png")
+    picture(1002).quantize().save(cats / "photo 2.png")
     (cats / "photo 3.png").unlink()
-    picture(3).convert("CMYK").save(cats / "photo 3.TIF")
+    picture(1003).convert("CMYK").save(cats / "photo 3.TIF")
     expected, actual = load(clean), load(messy)
     assert actual[0].classes == expected[0].classes and len(actual[0]) == 12
     torch.testing.assert_close(contents(actual[1]), contents(expected[1]))
@@ -49,6 +49,7 @@ def test_a_messy_folder_is_a_clean_one(tmp_path, name):
 
 @pytest.mark.parametrize(("top", "splits"), [
     (".", ("train/train", "test/test")), (".", ("train", "dev")), ("archive/one", ("Training", "Testing")),
+    (".", ("seg_train/seg_train", "seg_test/seg_test")), (".", ("training_set", "TestSet")),
 ])  # fmt: skip
 def test_folders_as_archives_unpack(tmp_path, top, splits):
     expected = load(tree(tmp_path / "clean"))
@@ -58,9 +59,7 @@ def test_folders_as_archives_unpack(tmp_path, top, splits):
     torch.testing.assert_close(contents(actual[1]), contents(expected[1]))
 
 
-@pytest.mark.parametrize(
-    "splits", [("seg_train/seg_train", "seg_test/seg_test"), ("trn", "val"), (".", "val")]
-)
+@pytest.mark.parametrize("splits", [("one/one", "two/two"), ("trn", "val"), (".", "val")])
 def test_splits_under_other_names_are_not_taken_for_classes(tmp_path, splits):
     with pytest.raises(ValueError, match="inside folders called train and val; found 24 images"):
         load(tree(tmp_path, splits))
@@ -89,7 +88,7 @@ def test_links_are_followed_and_what_is_left_out_is_counted(tmp_path):
     (more / "loop").symlink_to(root / "train")
     picture(0).save(root / "train" / "dog" / "new.avif")
     (root / "train" / "dog" / "notes.txt").touch()
-    train, *_, notices = load(root)
+    train, *_, notices, _ = load(root)
     assert len(contents(train)) == 12 + 4 + 1
     said = "\n".join(notices)
     assert "3 classes" in said and "café au lait, cat, dog" in said
@@ -124,10 +123,11 @@ def test_more_pictures_never_move_one_into_validation(tmp_path):
     for number in range(150):
         for name in "cat", "dog":
             (tmp_path / name).mkdir(exist_ok=True)
-            (tmp_path / name / f"{name}-{number * 7 % 150}.png").touch()
+            (tmp_path / name / f"{name}-{number * 7 % 150}.png").write_text(f"{name} {number}")
         train, validation, *_ = load(tmp_path)
-        assert len(validation) and not trained & set(validation.paths)
-        trained |= set(train.paths)
+        if number >= 4:  # a class gives a picture to validation once it has five
+            assert len(validation) and not trained & set(validation.paths)
+            trained |= set(train.paths)
     assert 15 <= len(validation) <= 45
 
 

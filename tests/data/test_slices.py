@@ -17,14 +17,14 @@ from fourways.world import Place
 
 def test_a_global_batch_depends_on_the_seed_and_step_alone():
     def batch(step, replicas, seed=0):
-        args = Namespace(batch_size=22, seed=seed)
+        args = Namespace(batch_size=22, seed=seed, micro_batches=replicas)
         parts = [
             Slices(user_job.jittered()[0], 110, None, args, Place(r, 0, replicas, 1), True, default_collate)[
                 step
             ]
             for r in range(replicas)
         ]
-        return torch.cat([part.inputs for part in parts])
+        return torch.cat([micro_batch.inputs for part in parts for micro_batch in part])
 
     assert all(torch.equal(batch(6, 1), batch(6, replicas)) for replicas in (2, 3, 4))
     assert not torch.equal(batch(6, 1), batch(6, 1, seed=1))
@@ -60,3 +60,14 @@ def test_workers_can_come_from_a_fork_server(train, ranks, tmp_path, data):
     ranks(1)(run_with_a_fork_server, *flags, "--num-workers", 1, "--out", tmp_path / "served")
     alone = train("ddp", 1, "alone", *flags, "--num-workers", 0)
     assert_same(read_run(tmp_path / "served").weights, alone.weights)
+
+
+def test_an_expanded_tensor_gets_memory_of_its_own_so_that_it_can_be_pinned():
+    def collate(samples):
+        inputs, targets = default_collate(samples)
+        return inputs[:1].expand_as(inputs), targets
+
+    args = Namespace(batch_size=4, seed=0, micro_batches=1)
+    (batch,) = Slices(user_job.table()[0], 110, None, args, Place(0, 0, 1, 1), True, collate)[0]
+    torch.empty_strided(batch.inputs.shape, batch.inputs.stride()).copy_(batch.inputs)  # as pinning does
+    assert batch.inputs.stride() == (6, 1)

@@ -153,10 +153,9 @@ def test_four_ranks_download_once_and_outwait_the_timeout(server, ranks, tmp_pat
 def test_cifar_crops_and_flips():
     image = np.arange(3 * 32 * 32).reshape(1, 3, 32, 32).astype(np.uint8)
     source = Namespace(data=image.transpose(0, 2, 3, 1), targets=[0], classes=["a"])
-    data = standard.Images("cifar10", source, None, augment=True)
-    got = (
-        data.load_batch(torch.zeros(162, dtype=torch.long), torch.arange(162))[0] * data.deviation + data.mean
-    )
+    unchanged = {"image_size": 32, "mean": [0] * 3, "deviation": [1 / 255] * 3}
+    data = standard.Images(source, unchanged, None, augment=True)
+    got, _ = data.load_batch(torch.zeros(162, dtype=torch.long), torch.arange(162))
     padded = np.pad(image[0], [(0, 0), (4, 4), (4, 4)])
     expected = {
         padded[:, y : y + 32, x : x + 32][:, :, ::way].tobytes()

@@ -101,12 +101,15 @@ def test_a_pretrained_model_equals_a_plain_loop_and_opens_again(train, book, tmp
 
 
 def load(path, model="gpt:1,8"):
-    return text.load(argparse.Namespace(dataset="text", data_dir=str(path), model=model, seq_length=2), {})
+    args = argparse.Namespace(
+        dataset="text", data_dir=str(path), model=model, seq_length=2, dataset_size=None
+    )
+    return text.load(args, {}, continues=False)
 
 
 def tokens_of(path, model="gpt:1,8"):
     sets = load(path, model)
-    return sets.train.file.path.read_bytes(), sets.notices
+    return sets.train.stream.file.path.read_bytes(), sets.notices
 
 
 def sides(path):
@@ -124,31 +127,15 @@ def test_files_that_are_named_for_a_split_are_honoured(tmp_path, names):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(letter * 101)
     trained, held_out = sides(tmp_path)
-    assert set(trained) == set(b"a") and set(held_out) == set(b"bc\n")
-
-
-def test_more_files_never_move_text_into_validation(tmp_path):
-    """Each file is one letter over and over, and ends in another."""
-    trained = set()
-    for number in range(40):
-        size = 20 * random.Random(number).randint(2, 30)
-        content = chr(33 + number) * (size * 9 // 10 - 2) + chr(80 + number) * (size // 10 + 2)
-        (tmp_path / f"{number * 7 % 40}.txt").write_text(content)
-        seen, held_out = sides(tmp_path)
-        assert held_out and not {letter for letter in trained if letter < 80} & set(held_out) - set(b"\n")
-        assert set(held_out) & set(range(80, 120)) and all(
-            held_out.count(letter) < 70 for letter in trained & set(held_out)
-        )
-        trained |= set(seen)
-    assert len(set(held_out)) > 3  # some files are held out whole
+    assert set(trained) - set(b"\n") == set(b"a") and set(held_out) == set(b"bc\n")
 
 
 def test_the_cache_is_private_and_follows_the_content(tmp_path):
     (path := tmp_path / "diary.txt").write_text("nobody else may read this")
-    first = load(path)[0].file.path
+    first = load(path)[0].stream.file.path
     stamp = path.stat()
     path.touch()
-    assert load(path)[0].file.path == first and first.parent.stat().st_mode & 0o077 == 0
+    assert load(path)[0].stream.file.path == first and first.parent.stat().st_mode & 0o077 == 0
     path.write_text("NOBODY ELSE MAY READ THIS")
     os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     assert tokens_of(path)[0] == b"NOBODY ELSE MAY READ THIS"
@@ -182,6 +169,7 @@ def test_a_pretrained_model_from_a_function_needs_its_tokenizer_and_gets_a_lower
     ranks, train, book, tmp_path
 ):
     transformer_jobs.save_language_model(hub := tmp_path / "hub")
+    hub = train("ddp", 1, "base", *book, "--model", f"hf:{hub}").out / "pretrained"
     start = "import transformers as t\n"
     start += f"def model(): return t.AutoModelForCausalLM.from_pretrained({str(hub)!r})\n"
     (tmp_path / "bare.py").write_text(start)
@@ -309,10 +297,11 @@ def test_runs_are_never_part_of_the_corpus_and_another_corpus_is_refused(train, 
 
 
 def test_a_resume_notices_one_changed_token_of_a_long_text(train, ranks, book, tmp_path):
-    (path := tmp_path / "long.txt").write_text(BOOK * 300)
+    long = " ".join(random.Random(0).choices(WORDS, k=45_000))
+    (path := tmp_path / "long.txt").write_text(long)
     job = [*book, "--data-dir", path, "--model", "gpt:1,8", "--max-steps", 1, "--dataset-size", 64]
     run = train("ddp", 1, "run", *job)
-    path.write_text(BOOK[0] + "?" + (BOOK * 300)[2:])
+    path.write_text(long[0] + "?" + long[2:])
     assert "the data is not" in ranks(1)(refusal, "ddp", *job, "--resume", "--out", run.out)[0]
 
 
@@ -333,9 +322,10 @@ def test_runs_start_with_the_first_token_and_the_cache_follows_the_normaliser(tm
 
 def test_a_token_beyond_the_embedding_is_refused_only_if_it_occurs(train, ranks, book, tmp_path):
     job = [*book, "--model", transformer_jobs.save_word_model(tmp_path / "hub", words=32), "--batch-size", 2]
-    (tmp_path / "book.txt").write_text("w29 " * 60)
+    words = " ".join(f"w{number}" for number in random.Random(0).choices(range(20, 30), k=60))
+    (tmp_path / "book.txt").write_text(words)
     assert train("ddp", 1, "run", *job, "--max-steps", 1).result["steps"] == 1
-    (tmp_path / "book.txt").write_text("w29 " * 60 + "w30")
+    (tmp_path / "book.txt").write_text(words + " w30")
     assert "knows 30 tokens" in ranks(1)(refusal, "ddp", *job, "--out", tmp_path / "no")[0]
 
 

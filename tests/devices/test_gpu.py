@@ -94,7 +94,7 @@ def test_precision_and_resume(cpu, on_cards, strategy, precision):
     weights = {name: weight.float() for name, weight in run.weights.items()}
     assert_same(weights, cpu.weights, 1e-4 if precision == "fp32" else 0.01)
     assert [line["loss"] for line in run.steps] == pytest.approx([line["loss"] for line in cpu.steps], 0.01)
-    noisy = [*NOISY, *flags, "--epochs", 1]
+    noisy = [*NOISY, *flags, *SMALL, "--epochs", 1]
     on_cards(strategy, "pieces", *noisy, "--max-steps", 3)
     pieces = on_cards(strategy, "pieces", *noisy, "--resume")
     assert_same(pieces.weights, on_cards(strategy, "whole", *noisy).weights, 1e-5)

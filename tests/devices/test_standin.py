@@ -191,6 +191,11 @@ def choices():
     assert choose(("a", "x"), ("a", "y")) == ([0, 0], {"standin"})  # each sees one card
     assert choose(both, both, ("b",)) == choose(both, both, both) == cpu
     assert choose(both, both, both, device="standin", backend="gloo") == ([0, 1, 0], {"gloo"})
+    for current, expected in ([2, 1], [2, 1]), ([0, 0], [0, 1]):  # what a launcher has set, or has not
+        seen = [Cards("a", ("x", "y", "z"), index) for index in current]
+        args = Namespace(device="auto", backend="auto")
+        assert [choose_device(args, seen, rank)[0].index for rank in range(2)] == expected
+    torch.accelerator.set_device_index(0)
     with pytest.raises(ValueError, match="a has 3 ranks and 2 GPUs; start fewer"):
         choose(both, both, both, device="standin")
     with pytest.raises(ValueError, match="--device cuda.*use --device cpu"):

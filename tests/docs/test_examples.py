@@ -214,5 +214,5 @@ def test_the_table_example_fits_its_table_and_names_a_bad_line(ranks, tmp_path, 
     (price,) = example["predict"]("run/model.pt", [[100.0, 40.0, 15.0]])
     assert price == pytest.approx(350 * 0.75 - 40 + 5, rel=0.1)
     with open("table.csv", "a") as file:
-        file.write("1,2,,4\n")
+        file.write("1,2,many,4\n")
     assert "line 2002" in ranks(2)(in_folder, tmp_path, refusal, "oss", *flags, "--out", "other")[1]

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -43,8 +44,15 @@ def read_run(out, printed="", weights=True):
     )
 
 
-def train(ranks, folder, strategy, size, name, *flags, backend="gloo"):
-    printed = ranks(size, backend)(run_main, strategy, *flags, "--threads", 1, "--out", folder / name)
+def run_despite_skipped_steps(*flags):
+    """For a test of the skipped steps themselves, in a run that is too short to afford them."""
+    with mock.patch("fourways.job.progress.Progress.require_mostly_trained"):
+        return run_main(*flags)
+
+
+def train(ranks, folder, strategy, size, name, *flags, backend="gloo", may_skip=False):
+    run = run_despite_skipped_steps if may_skip else run_main
+    printed = ranks(size, backend)(run, strategy, *flags, "--threads", 1, "--out", folder / name)
     assert not any(printed[1:]), "only rank 0 prints"
     return read_run(folder / name, printed[0])
 

@@ -129,3 +129,10 @@ def test_a_closed_terminal_saves(tmp_path):
     Forked(tmp_path, "run.py").wait()
     (saved,) = tmp_path.glob("run/checkpoints/*.pt")
     assert 5 <= int(saved.stem[5:]) < 250
+
+
+def test_nccls_own_message_is_shown(monkeypatch):
+    for name, value in {"get_rank": 0, "get_world_size": 2}.items():
+        monkeypatch.setattr(dist, name, lambda value=value: value)
+    failures.blame(store := dist.HashStore(), dist.DistBackendError("NCCL error:\n/dev/shm is too small"))
+    assert "/dev/shm is too small" in store.get("error").decode()

@@ -110,13 +110,14 @@ def test_a_task_that_the_loss_does_not_fit_is_refused_on_every_rank(ranks, tmp_p
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "pipeline"])
-def test_a_table_in_a_mapping_goes_whole_or_is_refused_by_name(train, ranks, tmp_path, strategy):
+def test_a_table_in_a_mapping_goes_whole_to_each_micro_batch(train, strategy):
     flags = [*TABLE, "--dataset", f"{ODD}:with_table", "--model", f"{ODD}:mixer", "--batch-size", 24]
     whole = train("ddp", 1, "whole", *flags, "--max-steps", 3)
     flags += ["--micro-batches", 3, "--max-steps", 3]
     assert_same(train(strategy, 3, "split", *flags, "--epochs", 2).weights, whole.weights, 1e-5)
-    (why,) = ranks(1)(refusal, strategy, *flags, "--batch-size", 5, "--out", tmp_path / "no")
-    assert "inputs['pair'][1] has no batch dimension" in why
+    flags += ["--batch-size", 5]  # which is the table's length
+    whole = train("ddp", 1, "whole-5", *flags, "--micro-batches", 1)
+    assert_same(train(strategy, 1, "split-5", *flags).weights, whole.weights, 1e-5)
 
 
 def test_a_sequential_with_its_own_forward_and_constructor(train):

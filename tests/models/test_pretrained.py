@@ -1,5 +1,6 @@
 """Starting and exporting models of the kind that need several cards."""
 
+import random
 from unittest import mock
 
 import peft
@@ -36,7 +37,7 @@ def job(tmp_path):
         tmp_path / "hub"
     )
     (tmp_path / "lora.py").write_text(ADAPTED.format(str(tmp_path / "hub")))
-    (tmp_path / "book.txt").write_text("w3 w4 w5 w9 " * 100)
+    (tmp_path / "book.txt").write_text(" ".join(random.Random(0).choices(["w3", "w4", "w5", "w9"], k=400)))
     flags = ["--dataset", "text", "--data-dir", tmp_path / "book.txt", "--seq-length", 32, "--batch-size", 4]
     return [*flags, "--max-steps", 2, "--device", "cpu", "--lr", 0.1]
 

@@ -146,11 +146,9 @@ ONE_STEP = [
 
 @EVERY
 @pytest.mark.parametrize("collate", ["packed", "doubled"])
-def test_rows_that_are_not_samples_equal_one_process(train, ranks, tmp_path, strategy, collate):
+def test_rows_that_are_not_samples_equal_one_process(train, strategy, collate):
     job = [*ONE_STEP, "--model", f"{FILE}:uncached_llama", "--collate", f"{FILE}:{collate}"]
-    why = ranks(3)(refusal, strategy, *job, "--micro-batches", 2, "--out", tmp_path / "no")[2]
-    assert "--micro-batches 1" in why
-    job += ["--micro-batches", 1]
+    job += ["--micro-batches", 2]
     run = train(strategy, 3, "run", *job, *DENSE.get(strategy, []))
     torch.manual_seed(derive_seed(0, "model"))
     model, batch = (
