@@ -144,9 +144,9 @@ def test_a_run_on_a_folder_keeps_the_pictures_that_it_held_out(train, tmp_path):
     flags = folder_job(tmp_path)
     stored = stored_run("10e2e0e/folder", tmp_path)
     before = json.loads((stored / "result.json").read_text())["validation"]
-    # One of the three is a copy of a trained picture. Only the run itself goes on scoring that.
+    # Two of the three are copies of trained pictures. Only the run itself goes on scoring those.
     scored = train("ddp", 1, "scored", *TABLE, *flags, "--evaluate", "--init-from", stored / "model.pt")
-    assert (before["samples"], scored.result["validation"]["samples"]) == (3, 2)
+    assert (before["samples"], scored.result["validation"]["samples"]) == (3, 1)
     again = train("ddp", 2, "stored", *TABLE, *flags, "--resume", "--max-steps", 4)
     assert again.result["validation"]["loss"] == pytest.approx(before["loss"], rel=1e-5)
     train(

@@ -14,7 +14,7 @@ from fourways.checkpoints.finding import files_in
 from fourways.checkpoints.run_folder import RunFolder
 from fourways.checkpoints.trainee import Trainee
 from fourways.checkpoints.transfer import gather, transfer
-from fourways.files import write_atomically
+from fourways.files import load_mapped, write_atomically
 from fourways.job.launch import keep_freed_pages
 from fourways.job.progress import Progress
 from fourways.models.inventory import Inventory
@@ -114,9 +114,16 @@ class Checkpoints:
             with source.open("rb") as original:
                 write_atomically(target, lambda file: shutil.copyfileobj(original, file))
         if target.exists():
-            forms = torch.load(target, "meta", weights_only=True)
-            scores = getattr(forms, "_metadata", {}).get(SCORES)
+            scores = scores_in(target)
             self.best = merit(scores) if scores else resumed["merit_in_log"]
+
+
+def scores_in(path: Path) -> dict[str, Any] | None:
+    try:
+        weights = torch.load(path, "meta", weights_only=True)
+    except NotImplementedError:  # a sparse tensor cannot be loaded without its data
+        weights = load_mapped(path)
+    return getattr(weights, "_metadata", {}).get(SCORES)
 
 
 def write(saved: dict[str, Any], folder: Path, inventory: Inventory) -> None:
