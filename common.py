@@ -478,7 +478,7 @@ class Job:
             if micro_batch.samples > 0:  # or else it is a stand-in
                 tally.add_to(sums)
 
-        with modes_restored(trainee.model), trainee.as_saved(), torch.no_grad(), self.autocast():
+        with modes_restored(trainee.model), trainee.as_saved(), torch.no_grad():
             trainee.model.eval()
             signal = self._score_all(score)
             trainee.model.train()  # as the model's own `train` may do more than set the modes
@@ -498,7 +498,8 @@ class Job:
         patient_until = time.monotonic() + SHORT_VALIDATION
         with closing(self.loader.validation_batches(self.training.trainee.place)) as batches:
             for batch in batches:
-                self.training.evaluate(batch, score)
+                with self.autocast():
+                    self.training.evaluate(batch, score)
                 signal = torch.tensor(self.signals.received if time.monotonic() > patient_until else 0)
                 dist.all_reduce(signal, dist.ReduceOp.MAX, group=self.world.control)
                 if signal:

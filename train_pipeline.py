@@ -713,11 +713,12 @@ class Pipeline:
         def score(i: int, outputs: Values) -> None:
             function(outputs, None if targets is None else move(batch.targets[i], self.device))
 
+        stage = Stage(self.module, self.device, self.timer, score if self.last else None)
+        was_training = self.module.training
         with modes_restored(self.module):
             self.module.eval()
-            self._run(
-                forward_only, Stage(self.module, self.device, self.timer, score if self.last else None), batch
-            )
+            self._run(forward_only, stage, batch)
+            self.module.train(was_training)  # as a layer's own `train` may do more than set its mode
 
     @torch.no_grad()
     def predict(self, inputs: Values) -> Values:

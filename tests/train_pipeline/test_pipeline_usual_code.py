@@ -372,3 +372,23 @@ def test_a_cut_has_the_modes_of_the_uncut_model(traceable):
     assert modes() == [False] * 3
     layers.train()
     assert modes() == [False, True, True]
+
+
+class Merges(nn.Linear):
+    """Like some adapters, it changes its weight when its mode changes."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -1 if mode else 1
+        return super().train(mode)
+
+
+def weights_around_predict():
+    pipe = Pipeline(nn.Sequential(Merges(2, 2), Merges(2, 2)), None, balance=[1, 1])
+    before = next(pipe.module.parameters()).clone()
+    pipe.predict(torch.zeros(4, 2))
+    torch.testing.assert_close(next(pipe.module.parameters()), before)
+
+
+def test_predict_lets_a_layer_undo_what_it_did_for_eval_mode(ranks):
+    ranks(2)(weights_around_predict)
