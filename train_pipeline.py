@@ -714,6 +714,9 @@ class Pipeline:
             function(outputs, None if targets is None else move(batch.targets[i], self.device))
 
         stage = Stage(self.module, self.device, self.timer, score if self.last else None)
+        self._run_in_eval_mode(stage, batch)
+
+    def _run_in_eval_mode(self, stage: Stage, batch: SplitBatch) -> None:
         was_training = self.module.training
         with modes_restored(self.module):
             self.module.eval()
@@ -728,9 +731,7 @@ class Pipeline:
         stage = Stage(self.module, self.device, self.timer, None)
         if self.last:
             stage.loss = lambda i, outputs: pieces.append(outputs)
-        with modes_restored(self.module):
-            self.module.eval()
-            self._run(forward_only, stage, batch)
+        self._run_in_eval_mode(stage, batch)
         unjoinable = torch.tensor([len(pieces) > 1 and not have_rows(pieces, batch.sizes)], device=CPU).int()
         dist.all_reduce(unjoinable, group=self._groups.cpu)  # so that every rank raises
         if unjoinable:
