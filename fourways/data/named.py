@@ -61,10 +61,15 @@ def sets_in(given: Any) -> tuple[Any, Any]:
         if not trained:
             raise UserError(f"--dataset gives the sets {list(given)}: call the one for training 'train'")
         return given[trained[0]], given[held_out[0]] if held_out else None
-    is_list_of_sets = isinstance(given, list) and all(isinstance(item, Dataset) for item in given)
-    if (isinstance(given, tuple) or is_list_of_sets) and len(given) in (2, 3):  # `random_split` gives a list
+    if isinstance(given, list) and all(is_set(item) for item in given):
+        given = tuple(given)  # `random_split` and `load_dataset` give lists of sets
+    if isinstance(given, tuple) and len(given) in (2, 3):
         return given[0], given[1]
     return given, None
+
+
+def is_set(value: Any) -> bool:
+    return isinstance(value, Dataset) or hasattr(value, "column_names")  # as the `datasets` library's have
 
 
 def classes_of(data: Any) -> Sequence[Any]:

@@ -119,8 +119,9 @@ def test_a_model_that_cannot_show_where_its_classes_are_is_refused(ranks, tmp_pa
         assert "as many positions as classes" in why and "--loss" in why
 
 
-def test_a_dataset_dict_works_as_it_comes(train):
-    run = train("oss", 2, "run", *job("ReadsFrames", "dataset_dict"))
+@pytest.mark.parametrize("data", ["dataset_dict", "list_of_datasets"])
+def test_what_the_datasets_library_gives_works_as_it_comes(train, data):
+    run = train("oss", 2, "run", *job("ReadsFrames", data))
     weights = {key.removeprefix("layers."): value for key, value in run.weights.items()}
     assert_same(weights, plainly_trained(true_jobs.plain(), true_jobs.table()[0]), 1e-6)
     assert run.result["validation"]["samples"] == 12
@@ -128,12 +129,17 @@ def test_a_dataset_dict_works_as_it_comes(train):
 
 
 def test_best_weights_only_improve(train, tmp_path):
-    trial = train("ddp", 1, "run", *job("plain", "table"), "--batch-size", 2, "--max-steps", 11)
+    trial = train(
+        "ddp", 1, "run", *job("plain", "table"), "--batch-size", 2, "--max-steps", 11, "--momentum", 0
+    )
     best = (trial.out / "best.pt").read_bytes()
     assert merit(trial.result["validation"]) > merit(trial.validations[0]["validation"])
-    for steps in 12, 13:  # the log of the second resume no longer has the trial's score
-        worse = train("ddp", 1, "run", "--resume", "--weight-decay", 9, "--max-steps", steps)
-        assert merit(worse.result["validation"]) < merit(trial.result["validation"])
+    # A resume drops the trial's score from the log, and may then be killed before it saves.
+    log = trial.out / "metrics.jsonl"
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:-1]))
+    worse = train("ddp", 1, "run", "--resume", "--lr", 0.01, "--weight-decay", 3, "--max-steps", 12)
+    first, best_scores = trial.validations[0]["validation"], trial.result["validation"]
+    assert merit(first) < merit(worse.result["validation"]) < merit(best_scores)
     assert (trial.out / "best.pt").read_bytes() == best
     true_jobs.plain().load_state_dict(torch.load(trial.out / "best.pt", weights_only=True))
     assert merit({"top1": 50.0, "loss": 1.0}) > merit({"top1": 50.0, "loss": 2.0})

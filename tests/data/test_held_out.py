@@ -64,6 +64,9 @@ def test_the_search_finds_copies_across_its_pieces_and_the_streams_spans(tmp_pat
         Stream(file, [[0, 500], [700, 2000]]), Stream(file, [[2000, 3001]]), 20, [*"ab"]
     )
     assert found.numbers == [*range(10, 20)]
+    stream = Stream(file, [[0, 500], [700, 2000]])
+    whole, parts = ([hashes for _, hashes in copies.windows(stream, 16, 4, size)] for size in (4000, 48))
+    assert np.array_equal(np.concatenate(parts), *whole)
 
 
 def test_a_run_is_refused_if_all_of_its_validation_was_trained_on(ranks, tmp_path):

@@ -208,6 +208,11 @@ def dataset_dict():
     return datasets.DatasetDict(test=validation.select([0]), train=train, validation=validation)
 
 
+def list_of_datasets():
+    sets = dataset_dict()
+    return [sets["train"], sets["validation"]]
+
+
 class ReadsFrames(nn.Module):
     def __init__(self):
         super().__init__()
