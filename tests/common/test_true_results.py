@@ -74,7 +74,7 @@ def test_what_is_scored_is_what_is_saved(train, strategy, size, own):
 
 
 @EVERY
-@pytest.mark.filterwarnings("ignore:Validating sparse")
+@pytest.mark.filterwarnings("ignore:Validating sparse", "ignore:Sparse invariant checks")
 def test_sparse_float8_and_growing_buffers_are_saved_and_resumed(train, strategy):
     flags = [*job("odd_buffers", "table"), *(["--balance", "1,3"] if strategy == "pipeline" else [])]
     whole = train(strategy, 2, "whole", *flags)

@@ -34,6 +34,8 @@ def serve(connection, rank, size, backend, folder):
     os.register_at_fork(after_in_child=gc.freeze)
     warnings.simplefilter("error")  # a good run has no warnings, deprecations included
     warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+    # torch says these of any sparse tensor that is loaded, and of any profile.
+    warnings.filterwarnings("ignore", "Validating sparse|Sparse invariant checks|.*Profiler clears events")
     if backend == "standin":
         standin.install()
     if backend != "gloo":

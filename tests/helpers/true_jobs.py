@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-import warnings
 
 import torch
 from torch import nn
@@ -113,7 +112,6 @@ class OddBuffers(nn.Module):
 
 
 def odd_buffers():
-    warnings.filterwarnings("ignore", "Validating sparse")  # torch.load says that of any sparse tensor
     return around(OddBuffers())
 
 
