@@ -37,7 +37,7 @@ from fourways.checkpoints.checkpoints import Checkpoints
 from fourways.checkpoints.origin import check_job, find_origin, starting_progress
 from fourways.checkpoints.run_folder import RunFolder
 from fourways.checkpoints.trainee import Trainee, require_plain_extra_state
-from fourways.cut.layers import modes_restored
+from fourways.cut.layers import in_eval_mode
 from fourways.data import description
 from fourways.data.batch import Batch, call
 from fourways.data.loader import Loader
@@ -58,7 +58,7 @@ from fourways.models.loss import Loss, load_loss
 from fourways.models.outputs import find_class_dimension
 from fourways.models.own_loss import OwnLoss, examine
 from fourways.models.precision import cast_weights, compile_blocks
-from fourways.models.scores import Tally
+from fourways.models.scores import Tally, means_over_batches
 from fourways.seeds import derive_seed, seed_all
 from fourways.world import CPU, World
 
@@ -77,9 +77,10 @@ class Engine(Protocol):
       is the entry `master` of its parameter's saved state. Otherwise the job keeps them.
     - `gathers_state`: true if `state_dict(empty_like=...)` gives rank 0 the whole state, in tensors that
       `empty_like` allocates, and `load_state_dict` takes it from rank 0.
+    - `takes_tensor_scale`: true if `loss_scale` may be a tensor on the device, which saves a wait for it.
     """
 
-    loss_scale: float  # the job sets it, and the step divides the gradients by it
+    loss_scale: Any  # the job sets it, and the step divides the gradients by it
     timer: Callable[[str], AbstractContextManager[Any]]  # the job sets it; "wait" marks idle time
     bytes_sent: float  # the job zeroes it before each step
     grad_norm: float | None
@@ -403,11 +404,14 @@ class Job:
 
     def _divide_by_true_count(self, *_: object) -> None:
         """Each loss was weighted as if the batch had the usual count. The step divides out the difference."""
+        engine = self.training.engine
+        total = torch.as_tensor(self.step.count, dtype=torch.float64).to(self.device, non_blocking=True)
         with self.meter.clock("wait"):
-            total = torch.as_tensor(self.step.count, dtype=torch.float64).cpu()
-            dist.all_reduce(total, group=self.world.control)
-        correction = total.item() / self._usual_count() if total else 1
-        self.training.engine.loss_scale = self.progress.loss_scale * correction
+            dist.all_reduce(total)
+        correction = torch.where(total != 0, total / self._usual_count(), 1)
+        engine.loss_scale = self.progress.loss_scale * correction
+        if not getattr(engine, "takes_tensor_scale", False):
+            engine.loss_scale = engine.loss_scale.item()
 
     def end_step(self) -> None:
         """Log the step and adjust the loss scale. Save, stop for a signal or validate, when it is time."""
@@ -471,40 +475,41 @@ class Job:
         """Score every validation sample once, and keep the best weights."""
         trainee = self.training.trainee
         trainee.require_finite(self.progress.step)
-        sums = Tally.zeros(self.device)
-
-        def score(outputs: Any, micro_batch: Batch) -> None:
-            _, _, tally = self.training.loss(outputs, micro_batch, test=False)
-            if micro_batch.samples > 0:  # or else it is a stand-in
-                tally.add_to(sums)
-
-        with modes_restored(trainee.model), trainee.as_saved(), torch.no_grad():
-            trainee.model.eval()
-            signal = self._score_all(score)
-            trainee.model.train()  # as the model's own `train` may do more than set the modes
+        with trainee.as_saved(), in_eval_mode(trainee.model), torch.no_grad():
+            sums, signal = self._score_batches()
         if signal:  # a resume repeats this validation
             self.training.checkpoints.save(self.progress, self.reporter.log.lines)
             self._leave(signal)
 
-        totals = sums.cpu()
-        dist.all_reduce(totals, group=self.world.control)
-        scores = Tally.of(totals.tolist()).means() if self.loader.held_out else None
+        scores = None
+        if sums:
+            table = torch.stack(sums).cpu()
+            dist.all_reduce(table, group=self.world.control)
+            scores = means_over_batches(table)
         self.reporter.validation(self.progress.step, scores)
         if scores:
             self.training.checkpoints.keep_if_best(scores)
 
-    def _score_all(self, score: Callable[[Any, Batch], None]) -> int:
-        """A signal to any rank ends a long validation early, and is returned."""
+    def _score_batches(self) -> tuple[list[Tensor], int]:
+        """This rank's sums for each batch. A signal to any rank ends a long validation, and is returned."""
+        sums = []
+
+        def score(outputs: Any, micro_batch: Batch) -> None:
+            _, _, tally = self.training.loss(outputs, micro_batch, test=True)
+            if micro_batch.samples > 0:  # or else it is a stand-in
+                tally.add_to(sums[-1])
+
         patient_until = time.monotonic() + SHORT_VALIDATION
         with closing(self.loader.validation_batches(self.training.trainee.place)) as batches:
             for batch in batches:
+                sums.append(Tally.zeros(self.device))
                 with self.autocast():
                     self.training.evaluate(batch, score)
                 signal = torch.tensor(self.signals.received if time.monotonic() > patient_until else 0)
                 dist.all_reduce(signal, dist.ReduceOp.MAX, group=self.world.control)
                 if signal:
-                    return int(signal)
-        return 0
+                    return sums, int(signal)
+        return sums, 0
 
     def _evaluate_in_micro_batches(self, batch: list[Batch], score: Callable[[Any, Batch], None]) -> None:
         for micro_batch in batch:

@@ -188,6 +188,8 @@ class AllReduceOptimizer(Optimizer):
     clipping. If a gradient is not finite, `step` updates nothing and sets `step_skipped`.
     """
 
+    takes_tensor_scale = True  # `loss_scale` may be a number on the device
+
     param_groups = of_inner("param_groups")
     state = of_inner("state")
     defaults = of_inner("defaults")
@@ -212,7 +214,7 @@ class AllReduceOptimizer(Optimizer):
         self.rank = dist.get_rank(group)
         self.world_size = dist.get_world_size(group)
         self.max_grad_norm = max_grad_norm
-        self.loss_scale = 1.0
+        self.loss_scale: Tensor | float = 1.0
         self.step_skipped = False
         self.grad_norm: float | None = None
         self.bytes_sent = 0.0
@@ -348,17 +350,18 @@ class AllReduceOptimizer(Optimizer):
             grads = [param.grad for param in self._params if param.grad is not None]
 
         # Every rank holds the same gradients, so all get the same norm without communicating.
-        total = nn.utils.get_total_norm([float32_norm(grad) for grad in grads]) / self.loss_scale
+        total = nn.utils.get_total_norm([float32_norm(grad) for grad in grads])
         with self.timer("wait"):  # an ordinary step's only wait for the device
-            norm, drift = torch.stack([total, reduction.drift.to(total)]).tolist()
+            scaled_norm, drift, loss_scale = read_numbers(total, reduction.drift, self.loss_scale)
         if drift > DRIFT:
             raise RuntimeError(DRIFTED)
+        norm = scaled_norm / loss_scale
         if self.max_grad_norm is not None:
             self.grad_norm = norm
         self.step_skipped = not math.isfinite(norm)
         if self.step_skipped:
             return
-        divisor = self.loss_scale / clip_factor(norm, self.max_grad_norm)
+        divisor = loss_scale / clip_factor(norm, self.max_grad_norm)
         if grads and divisor != 1:
             torch._foreach_div_(grads, divisor)
 
@@ -702,6 +705,12 @@ def layout_of(params: list[Tensor]) -> list[tuple[object, ...]]:
 def float32_norm(tensor: Tensor) -> Tensor:
     """The norm in at least float32. In float16 it could overflow although every entry is finite."""
     return tensor.norm(dtype=torch.promote_types(tensor.dtype, torch.float32))
+
+
+def read_numbers(first: Tensor, *others: Tensor | float) -> list[float]:
+    """Bring single numbers to the host together, so that it waits for the device only once."""
+    numbers = [torch.as_tensor(number, dtype=torch.float64) for number in (first, *others)]
+    return torch.stack([number.to(first.device, non_blocking=True) for number in numbers]).tolist()
 
 
 def clip_factor(norm: float, max_norm: float | None) -> float:

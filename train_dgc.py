@@ -268,6 +268,7 @@ class DGCOptimizer(Optimizer):
     """
 
     gathers_state = True  # only rank 0 gets the whole state from `state_dict`, and needs it for loading
+    takes_tensor_scale = True  # `loss_scale` may be a number on the device
     _step_supports_amp_scaling = True  # GradScaler must not skip a step on one rank, so it leaves that to us
 
     def __init__(
@@ -308,7 +309,7 @@ class DGCOptimizer(Optimizer):
         self.rank = dist.get_rank(group)
         self.world_size = dist.get_world_size(group)
         self.local_grad_norm = local_grad_norm
-        self.loss_scale = 1.0
+        self.loss_scale: Tensor | float = 1.0
         self.steps = 0
         self.step_skipped = False
         self.grad_norm: float | None = None
@@ -367,26 +368,25 @@ class DGCOptimizer(Optimizer):
         grads = [param.grad for param in self._params if param.grad is not None]
         norm = torch.stack(torch._foreach_norm(grads)).norm() if grads else self._params[0].new_zeros(())
         overflow = ~norm.isfinite()
-        scaler_scale = torch.ones_like(norm)
+        loss_scale = torch.as_tensor(self.loss_scale, dtype=torch.float64).to(norm.device, non_blocking=True)
         if hasattr(self, "found_inf"):  # GradScaler sets these two attributes for the time of a step
             overflow |= self.found_inf > 0
         if hasattr(self, "grad_scale") and self.grad_scale is not None:
-            scaler_scale *= self.grad_scale
+            loss_scale = loss_scale * self.grad_scale
 
         fingerprints = fingerprint_row(self._columns + columns_of(self._dense), self.rank, self.world_size)
         used_here = torch.tensor([param.grad is not None for param in self._params])
         shared = torch.hstack([overflow, fingerprints, used_here.to(norm, non_blocking=True)])
         with self.timer("wait"):  # the step's only wait for the device, under exact selection
             self._all_reduce(shared).wait()
-            on_host = torch.hstack([norm, scaler_scale, shared]).cpu()
-        norm, scaler_scale, overflows, fingerprints, users = on_host.tensor_split(
+            on_host = torch.hstack([norm, loss_scale, shared]).cpu()
+        norm, loss_scale, overflows, fingerprints, users = on_host.tensor_split(
             [1, 2, 3, 3 + self.world_size]
         )
         if drift_of(fingerprints) > DRIFT:
             raise RuntimeError(DRIFTED)
-        loss_scale = self.loss_scale * scaler_scale.item()
         used = set(itertools.compress(self._params, users.tolist()))
-        return StepInfo(norm.item() / loss_scale, loss_scale, overflows.item() > 0, used)
+        return StepInfo(norm.item() / loss_scale.item(), loss_scale.item(), overflows.item() > 0, used)
 
     def _all_reduce(self, tensor: Tensor) -> dist.Work:
         self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
@@ -1016,9 +1016,7 @@ class Guard:
         self.forms = {param: torch.empty_like(param, device="meta") for param in self.params}
         self.device = self.params[0].device
         self.state = state_tensors(state)
-        self.accumulated: dict[
-            int, int
-        ] = {}  # the id of each gradient of the running backward, by its owner's
+        self.accumulated: dict[int, int] = {}  # the ids of this backward's gradients, by their parameters'
         self.backward = -1  # the number of that backward
         reference = weakref.ref(self)  # the hooks must not keep a dropped optimizer alive
 

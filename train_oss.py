@@ -215,6 +215,7 @@ class ShardedOptimizer(Optimizer):
     """
 
     gathers_state = True  # only rank 0 gets the whole state from `state_dict`, and needs it for loading
+    takes_tensor_scale = True  # `loss_scale` may be a number on the device
 
     param_groups = of_inner("param_groups")
     state = of_inner("state")
@@ -244,7 +245,7 @@ class ShardedOptimizer(Optimizer):
         self.world_size = dist.get_world_size(group)
         self.max_grad_norm = max_grad_norm
         self.master_weights = master_weights
-        self.loss_scale = 1.0
+        self.loss_scale: Tensor | float = 1.0
         self.step_skipped = False
         self.grad_norm: float | None = None
         self.bytes_sent = 0.0
@@ -407,18 +408,18 @@ class ShardedOptimizer(Optimizer):
         norms = self._mean.norms
         assert norms is not None
         with self.timer("wait"):  # an ordinary step's only wait for the device
-            scaled_norm, drift = torch.stack([norms.norm(), self._drift]).tolist()
+            scaled_norm, drift, loss_scale = read_numbers(norms.norm(), self._drift, self.loss_scale)
         if drift > DRIFT:
             raise RuntimeError(DRIFTED)
-        norm = scaled_norm / self.loss_scale
+        norm = scaled_norm / loss_scale
         if self.max_grad_norm is not None:
             self.grad_norm = norm
         self.step_skipped = not math.isfinite(norm)
-        self._take_fingerprint(norm)
+        self._take_fingerprint(norm, loss_scale)
         if self.step_skipped:
             return loss
 
-        scale = clip_factor(norm, self.max_grad_norm) / self.loss_scale
+        scale = clip_factor(norm, self.max_grad_norm) / loss_scale
         if scale != 1:
             for tensor in *self._mean.shards.values(), norms:
                 tensor *= scale
@@ -538,10 +539,10 @@ class ShardedOptimizer(Optimizer):
         self._mean.norms = None
         self._step_must_send = True
 
-    def _take_fingerprint(self, norm: float) -> None:
+    def _take_fingerprint(self, norm: float, loss_scale: float) -> None:
         """It covers the settings and the gradient's scale too, as the all-gather would hide those."""
         self._fingerprints = fingerprint_row(self._columns, self.rank, self.world_size)
-        of_settings = checksum_of(self.param_groups, self.loss_scale, self.max_grad_norm)
+        of_settings = checksum_of(self.param_groups, loss_scale, self.max_grad_norm)
         of_norm = math.log(norm) / 100 if 0 < norm < math.inf else 0
         self._fingerprints[self.rank] += of_settings + of_norm
 
@@ -1351,6 +1352,12 @@ def layout_of(params: list[Tensor]) -> list[tuple[object, ...]]:
 
 def params_in(param_groups: list[dict[str, Any]]) -> list[Tensor]:
     return [param for settings in param_groups for param in settings["params"]]
+
+
+def read_numbers(first: Tensor, *others: Tensor | float) -> list[float]:
+    """Bring single numbers to the host together, so that it waits for the device only once."""
+    numbers = [torch.as_tensor(number, dtype=torch.float64) for number in (first, *others)]
+    return torch.stack([number.to(first.device, non_blocking=True) for number in numbers]).tolist()
 
 
 def clip_factor(norm: float, max_norm: float | None) -> float:

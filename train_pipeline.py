@@ -714,14 +714,8 @@ class Pipeline:
             function(outputs, None if targets is None else move(batch.targets[i], self.device))
 
         stage = Stage(self.module, self.device, self.timer, score if self.last else None)
-        self._run_in_eval_mode(stage, batch)
-
-    def _run_in_eval_mode(self, stage: Stage, batch: SplitBatch) -> None:
-        was_training = self.module.training
-        with modes_restored(self.module):
-            self.module.eval()
+        with in_eval_mode(self.module):
             self._run(forward_only, stage, batch)
-            self.module.train(was_training)  # as a layer's own `train` may do more than set its mode
 
     @torch.no_grad()
     def predict(self, inputs: Values) -> Values:
@@ -731,7 +725,8 @@ class Pipeline:
         stage = Stage(self.module, self.device, self.timer, None)
         if self.last:
             stage.loss = lambda i, outputs: pieces.append(outputs)
-        self._run_in_eval_mode(stage, batch)
+        with in_eval_mode(self.module):
+            self._run(forward_only, stage, batch)
         unjoinable = torch.tensor([len(pieces) > 1 and not have_rows(pieces, batch.sizes)], device=CPU).int()
         dist.all_reduce(unjoinable, group=self._groups.cpu)  # so that every rank raises
         if unjoinable:
@@ -811,9 +806,7 @@ class Pipeline:
         # The other stages' weights, to catch a gradient that lands on one here. Weak, so that they are freed.
         self._foreign = weakref.WeakValueDictionary(enumerate(set(layers.parameters()) - set(self._params)))
         self._steps = 0  # the calls of `train_step`
-        self._first_rates: dict[
-            int, list[float]
-        ] = {}  # every rank's first learning rate, by the optimizer's id
+        self._first_rates: dict[int, list[float]] = {}  # of every rank, by the optimizer's id
 
     def _find_balance(self, layers: nn.Sequential, sample: Values, by_size: bool) -> list[int]:
         """Rank 0 measures each layer, and all ranks cut where the costliest stage is cheapest."""
@@ -2384,6 +2377,15 @@ def fork_rng(device: torch.device) -> AbstractContextManager[None]:
 
 def no_autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=False)
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    with modes_restored(model):
+        model.eval()
+        yield
+        model.train(was_training)  # as a layer's own `train` may do more than set its mode
 
 
 @contextmanager

@@ -44,14 +44,14 @@ class Checkpoints:
         self.world = trainee.world
         self.data = data
         self.best: Merit | None = None  # of best.pt
-        self.saved_at: int | None = None  # the step of the newest checkpoint
-        self.last_saved_at: int | None = None  # the step of model.pt
+        self.checkpoint_step: int | None = None  # of the newest one
+        self.weights_step: int | None = None  # of model.pt
 
     def save(self, progress: Progress, lines: list[dict[str, Any]]) -> None:
         """`lines` are those of the log."""
-        if progress.step == self.saved_at:
+        if progress.step == self.checkpoint_step:
             return
-        self.saved_at = progress.step
+        self.checkpoint_step = progress.step
         world = self.world
         trainee = self.trainee
         scratch = self.folder.scratch
@@ -84,9 +84,9 @@ class Checkpoints:
         keep_freed_pages()
 
     def save_last(self, step: int) -> None:
-        if step != self.last_saved_at:
+        if step != self.weights_step:
             self.save_weights("model.pt")
-            self.last_saved_at = step
+            self.weights_step = step
 
     def keep_if_best(self, scores: dict[str, Any]) -> None:
         if self.world.share(self.best is None or merit(scores) > self.best):

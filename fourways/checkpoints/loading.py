@@ -23,7 +23,7 @@ def load(trainee: Trainee, origin: Origin, strategy: str, classes: int) -> None:
     elif origin.args.init_from:
         weights = starting.unwrap(origin.state.get("model", {}), trainee.inventory.shapes)
         new_classes = None if origin.args.evaluate else classes
-        weights = load_weights(trainee, weights, f"--init-from {origin.args.init_from}", new_classes)
+        weights = load_weights(trainee, weights, origin.args.init_from, new_classes)
         if trainee.half_weights and not origin.args.evaluate:
             load_optimizer(trainee, with_masters({}, weights), {})
 
@@ -41,7 +41,7 @@ def resume(trainee: Trainee, origin: Origin, strategy: str) -> None:
         states[name] = {key: value for key, value in state.items() if key != "master"}
         if "master" in state:
             weights[name] = state["master"]
-    load_weights(trainee, weights, "--resume", new_classes=None)
+    load_weights(trainee, weights, init_from=None, new_classes=None)
     if not origin.continues:
         return
 
@@ -77,12 +77,14 @@ def require_same_frozen(before: dict[str, float], now: dict[str, float]) -> None
 
 
 def load_weights(
-    trainee: Trainee, weights: dict[str, Any], flag: str, new_classes: int | None
+    trainee: Trainee, weights: dict[str, Any], init_from: str | None, new_classes: int | None
 ) -> dict[str, Any]:
     """Check rank 0's `weights` against the whole model, copy in what this rank holds, and return those used.
 
-    Given a number of `new_classes`, a head for another number is left out.
+    They come from the file `init_from`, or else from the resumed run. Given a number of `new_classes`, a
+    head for another number is left out.
     """
+    flag = f"--init-from {init_from}" if init_from else "--resume"
     world = trainee.world
     weights = trainee.inventory.untied(weights)
     wanted = trainee.inventory.untied(trainee.inventory.shapes)
@@ -94,7 +96,7 @@ def load_weights(
         is_optional = key.endswith("num_batches_tracked") and key not in given
         # A buffer may learn its shape, as a quantiser's does. For --init-from it must have none yet.
         is_buffer = key in wanted and key in trainee.inventory.buffers
-        is_unsized = is_buffer and (flag == "--resume" or here.numel() <= 1)
+        is_unsized = is_buffer and (init_from is None or here.numel() <= 1)
         has_any_shape = (key.endswith(EXTRA) or is_unsized) and key in wanted and key in given
         if here == there or is_optional or has_any_shape:
             continue

@@ -77,17 +77,20 @@ def weights_record(record: dict[str, Any], about: dict[str, Any], folder: Path) 
 
 def split_of(record: dict[str, Any], args: argparse.Namespace) -> Split:
     """The run's split. If it recorded none, this follows its release's rule on the data that `args` names."""
-    if "split" in record:
-        return record["split"]
-    by_count = record.get("old_split", True)
     no_copies = {"copies": torch.tensor([], dtype=torch.int64)}
+    if "split" in record:
+        return no_copies | record["split"]
+    by_count = record.get("old_split", True)
     if args.dataset == "folder":
         return pictures_of(record, args, by_count) | no_copies | {"own_processor": False}
     if args.dataset in TEXTS:
         return text_of(record, args, by_count) | no_copies | {"chosen": None}
 
     # A data function ran under --seed, and --dataset-size took its first samples.
-    split = {"seed": record["args"].get("seed", args.seed) if by_count else 0, "own_processor": False}
+    split = {
+        "seed": record["args"].get("seed", args.seed) if by_count else 0,
+        "own_processor": False,
+    } | no_copies
     if not record.get("sampled"):
         split["chosen"] = None
     return split

@@ -75,6 +75,15 @@ def modules_not_in(mode: bool, model: nn.Module) -> set[str]:
 
 
 @contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    with modes_restored(model):
+        model.eval()
+        yield
+        model.train(was_training)  # as a layer's own `train` may do more than set its mode
+
+
+@contextmanager
 def modes_restored(model: nn.Module) -> Iterator[None]:
     """Afterwards, each module has the mode that it had before."""
     modes = {module: module.training for module in model.modules()}

@@ -65,6 +65,16 @@ def among_files(trained: list[str], held_out: list[str]) -> Copies:
     return cached(facts.digest(), find)
 
 
+def among_images(trained: np.ndarray, held_out: np.ndarray) -> Copies:
+    """For a set that is small enough to lie in memory."""
+    originals = {hashlib.sha256(image.tobytes()).digest(): number for number, image in enumerate(trained)}
+    found = [originals.get(hashlib.sha256(image.tobytes()).digest()) for image in held_out]
+    numbers = [number for number, original in enumerate(found) if original is not None]
+    if not numbers:
+        return Copies([])
+    return Copies(numbers, f"test image {numbers[0]}, which equals training image {found[numbers[0]]}")
+
+
 # Text.
 
 

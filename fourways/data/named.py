@@ -40,7 +40,8 @@ def load_pictures(args: argparse.Namespace, earlier: Split, continues: bool) -> 
     if args.dataset == "folder":
         sets = folder.load(root, args.image_size, args.dataset_size, earlier, continues, processor)
     else:
-        sets = standard.load(args.dataset, root, args.image_size, processor)
+        left_out = earlier["copies"] if continues else None
+        sets = standard.load(args.dataset, root, args.image_size, processor, left_out)
     return sets._replace(split=sets.split | {"own_processor": processor is not None}, processor=processor)
 
 

@@ -13,8 +13,9 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
+from fourways.data import copies
 from fourways.data.processor import Processor
-from fourways.data.sets import Sets
+from fourways.data.sets import Copies, Sets
 from fourways.errors import UserError
 
 
@@ -47,6 +48,12 @@ class Images:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def leave_out(self, numbers: list[int]) -> None:
+        is_kept = torch.ones(len(self), dtype=torch.bool)
+        is_kept[numbers] = False
+        self.images = self.images[is_kept]
+        self.labels = self.labels[is_kept]
 
     def load_batch(self, indices: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
         images = self.images[indices]
@@ -112,7 +119,14 @@ def fetch(name: str, root: Path) -> list[Any]:
         socket.setdefaulttimeout(timeout)
 
 
-def load(name: str, root: Path, side: int | None, processor: Processor | None = None) -> Sets:
+def load(
+    name: str,
+    root: Path,
+    side: int | None,
+    processor: Processor | None = None,
+    left_out: Tensor | None = None,
+) -> Sets:
+    """The split has the test images that are `copies`. A resumed run passes its own as `left_out`."""
     train_set, test_set = fetch(name, root)
     if processor and side in (None, processor.side):
         preparation = processor.description()
@@ -128,4 +142,10 @@ def load(name: str, root: Path, side: int | None, processor: Processor | None = 
         processor = None
     train = Images(train_set, preparation, processor, augment="cifar" in name)
     validation = Images(test_set, preparation, processor, augment=False)
-    return Sets(train, validation, preparation, split={}, notices=[])
+    if left_out is None:
+        repeated = copies.among_images(train.images.numpy(), validation.images.numpy())
+    else:
+        repeated = Copies(left_out.tolist(), "those that the run began with")
+    validation.leave_out(repeated.numbers)
+    split = {"copies": torch.tensor(repeated.numbers, dtype=torch.int64)}
+    return Sets(train, validation, preparation, split, repeated.notices())

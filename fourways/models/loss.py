@@ -48,12 +48,12 @@ class Loss:
         self.class_dimension = class_dimension
         self.is_split = is_split
         self.halves = HalvesTest()
+        self.earlier_targets: tuple[Any, ...] = ()  # of the last test, if they are listed
 
     def __call__(self, outputs: Any, batch: Batch, test: bool) -> tuple[Tensor, Tensor, Tally]:
         """The mean loss, its count, and the terms for the log. With `test`, an uncertain count is tested."""
         (mean, count, evidence, is_certain), faults = self.counted(outputs, batch)
-        is_weighted = self.is_split and torch.is_grad_enabled()
-        if self.function and is_weighted and test and not is_certain:
+        if self.function and self.is_split and test and not is_certain:
             evidence = evidence._replace(failed_tests=not self.passes_test(outputs, batch, count))
         if count is None:
             count = batch.samples * self.loader.labels_a_sample
@@ -65,17 +65,30 @@ class Loss:
             samples=batch.samples,
             unfit=faults.unfit,
             ambiguous=faults.ambiguous,
-            evidence=evidence if is_weighted else Evidence(),
+            evidence=evidence if self.is_split else Evidence(),
         )
         return mean, count, tally
 
     def passes_test(self, outputs: Any, batch: Batch, count: Any) -> bool:
         """Only rows can be halved. A loss on packed targets could be a mean over samples or over tokens."""
-        if isinstance(batch.targets, Tensor) and count_rows(batch.targets) != batch.samples:
-            return count is not None
-        if self.loader.targets_are_listed or count_rows(batch.targets) != batch.samples:
+        if self.loader.targets_are_listed:
+            return self.passes_with_listed_targets(outputs, batch.targets)
+        rows = count_rows(batch.targets)
+        if rows == 0:  # the loss has no targets to count
             return True
+        if rows != batch.samples:
+            return count is not None
         return self.halves.passes(self.function, outputs, batch.targets)
+
+    def passes_with_listed_targets(self, outputs: Any, targets: tuple[Any, ...]) -> bool:
+        """The test needs rows, so it gets each target's id in the target's place."""
+        by_id = {id(target): target for target in self.earlier_targets + targets}
+        self.earlier_targets = targets
+
+        def loss_by_ids(outputs: Any, ids: Tensor) -> Any:
+            return self.function(outputs, tuple(by_id[key] for key in ids.tolist()))
+
+        return self.halves.passes(loss_by_ids, outputs, torch.tensor([id(target) for target in targets]))
 
     def counted(self, outputs: Any, batch: Batch) -> tuple[Counted, Tally]:
         """The loss, and any reason why a built-in one cannot take these outputs and targets."""

@@ -80,6 +80,13 @@ class Tally(NamedTuple):
         return means
 
 
+def means_over_batches(sums: Tensor) -> dict[str, Any]:
+    """`sums` has a row for each batch. As in training, the loss's count must be sound within each."""
+    if not all(Tally.of(row).evidence.is_sound() for row in sums.tolist()):
+        raise UserError(UNKNOWN_COUNT)
+    return Tally.of(sums.sum(0).tolist())._replace(evidence=Evidence()).means()
+
+
 def count_hits(outputs: Any, targets: Any) -> Tally:
     """Top-1 hits, top-5 hits and labels. There are none unless the outputs score classes."""
     logits = outputs[0] if isinstance(outputs, tuple | list) else outputs

@@ -102,6 +102,28 @@ def test_an_own_loss_is_refused_once_its_counts_part(ranks, tmp_path, strategy, 
 
 
 @TWO
+def test_a_count_that_differs_only_in_validation_is_refused(ranks, tmp_path, strategy):
+    flags = job("word_scores", "padded_only_in_validation", loss="masked_by_hand")
+    for why in ranks(2)(refusal, strategy, *flags, "--out", tmp_path):
+        assert "(mean, count)" in why
+    assert (tmp_path / "checkpoints/step-000000001.pt").exists() and not (tmp_path / "best.pt").exists()
+
+
+@TWO
+@pytest.mark.parametrize("micro_batches", [2, 12])
+def test_a_loss_on_listed_targets_is_a_mean_over_samples_or_refused(
+    ranks, train, tmp_path, strategy, micro_batches
+):
+    flags = [*job("plain", "boxes", collate="listed", loss="over_pictures"), "--micro-batches", micro_batches]
+    expected = plainly_trained(
+        true_jobs.plain(), true_jobs.boxes(), true_jobs.listed, true_jobs.over_pictures
+    )
+    assert_same(train(strategy, 2, "run", *flags).weights, expected, 1e-6)
+    flags += ["--loss", f"{HELPERS}/true_jobs.py:over_boxes", "--out", tmp_path / "refused"]
+    assert "(mean, count)" in ranks(2)(refusal, strategy, *flags)[0]
+
+
+@TWO
 @pytest.mark.parametrize("model", ["classes_last", "classes_second"])
 def test_positions_are_not_taken_for_classes(train, strategy, model):
     run = train(strategy, 2, "run", *job(model, "next_tokens"))

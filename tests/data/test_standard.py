@@ -29,22 +29,31 @@ def idx(array):
     )
 
 
-def cifar_batch(count):
+def marked(pixels, mark):
+    """The first pixel tells the test images from the training ones. Only the last of 21 is a copy."""
+    pixels = np.array(pixels, np.uint8)
+    pixels[:20, 0] += mark
+    return pixels
+
+
+def cifar_batch(count, mark):
     pixels = [np.repeat([i % 10, 100, 200], 1024) for i in range(count)]
-    return pickle.dumps({"data": np.array(pixels, np.uint8), "labels": [i % 10 for i in range(count)]})
+    return pickle.dumps({"data": marked(pixels, mark), "labels": [i % 10 for i in range(count)]})
 
 
-MEMBERS = {"train": cifar_batch(40), "test": cifar_batch(20)}
+MEMBERS = {"train": cifar_batch(40, 0), "test": cifar_batch(21, 1)}
 MEMBERS["meta"] = pickle.dumps({"names": list("abcdefghij")})
 
 
 def archives():
     """Files with the layout of the real ones. Pixel values tell the label and the channel."""
     files = {}
-    for split, count in ("train", 40), ("t10k", 20):
+    for split, count, mark in ("train", 40, 0), ("t10k", 21, 1):
         labels = np.arange(count, dtype=np.uint8) % 10
         files[f"{split}-labels-idx1-ubyte.gz"] = idx(labels)
-        files[f"{split}-images-idx3-ubyte.gz"] = idx(np.repeat(labels, 784).reshape(-1, 28, 28))
+        files[f"{split}-images-idx3-ubyte.gz"] = idx(
+            marked(np.repeat(labels, 784).reshape(-1, 784), mark).reshape(-1, 28, 28)
+        )
     for source in datasets.CIFAR10, datasets.CIFAR100:
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
             for name, data in MEMBERS.items():
@@ -132,6 +141,14 @@ def test_a_folder_that_has_the_archives_is_only_read(server, tmp_path, name, fol
     before = sorted(tmp_path.rglob("*"))
     assert len(standard.load(name, tmp_path, None)[0]) == 40
     assert not server.requests and sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("name", ["mnist", "cifar100"])
+def test_a_test_image_that_is_trained_on_is_not_scored(server, tmp_path, name):
+    sets = standard.load(name, tmp_path, None)
+    assert sets.split["copies"].tolist() == [20] and "test image 20" in sets.notices[0]
+    resumed = standard.load(name, tmp_path, None, left_out=torch.tensor([], dtype=torch.int64))
+    assert (len(sets.validation), len(resumed.validation)) == (20, 21)
 
 
 def from_the_server(address, run, *flags):

@@ -160,7 +160,7 @@ def test_the_program_adds_no_wait(ranks, tmp_path, strategy, job):
     text = ["--dataset", "text", "--data-dir", ROOT / "LICENSE", "--model", "gpt:1,8", "--seq-length", 8]
     flags = {
         "images": [*TINY, "--precision", "fp16"],
-        "table": [*TABLE, "--loss", f"{USER}:by_hand", "--clip-grad", 1],
+        "table": [*TABLE, "--loss", f"{USER}:small", "--clip-grad", 1],
         "text": [*text, "--batch-size", 16, "--optimizer", "adamw", "--precision", "bf16-weights"],
     }[job]
     for steps in ranks(2, "standin")(program_waits, strategy, *flags, "--out", tmp_path):
@@ -173,9 +173,9 @@ def test_the_program_adds_no_wait(ranks, tmp_path, strategy, job):
 
 
 @EVERY
-def test_reading_the_count_of_ones_own_labels_costs_an_optimizer_one_more_wait(ranks, tmp_path, strategy):
+def test_the_count_of_ones_own_labels_costs_no_wait(ranks, tmp_path, strategy):
     for steps in ranks(2, "standin")(program_waits, strategy, *TABLE, "--out", tmp_path):
-        assert set(steps[1:]) == {1 if strategy == "pipeline" else 2}
+        assert set(steps[1:]) == {1}
 
 
 def choices():

@@ -163,6 +163,41 @@ def two_counts():
     )
 
 
+def padded_only_in_validation():
+    pairs = [(sample["words"], sample["labels"]) for sample in tagged()]
+    return pairs[:6] * 2, pairs[6:] * 2
+
+
+def word_scores():
+    return nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5))
+
+
+def masked_by_hand(outputs, targets):
+    return masked(outputs.flatten(0, 1), targets.flatten())
+
+
+def boxes():
+    return [
+        (torch.randn(6, generator=seeded(n)), torch.randn(1 + n % 4, 3, generator=seeded(n)))
+        for n in range(12)
+    ]
+
+
+def listed(samples):
+    inputs, targets = zip(*samples, strict=True)
+    return torch.stack(inputs), list(targets)
+
+
+def over_pictures(outputs, targets):
+    return torch.stack(
+        [(own - row).square().mean() for row, own in zip(outputs, targets, strict=True)]
+    ).mean()
+
+
+def over_boxes(outputs, targets):
+    return torch.cat([(own - row).square() for row, own in zip(outputs, targets, strict=True)]).mean()
+
+
 # As many positions as classes.
 
 
