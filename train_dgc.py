@@ -7,11 +7,10 @@ Momentum is applied before the choice, so a late update still carries its own mo
                  residual += velocity --> the k largest --> all-gather --> weights -= lr * mean
                                           0.1% to 3%, which are cleared in the residual
 
-Biases, normalisation weights and other small tensors are averaged densely. With SGD the class adds weight
-decay, which has a separate momentum buffer and is not sent. With S bytes of weights on W ranks, it keeps
-the weights, the gradients and 3S of state (the velocity, the residual and that momentum), or 2S with Adam.
-It sends about 2S(W-1) * ratio bytes a step.
-Paper: Lin et al., arXiv 1712.01887. The class also takes Adam and AdamW, which the paper does not.
+`plain_loop` is the paper's algorithm: Lin et al., arXiv 1712.01887. The class packs each entry into about
+two bytes, and also takes Adam and AdamW. With S bytes of weights on W ranks, it keeps the weights, the
+gradients and 3S of state (the velocity, the residual and weight decay's momentum), or 2S with Adam. It sends
+about S(W-1) * ratio / 2 bytes a step. With SGD, biases and other small tensors are averaged densely too.
 
     torchrun --nproc_per_node=2 train_dgc.py      # with common.py and fourways/ beside it
 
@@ -118,13 +117,28 @@ def make_parser() -> Parser:
     own.add_argument(
         "--dense-below",
         type=flags.number(int, least=0),
-        help="smaller tensors are sent whole (default: 2000)",
+        help="smaller tensors and all vectors are sent whole (default: 2000 for sgd, and none for Adam)",
     )
     own.add_argument(
         "--selection", **flags.one_of(["exact", "sampled"]), default="exact", help="how to find the top k"
     )
     own.add_argument("--sample-ratio", type=fraction, default=SAMPLE_RATIO, help="for --selection sampled")
-    own.add_argument("--half-values", action="store_true", help="send values as float16")
+    own.add_argument(
+        "--value-bits", type=int, choices=VALUE_BITS, default=4, help="of each value that is sent"
+    )
+    own.add_argument(
+        "--half-values",
+        action="store_const",
+        const=16,
+        dest="value_bits",
+        help="the same as --value-bits 16",
+        default=argparse.SUPPRESS,
+    )
+    own.add_argument(
+        "--residual-decay",
+        type=flags.number(float, least=0, most=1),
+        help="share of the residual that is forgotten each step (default: 0 for sgd, else twice the ratio)",
+    )
     own.add_argument(
         "--momentum-masking",
         action=argparse.BooleanOptionalAction,
@@ -155,12 +169,13 @@ def main(argv: list[str] | None = None) -> None:
             selection=args.selection,
             sample_ratio=args.sample_ratio,
             momentum_masking=args.momentum_masking,
-            half_values=args.half_values,
+            value_bits=args.value_bits,
+            residual_decay=args.residual_decay,
             dense_below=args.dense_below,
             **job.optimizer_options,
         )
         job.start(model, optimizer, layout={"dense_below": args.dense_below} if args.dense_below else {})
-        if optimizer.dense_below < args.dense_below:  # loading a checkpoint has lowered it
+        if args.dense_below not in (None, optimizer.dense_below):  # loading a checkpoint has lowered it
             raise ValueError("smaller tensors have unsent residuals: do not raise --dense-below on a resume")
 
         for batch in job.batches():
@@ -185,7 +200,7 @@ def main(argv: list[str] | None = None) -> None:
 SENDS = 10  # the script's ratio lets each weight be sent about this many times in the run
 LEAST_RATIO = 0.001
 MOST_RATIO = {"sgd": 0.028, "adam": 0.02}  # the class takes these, as it cannot know the run's length
-DENSE_BELOW = 2000
+DENSE_BELOW = 2000  # for SGD; Adam's updates have one size in all tensors, so small ones do not starve
 SAMPLE_RATIO = 0.01
 
 
@@ -196,14 +211,14 @@ def fill_defaults(args: argparse.Namespace, steps: int) -> None:
     if args.compress_ratio is None:
         most = MOST_RATIO["sgd" if args.optimizer == "sgd" else "adam"]
         args.compress_ratio = min(max(SENDS / steps, LEAST_RATIO), most)
-    if args.dense_below is None:
+    if args.dense_below is None and args.optimizer == "sgd":
         args.dense_below = DENSE_BELOW
 
 
 # ------------------------------------------ The class -------------------------------------------
 
 WARMUP_PHASES = 4
-LARGEST_HALF = torch.finfo(torch.float16).max
+VALUE_BITS = (4, 16, 32)
 
 
 class Bucket(NamedTuple):
@@ -223,6 +238,15 @@ class StepInfo(NamedTuple):
     used: set[Tensor]  # the parameters that have a gradient on any rank
 
 
+class Format(NamedTuple):
+    """What every rank knows of a sparse message before it arrives."""
+
+    size: int  # of the bucket
+    entries: int
+    value_bits: int
+    dtype: torch.dtype  # of the weights
+
+
 class Message(NamedTuple):
     """A message on its way."""
 
@@ -231,20 +255,26 @@ class Message(NamedTuple):
 
 
 class DGCOptimizer(Optimizer):
-    """Momentum SGD, Adam or AdamW that sends `compress_ratio` of each large matrix or kernel.
+    """Momentum SGD, Adam or AdamW that sends `compress_ratio` of each tensor's entries.
 
     It is `plain_loop` with these changes:
 
     - Buckets. Many tensors lie in one `Bucket`, so one index names an entry of any of them. A bucket
       sends one message, and updates only the entries that were sent.
     - `select_exact` finds the same k entries without sorting through the whole tensor.
+    - `encode` rounds each value to `value_bits`: 4, 16 (also called `half_values`), or 32 for no rounding.
+      The rounding error stays in the residual.
     - Overlap. Each message travels while the next is chosen.
     - The rest of the paper: local clipping, Nesterov's momentum, weight decay, and a ratio that falls to
       `compress_ratio` in four phases over `warmup_steps`. Keywords that are not named here are those of
       `optimizer_class`.
-    - Adam, which is beyond the paper. Its compressed tensors have no first moment and no masking.
-    - Other defaults, and tensors of fewer than `dense_below` entries are sent whole. For the
-      paper's, pass `compress_ratio=0.001, momentum_masking=True, dense_below=0` and `warmup_steps`.
+    - Adam, which is beyond the paper. It has no first moment and no masking, and each step forgets the share
+      `residual_decay` of the residual. That is twice the ratio by default, and 0 for SGD.
+    - Vectors, and tensors of fewer than `dense_below` entries, are sent whole. By default that is 2000 for
+      SGD, while Adam compresses every tensor.
+
+    For the paper's algorithm, pass `compress_ratio=0.001, momentum_masking=True, dense_below=0,
+    value_bits=32` and `warmup_steps`.
 
     Compression changes the result. With `compress_ratio=1` and no clipping, this holds:
 
@@ -282,10 +312,12 @@ class DGCOptimizer(Optimizer):
         selection: str = "exact",
         sample_ratio: float = SAMPLE_RATIO,
         momentum_masking: bool = False,
+        value_bits: int = 4,
         half_values: bool = False,
+        residual_decay: float | None = None,
         group: dist.ProcessGroup | None = None,
         local_grad_norm: float | None = None,
-        dense_below: int = DENSE_BELOW,
+        dense_below: int | None = None,
         **options: Any,
     ) -> None:
         if isinstance(params, nn.Module):
@@ -298,12 +330,17 @@ class DGCOptimizer(Optimizer):
         self._is_adam = optimizer_class is not torch.optim.SGD
         if compress_ratio is None:
             compress_ratio = MOST_RATIO["adam" if self._is_adam else "sgd"]
+        if residual_decay is None:
+            residual_decay = min(2 * compress_ratio, 1) if self._is_adam else 0
+        if dense_below is None and not self._is_adam:
+            dense_below = DENSE_BELOW
         self.compress_ratio = compress_ratio
         self.warmup_steps = warmup_steps
         self.selection = selection
         self.sample_ratio = sample_ratio
         self.momentum_masking = momentum_masking
-        self.half_values = half_values
+        self.value_bits = 16 if half_values else value_bits
+        self.residual_decay = residual_decay
         self.dense_below = dense_below
         self.group = group
         self.rank = dist.get_rank(group)
@@ -351,6 +388,8 @@ class DGCOptimizer(Optimizer):
             messages.append(self._send_dense(dense, scale))
         for bucket in self._buckets:
             if params := [param for param in bucket.starts if param in used]:
+                if self.residual_decay:  # an old update points the wrong way once the weights have moved on
+                    bucket.residual.mul_(1 - self.residual_decay)
                 self._accumulate(params, self.param_groups[bucket.group_index], scale)
                 indices, entries = self._select(bucket, used)
                 messages.append(self._send_sparse(bucket, indices, entries))
@@ -448,24 +487,18 @@ class DGCOptimizer(Optimizer):
 
     def _send_sparse(self, bucket: Bucket, indices: Tensor, entries: int) -> Message:
         """Take v[I] out of the residual, and start to send it in a message with this many entries."""
-        unrounded = bucket.residual[indices]
-        values = unrounded.clamp(-LARGEST_HALF, LARGEST_HALF).half() if self.half_values else unrounded
-        bucket.residual[indices] = unrounded - values  # v[I] = 0, or the rounding error
+        weights = bucket.weights
+        form = Format(len(weights), entries, self.value_bits, weights.dtype)
+        payload = encode(indices, bucket.residual[indices], form)
         if self.momentum_masking and not self._is_adam:
             bucket.velocity.index_fill_(0, indices, 0)  # u[I] = 0
+        indices, values = decode(payload, form)
+        bucket.residual.index_add_(0, indices, values, alpha=-1)  # v[I] = 0, or the rounding error
 
-        weights = bucket.weights
         step_size = -self.param_groups[bucket.group_index]["lr"] / self.world_size
-        if len(weights) < 2**31:
-            indices = indices.int()  # 4 bytes each
-        # All ranks' messages must be equally long. A short one is filled with "add 0 to entry 0".
-        indices = nn.functional.pad(indices, (0, entries - len(indices)))
-        values = nn.functional.pad(values, (0, entries - len(values)))
-        payload = torch.cat([indices.view(torch.uint8), values.view(torch.uint8)])
-
         if self.world_size * len(payload) > 2 * weights.nbytes:
             # Early in the warm-up, or on many ranks, an all-reduce gives the same sum for fewer bytes.
-            total = torch.zeros_like(weights).index_add_(0, indices, values.to(weights))
+            total = torch.zeros_like(weights).index_add_(0, indices, values)
             return Message(self._all_reduce(total), functools.partial(weights.add_, total, alpha=step_size))
 
         payloads = [torch.empty_like(payload) for _ in range(self.world_size)]
@@ -473,11 +506,9 @@ class DGCOptimizer(Optimizer):
         self.bytes_sent += payload.nbytes * (self.world_size - 1)
 
         def apply() -> None:
-            for received in payloads:  # rank by rank, so that a GPU rounds alike on all replicas
-                their_indices = received[: indices.nbytes].view(indices.dtype)
-                their_values = received[indices.nbytes :].clone().view(values.dtype)  # the copy is aligned
-                # w[I] = w[I] - lr * v[I] / W
-                weights.index_add_(0, their_indices, their_values.to(weights), alpha=step_size)
+            for rank, received in enumerate(payloads):  # in turn, so that a GPU rounds alike on all replicas
+                sent = (indices, values) if rank == self.rank else decode(received, form)
+                weights.index_add_(0, *sent, alpha=step_size)  # w[I] = w[I] - lr * v[I] / W
 
         return Message(work, apply)
 
@@ -532,6 +563,10 @@ class DGCOptimizer(Optimizer):
             raise ValueError("compress_ratio must be above 0 and at most 1")
         if self.selection not in ("exact", "sampled"):
             raise ValueError("selection must be 'exact' or 'sampled'")
+        if self.value_bits not in VALUE_BITS:
+            raise ValueError(f"value_bits must be one of {VALUE_BITS}")
+        if not 0 <= self.residual_decay <= 1:
+            raise ValueError("residual_decay must be from 0 to 1")
         kinds = {(param.dtype, param.device) for param in self._params}
         if len(kinds) != 1 or self._params[0].dtype not in (torch.float32, torch.float64):
             raise ValueError(
@@ -544,8 +579,10 @@ class DGCOptimizer(Optimizer):
 
     def _lay_out(self) -> None:
         """Move the compressed weights into their buckets, and make every parameter's state."""
-        least_size = math.inf if self.compress_ratio == 1 else max(1, self.dense_below)
-        self._buckets = make_buckets(self.param_groups, least_size, with_velocity=not self._is_adam)
+        compressed = {
+            param for param in self._params if is_compressed(param, self.compress_ratio, self.dense_below)
+        }
+        self._buckets = make_buckets(self.param_groups, compressed, with_velocity=not self._is_adam)
         self._views = {}
         self.state.clear()
         for bucket in self._buckets:
@@ -556,12 +593,13 @@ class DGCOptimizer(Optimizer):
                     self.state[param]["velocity"] = view_like(bucket.velocity[start:], param)
                 self.state[param]["residual"] = view_like(bucket.residual[start:], param)
         for param in self._params:
-            self.state[param] |= stock_state(param, self._is_adam, is_compressed=param in self._views)
+            self.state[param] |= stock_state(param, self._is_adam, is_whole=param not in self._views)
 
         self._dense = [param for param in self._params if param not in self._views and param.numel()]
-        largest = max((param.numel() for param in self._views), default=0)
-        zeros = self._params[0].new_zeros(largest)
-        self._zeros = {param: view_like(zeros, param) for param in self._views}
+        if not self._is_adam:
+            largest = max((param.numel() for param in self._views), default=0)
+            zeros = self._params[0].new_zeros(largest)
+            self._zeros = {param: view_like(zeros, param) for param in self._views}
         self._columns = columns_of(self._views.values())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -594,20 +632,20 @@ class DGCOptimizer(Optimizer):
         """Every rank calls this, and all load rank 0's dict: DGC's, or the stock optimizer's.
 
         At another world size every rank gets the mean residual and velocity, so nothing is lost. A
-        compressed tensor has no use for a stock Adam's first moment. `dense_below` is lowered if need be.
+        compressed tensor has no use for a stock Adam's first moment. `dense_below` changes if need be.
         """
         require_all_ranks("load_state_dict", self.group)
         saved = state_dict if self.rank == 0 else {"state": {}}
         states = saved["state"]
-        sizes = [state["residual"][0].numel() for state in states.values() if "residual" in state]
-        outline = (saved.get("param_groups"), saved.get("steps", 0), sizes)
-        groups, steps, sizes = broadcast_object(outline, 0, self._params[0].device, self.group)
+        shapes = [list(state["residual"].shape[1:]) for state in states.values() if "residual" in state]
+        outline = (saved.get("param_groups"), saved.get("steps", 0), shapes)
+        groups, steps, shapes = broadcast_object(outline, 0, self._params[0].device, self.group)
 
-        # A tensor that has a residual must stay compressed, however small it is.
-        if sizes and self.compress_ratio == 1:
+        if shapes and self.compress_ratio == 1:
             raise ValueError("this state's unsent residuals would be lost: keep compress_ratio below 1")
-        if sizes and min(sizes) < self.dense_below:
-            self.dense_below = min(sizes)
+        dense_below = dense_below_for(shapes, self.dense_below)
+        if dense_below != self.dense_below:
+            self.dense_below = dense_below
             self._lay_out()
             self._guard.close()
             self._guard = Guard(self.param_groups, self.state, self._views)
@@ -623,6 +661,53 @@ class DGCOptimizer(Optimizer):
         for number, param in zip(numbers, params_in(self.param_groups), strict=True):
             for key, value in own.get(param, {}).items():
                 scatter_rows(states.get(number, {}).get(key, zero), value, self.group)
+
+
+# --------------------------------- Appendix: a message's encoding ---------------------------------
+
+PLACES = 1 << 12  # in a block of the bucket; with a value of 4 bits, a place fills a word of 16
+LEVELS = 7  # a value of 4 bits is its scale times a whole number from -7 to 7
+GROUP = 32  # entries that share a scale
+LARGEST_HALF = torch.finfo(torch.float16).max
+
+
+def encode(indices: Tensor, values: Tensor, form: Format) -> Tensor:
+    """The bytes of a message. Its length depends only on `form`, so nobody waits for the device to learn it.
+
+    The entries go in the order of their indices. So a count for each block tells which block an entry is in,
+    and the entry's word needs only its place there. The message has the floats, the words and the counts.
+    """
+    indices, order = indices.sort()
+    edges = torch.arange(0, form.size + PLACES, PLACES, device=indices.device)
+    counts = torch.searchsorted(indices, edges).diff()
+    missing = form.entries - len(indices)  # a short message begins with some of "add 0 to entry 0"
+    words = nn.functional.pad(indices % PLACES, (missing, 0))
+    values = nn.functional.pad(values[order], (missing, 0))
+
+    if form.value_bits == 4:
+        groups = nn.functional.pad(values, (0, -form.entries % GROUP)).view(-1, GROUP)
+        floats = (groups.abs().amax(1) / LEVELS).bfloat16()  # the scales
+        levels = (groups / floats[:, None]).nan_to_num().round().clamp(-LEVELS, LEVELS)
+        words += PLACES * levels.flatten()[: form.entries].long()
+    elif form.value_bits == 16:
+        floats = values.clamp(-LARGEST_HALF, LARGEST_HALF).half()
+    else:
+        floats = values
+    return torch.cat([part.view(torch.uint8) for part in (floats, words.short(), counts.short())])
+
+
+def decode(payload: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+    """A message's indices and its rounded values."""
+    blocks = math.ceil(form.size / PLACES)
+    floats, shorts = payload.tensor_split([-2 * (form.entries + blocks)])
+    words, counts = shorts.view(torch.int16).long().split([form.entries, blocks])
+    counts[0] += form.entries - counts.sum()  # for the entries that fill up a short message
+    indices = PLACES * torch.repeat_interleave(counts, output_size=form.entries) + words % PLACES
+
+    if form.value_bits == 4:
+        scales = floats.view(torch.bfloat16).to(form.dtype).repeat_interleave(GROUP)
+        return indices, scales[: form.entries] * (words // PLACES)
+    return indices, floats.view(torch.float16 if form.value_bits == 16 else form.dtype).to(form.dtype)
 
 
 # ------------------------------ Appendix: finding the k largest quickly ------------------------------
@@ -745,12 +830,12 @@ def fused_adam(
     )
 
 
-def stock_state(param: Tensor, is_adam: bool, is_compressed: bool) -> dict[str, Tensor]:
+def stock_state(param: Tensor, is_adam: bool, is_whole: bool) -> dict[str, Tensor]:
     """What the stock rule keeps for a parameter, before its first step."""
     if not is_adam:  # for a compressed tensor, this is the momentum of weight decay alone
         return {"momentum_buffer": torch.zeros_like(param)}
     state = {"step": torch.zeros((), device=param.device, dtype=torch.float32)}
-    if not is_compressed:
+    if is_whole:
         state["exp_avg"] = torch.zeros_like(param)
     state["exp_avg_sq"] = torch.zeros_like(param)
     return state
@@ -773,15 +858,23 @@ BUCKET_ENTRIES = 1 << 22  # a bucket has about this many weights, or a third of 
 BLOCK = LINES**2  # entries; a tensor takes whole blocks, so that `select_exact` can fold it twice
 
 
-def make_buckets(param_groups: list[dict[str, Any]], least_size: float, with_velocity: bool) -> list[Bucket]:
-    """Each bucket holds matrices and kernels of one parameter group, in the order of their sizes."""
+def is_compressed(param: Tensor, compress_ratio: float, dense_below: int | None) -> bool:
+    if compress_ratio == 1 or param.numel() == 0:
+        return False
+    return dense_below is None or (param.dim() > 1 and param.numel() >= dense_below)
+
+
+def make_buckets(
+    param_groups: list[dict[str, Any]], compressed: set[Tensor], with_velocity: bool
+) -> list[Bucket]:
+    """Each bucket holds compressed tensors of one parameter group, in the order of their sizes."""
     trainable = sum(param.numel() for param in params_in(param_groups) if param.requires_grad)
     bucket_entries = max(BUCKET_ENTRIES, trainable // 3)
     members: dict[tuple[int, int], list[Tensor]] = {}  # by their group, and by their third of the weights
     entries = 0
     for group_index, settings in enumerate(param_groups):
         for param in sorted(settings["params"], key=Tensor.numel, reverse=True):
-            if param.requires_grad and param.dim() > 1 and param.numel() >= least_size:
+            if param in compressed:
                 members.setdefault((group_index, entries // bucket_entries), []).append(param)
                 entries += param.numel()
 
@@ -834,6 +927,19 @@ def dense_strides(param: Tensor) -> tuple[int, ...]:
 # ----------------------------------- Appendix: saving and loading -----------------------------------
 
 PATIENCE = timedelta(seconds=30)  # how long state_dict() and load_state_dict() wait for the other ranks
+
+
+def dense_below_for(shapes: list[list[int]], asked: int | None) -> int | None:
+    """Saved residuals have these shapes, and their tensors must stay compressed, however small they are.
+
+    Unless a number was asked for, the others stay whole, and so keep their first moments.
+    """
+    if not shapes:
+        return asked
+    if any(len(shape) < 2 for shape in shapes):
+        return None
+    smallest = min(math.prod(shape) for shape in shapes)
+    return smallest if asked is None else min(smallest, asked)
 
 
 def require_all_ranks(call: str, group: dist.ProcessGroup | None) -> None:

@@ -1,7 +1,8 @@
-"""DGC's result against dense training's, over three seeds.
+"""DGC's result against dense training's, on any job of the scripts.
 
-python -m bench.accuracy images [flags for the scripts]    top-1; the scripts' default job unless told
-python -m bench.accuracy language                          a byte-level GPT's validation loss
+python -m bench.accuracy [--seeds 0 1 2] [--only dgc] [flags for the scripts]
+
+Without flags it is the scripts' default job. To tune the dense run, try `--only ddp` with other rates.
 """
 
 import argparse
@@ -13,69 +14,40 @@ import statistics
 import sys
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
 
-import torch
 import torch.distributed as dist
 
-import train_dgc
 from bench import harness
 from fourways import scripts
-from fourways.models import gpt
-from train_ddp import AllReduceOptimizer
-from train_dgc import DGCOptimizer
-
-LENGTH, BATCH_SIZE, STEPS = 64, 16, 1000
-ADAMW = {"lr": 2e-3, "weight_decay": 0.01, "fused": True}
-RATIO = train_dgc.SENDS / STEPS  # the script's default
 
 
-def top1(way, seed, flags, device):
+def train(strategy, seed, flags):
+    """The run's result, on rank 0."""
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
-        scripts.load(way).main([*flags, "--seed", str(seed), "--save-every", "0", "--out", out])
-        return (
-            0 if dist.get_rank() else json.loads(Path(out, "result.json").read_text())["validation"]["top1"]
-        )
+        scripts.load(strategy).main([*flags, "--seed", str(seed), "--save-every", "0", "--out", out])
+        return json.loads(Path(out, "result.json").read_text()) if dist.get_rank() == 0 else None
 
 
-def optimizer_for(way, model):
-    if way == "ddp":
-        return AllReduceOptimizer(model, torch.optim.AdamW, **ADAMW)
-    return DGCOptimizer(model, torch.optim.AdamW, compress_ratio=RATIO, **ADAMW)
-
-
-def validation_loss(way, seed, flags, device):
-    """On the text of Python's `help()` topics."""
-    torch.manual_seed(seed)
-    model = gpt.gpt(2, 128, 256, LENGTH).to(device)
-    optimizer = optimizer_for(way, model)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, ADAMW["lr"], STEPS, pct_start=0.25, cycle_momentum=False
-    )
-    text = torch.tensor(list("\n".join(topics.values()).encode()), device=device)
-    training, held_out = text.tensor_split([len(text) * 9 // 10])
-    runs, order = training.unfold(0, LENGTH + 1, 1), torch.Generator().manual_seed(seed)
-    for _ in range(STEPS):
-        rows = runs[torch.randint(len(runs), (BATCH_SIZE,), generator=order).chunk(2)[dist.get_rank()]]
-        harness.stepper(model, optimizer, rows[:, :-1], rows[:, 1:])()
-        schedule.step()
-    rows = held_out.unfold(0, LENGTH + 1, LENGTH)
-    with torch.no_grad():
-        return harness.loss_fn(model(rows[:, :-1]), rows[:, 1:]).item()
+def describe(results):
+    key = "loss" if results[0]["validation"]["top1"] is None else "top1"
+    scores = [result["validation"][key] for result in results]
+    fewer = results[0]["weight_bytes"] / results[0]["bytes_sent_per_step"]  # which is DDP's on two ranks
+    each = ", ".join(f"{score:.3f}" for score in scores)
+    return f"{key} {statistics.fmean(scores):.3f} ({each}), {fewer:.1f} times fewer bytes"
 
 
 def main():
-    jobs = {"images": top1, "language": validation_loss}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=jobs)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--only", nargs="+", default=["ddp", "dgc"])
     args, flags = parser.parse_known_args()
     if "RANK" not in os.environ:
         return harness.launch("bench.accuracy", 2, "none", sys.argv[1:])
-    device = harness.join()
-    for way in "ddp", "dgc":
-        scores = [jobs[args.job](way, seed, flags, device) for seed in range(3)]
+    harness.join()
+    for strategy in args.only:
+        results = [train(strategy, seed, flags) for seed in args.seeds]
         if dist.get_rank() == 0:
-            print(f"{way}: {statistics.fmean(scores):.3f} ({', '.join(f'{one:.3f}' for one in scores)})")
+            print(f"{strategy}: {describe(results)}", flush=True)
     dist.destroy_process_group()
 
 

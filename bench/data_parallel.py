@@ -113,7 +113,7 @@ def race_plain_loops(args, data, device):
         (train_dgc, DGCOptimizer),
     ):
         bare, plain, tuned = (harness.build(args.model, device) for _ in range(3))
-        paper = {"compress_ratio": 0.001, "momentum_masking": True, "dense_below": 0}  # as the plain loop has
+        paper = {"compress_ratio": 0.001, "momentum_masking": True, "dense_below": 0, "value_bits": 32}
         optimizer = cls(tuned, torch.optim.SGD, **SGD, **paper if cls is DGCOptimizer else {})
         steps = {"floor": stepper(bare, None, *data), cls.__name__: stepper(tuned, optimizer, *data)}
         steps["plain_loop"] = harness.stepwise(

@@ -55,8 +55,8 @@ JOB = (
 )
 # Repeats of one strategy may differ in these alone.
 REPEAT = ("out", "data_dir", "resume", "seed", "timeout", "save_every", "tensorboard")
-# A comparison sets these itself, so the command that it recommends leaves them out.
-COMPARISON = ("out", "threads", "device", "resume", "evaluate")
+# The command that a comparison recommends leaves these out: it sets them itself, or they make it a trial.
+COMPARISON = ("max_steps", "out", "threads", "device", "resume", "evaluate")
 
 MOVABLE = re.compile("^hf:.*|.*/")  # what may change in a fixed flag: a file's folder, or a whole hf: name
 

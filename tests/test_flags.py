@@ -17,7 +17,7 @@ OWN_FLAGS = {
     "oss": "",
     "pipeline": "--schedule --balance --recompute --stages --deferred-batch-norm",
     "dgc": "--compress-ratio --compress-warmup-epochs --dense-below --selection --sample-ratio "
-    "--half-values --momentum-masking",
+    "--value-bits --half-values --residual-decay --momentum-masking",
 }
 
 

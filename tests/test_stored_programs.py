@@ -75,7 +75,11 @@ def test_a_script_of_23a7db0_trains_saves_and_resumes_bit_for_bit(
     # The classes add up a norm in different orders, so they are compared without clipping.
     unclipped = [*NOISY, *own_flags, "--threads", 1]
     ranks(2)(run_the_copy, script, *unclipped, "--out", tmp_path / "old")
-    assert_same(read_run(tmp_path / "old").weights, train(strategy, 2, "current", *unclipped).weights)
+    old_values = ["--value-bits", 32, "--residual-decay", 0, "--dense-below", 2000] * (strategy == "dgc")
+    whole_old = read_run(tmp_path / "old")
+    assert_same(whole_old.weights, train(strategy, 2, "current", *unclipped, *old_values).weights)
+    ranks(2)(run_the_copy, script, *unclipped, "--out", tmp_path / "begun", "--max-steps", 4)
+    assert_same(whole_old.weights, train(strategy, 2, "begun", "--resume", "--device", "cpu").weights)
 
     if "bf16-weights" in own_flags:
         masters = masters_in(last_checkpoint(resumed.out))

@@ -52,8 +52,11 @@ def merit_of_best(resumed: dict[str, Any], lines: list[dict[str, Any]]) -> Merit
 
 
 def settings_of(saved: dict[str, Any]) -> dict[str, Any]:
-    """A run of DGC from up to 10e2e0e keeps the defaults of that release."""
+    """A run of DGC keeps the defaults of its release."""
     settings = dict(saved["args"])
+    if "half_values" in settings:  # up to 23a7db0
+        settings["value_bits"] = 16 if settings["half_values"] else 32
+        settings["residual_decay"] = 0.0
     if "no_momentum_masking" in settings:
         settings["momentum_masking"] = not settings["no_momentum_masking"]
         settings["dense_below"] = saved["layout"].get("dense_below", 0)

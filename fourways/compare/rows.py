@@ -18,7 +18,7 @@ TIMED = "slow-link"
 SLOW_LINK = "200mbit"
 PREFIXES = {"k": 1e3, "m": 1e6, "g": 1e9}
 
-Result = dict[str, Any]  # a run's result.json, to which we add "top1" and "loss"
+Result = dict[str, Any]  # a run's result.json, to which we add "top1", "loss" and "is_trial"
 
 
 class Spread(NamedTuple):
@@ -49,6 +49,11 @@ class Row:
     def loss(self) -> float:
         """The validation loss, or NaN where it means nothing."""
         return self.median("loss")
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether --max-steps ended the run."""
+        return self.results[0]["is_trial"]
 
     @property
     def speed(self) -> float:
@@ -111,7 +116,8 @@ def read_run(path: Path) -> Row:
     if not content["samples_per_second"]:
         return Row(name, link, why=f"{path.parent} timed no step")
     scores = {"top1": score_of(content, "top1"), "loss": score_of(content, "loss")}
-    return Row(name, link, [content | scores])
+    is_trial = content["steps"] == content["args"]["max_steps"]
+    return Row(name, link, [content | scores | {"is_trial": is_trial}])
 
 
 def score_of(result: Result, key: str) -> float:

@@ -13,6 +13,10 @@ NOISY_TIE = 1.25  # and so are those within this factor, if their spreads overla
 TOP1_TIE = 1.0  # in points
 LOSS_TIE = 0.02  # as a share of the loss
 LEANER = 0.8  # a strategy that needs at most this share of the best one's memory gets a mention
+TRIAL = (
+    "This was a trial, which --max-steps cut short. It judges speed and memory, but cannot judge quality, "
+    "and DGC changes the result. The command above runs the whole job."
+)
 
 
 def verdict(rows: list[Row], memory: float | None) -> list[str]:
@@ -25,6 +29,8 @@ def verdict(rows: list[Row], memory: float | None) -> list[str]:
         paragraphs += recommend(candidates, where, memory)
     if rows[0].results[0]["args"]["dataset"] == "fake":
         paragraphs.append("The data is noise, so accuracy is not ranked.")
+    elif any(row.is_trial for row in rows):
+        paragraphs.append(TRIAL)
     return paragraphs + [plain(note) for note in distinct_notes(rows)]
 
 
@@ -78,6 +84,8 @@ def compare_speeds(best: Row, by_speed: list[Row]) -> list[str]:
 
 def shortfall(row: Row, reference: Row) -> str | None:
     """Say by how much a row scored worse than the reference, unless the two are level."""
+    if row.is_trial:  # DGC's ratio is set for the whole run, so it lags in the first steps
+        return None
     gap = reference.top1 - row.top1
     if not math.isnan(gap):  # both have an accuracy
         if gap > TOP1_TIE:

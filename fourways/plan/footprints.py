@@ -4,9 +4,11 @@ Each strategy has a function that returns the footprints of its settings. These 
 """
 
 import argparse
+import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from fourways import scripts
 from fourways.plan.sizing import (
@@ -19,8 +21,6 @@ from fourways.plan.sizing import (
     states_per_weight,
     with_overrides,
 )
-
-INDEX_BYTES = 4  # of an entry that DGC sends
 
 
 class Cards(NamedTuple):
@@ -115,12 +115,16 @@ def dgc(sizes: ModelSizes, args: argparse.Namespace, cards: Cards) -> list[Footp
     ranks = cards.ranks
     model = sizes.whole(args, ranks, float32_weights=True)
 
-    lengths = compressed_lengths(model, args)
+    lengths = [
+        param.numel()
+        for param in model.params
+        if script.is_compressed(param, args.compress_ratio, args.dense_below)
+    ]
     entries = sum(lengths)
     compressed = FLOAT32_BYTES * entries
     uncompressed = model.trainable - compressed
     states_per_entry = 3 if args.optimizer == "sgd" else 2
-    zero_gradient = FLOAT32_BYTES * max(lengths, default=0)
+    zero_gradient = FLOAT32_BYTES * max(lengths, default=0) if args.optimizer == "sgd" else 0
     state = compressed * states_per_entry + uncompressed * max(1, states_per_weight(args)) + zero_gradient
 
     largest_ratio = args.compress_ratio
@@ -131,16 +135,11 @@ def dgc(sizes: ModelSizes, args: argparse.Namespace, cards: Cards) -> list[Footp
     at_step = model.trainable + uncompressed + entries * scratch_per_entry
     peak = model.peak(model.accumulated, at_step)
 
-    # Each peer gets an index and a value for each selected entry, unless a dense message is smaller.
-    value_bytes = 2 if args.half_values else FLOAT32_BYTES
-    sparse = entries * args.compress_ratio * (INDEX_BYTES + value_bytes) * (ranks - 1)
+    # Each peer gets the sparse message, unless a dense one is smaller.
+    selected = sum(math.ceil(length * args.compress_ratio) for length in lengths)
+    indices = torch.empty(selected, dtype=torch.int64, device="meta")
+    form = script.Format(entries, selected, args.value_bits, torch.float32)
+    sparse = script.encode(indices, indices.float(), form).nbytes * (ranks - 1)
     sent = min(sparse, all_reduce_bytes(compressed, ranks)) + all_reduce_bytes(uncompressed, ranks)
-    return [replicated(sizes, args, cards, model, peak=peak, state=state, sent=sent)]
-
-
-def compressed_lengths(model: Portion, args: argparse.Namespace) -> list[int]:
-    """The number of entries in each tensor that DGC compresses."""
-    if args.compress_ratio >= 1:
-        return []
-    matrices = [param for param in model.params if param.dim() > 1]
-    return [param.numel() for param in matrices if param.numel() >= args.dense_below]
+    footprint = replicated(sizes, args, cards, model, peak=peak, state=state, sent=sent)
+    return [footprint._replace(flags=("--compress-ratio", f"{args.compress_ratio:g}"))]

@@ -95,7 +95,7 @@ def plain_and_best(
 ) -> list[Setting]:
     """At the job's precision and in bf16-weights: the plain job, and the best that more flags make of it."""
     precisions = [args.precision]
-    if args.precision != "bf16-weights":
+    if args.precision != "bf16-weights" and strategy != "dgc":  # which keeps float32 weights in any case
         precisions.append("bf16-weights")
     chosen = []
     for precision in precisions:

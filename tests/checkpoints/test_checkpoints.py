@@ -63,7 +63,7 @@ def test_channels_last_state_moves_between_strategies(train):
 def test_between_dgc_and_the_dense_strategies(train, ranks, tmp_path):
     dense = train("oss", 2, "dense", *TABLE, "--max-steps", 4)
     compressed = [*TABLE, "--dense-below", 0]
-    carried = [*compressed, "--resume", dense.out, "--compress-ratio", 0.99999]
+    carried = [*compressed, "--resume", dense.out, "--compress-ratio", 0.99999, "--value-bits", 32]
     unmasked = train("dgc", 3, "unmasked", *carried)
     assert_same(unmasked.weights, train("ddp", 1, "whole", *TABLE).weights, 1e-5)
     assert [line["step"] for line in unmasked.steps] == [*range(1, 11)]

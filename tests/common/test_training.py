@@ -79,8 +79,9 @@ def test_dgc_at_ratio_one_is_ddp_and_a_short_run_says_so(train):
 
 @pytest.mark.parametrize(("flags", "options"), [
     (["--clip-grad", 0.02], {"clip": 0.02 * math.sqrt(3)}), (["--momentum-masking"], {"masking": True}),
-    (["--half-values"], {"half": True}), (["--compress-warmup-epochs", 6], {"warmup": 6}),
-    (["--dense-below", 0], {"dense_below": 0}),
+    (["--half-values"], {"half": True, "four_bits": False}),
+    (["--compress-warmup-epochs", 6], {"warmup": 6}),
+    (["--dense-below", 0, "--value-bits", 32], {"dense_below": 0, "four_bits": False}),
 ])  # fmt: skip
 def test_dgcs_flags_reach_its_equations(train, flags, options):
     job = ["--dataset", f"{USER}:doubles", "--model", f"{USER}:double_mlp", "--device", "cpu"]
@@ -89,7 +90,7 @@ def test_dgcs_flags_reach_its_equations(train, flags, options):
     torch.manual_seed(derive_seed(0, "model"))
     model = user_job.double_mlp(7)
     batches = one_batch_epochs(user_job.doubles(), 24, 8)
-    options = {"ratio": 0.1, "masking": False, "dense_below": 2000} | options
+    options = {"ratio": 0.1, "masking": False, "dense_below": 2000, "four_bits": True} | options
     assert_same(run.weights, dgc_weights(model, batches, 3, [0.05] * 8, 5e-4, **options), 1e-7)
 
 

@@ -51,7 +51,7 @@ def test_the_verdict_weighs_speed_then_simplicity_and_names_the_lean(runs):
 
 def test_the_verdict_weighs_accuracy_memory_and_one_process(runs, train, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    edit(runs / "dgc", 400, args={"half_values": True})
+    edit(runs / "dgc", 400, args={"value_bits": 16})
     text = make_report(runs)
     command = shlex.split(text.partition("run dgc.**")[2].split("\n")[2])
     assert command[:2] == ["torchrun", "--nproc_per_node=2"] and (ROOT / command[2]).name == "train_dgc.py"
@@ -73,6 +73,17 @@ def test_the_verdict_weighs_accuracy_memory_and_one_process(runs, train, monkeyp
     assert "a loss of 1.5, against 1 for ddp" in text
     edit(train("ddp", 1, "runs/alone", *TABLE).out, 198, validation={"top1": None, "loss": 1.0})
     assert "run one-process.** It is level with oss" in make_report(runs)
+
+
+def test_a_trial_judges_only_speed_and_memory_and_its_command_runs_the_whole_job(runs, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    edit(runs / "dgc", 400, validation=SCORES | {"top1": 20.0})
+    for strategy in STRATEGIES:
+        edit(runs / strategy, args={"max_steps": 10, "epochs": 20})
+    text = make_report(runs)
+    assert "run dgc.**" in text and "cannot judge quality" in text
+    command = text.partition("run dgc.**")[2].split("\n")[2]
+    assert "--epochs 20" in command and "--max-steps" not in command
 
 
 def test_noise_is_not_ranked_and_users_text_stays_text(runs, monkeypatch):

@@ -86,7 +86,10 @@ def test_the_manuals_whole_program_trains_as_one_process_does(tmp_path, strategy
     model, batches = names["model"], names["batches"]
     if strategy == "dgc":
         shares = [slices(batches, rank, size) for rank in range(size)]
-        rule = AdamTranscription(model, size, 0.02, dense_below=2000, rate_and_decay=lambda *_: (1e-3, 0.01))
+        rule = AdamTranscription(
+            model, size, 0.02, dense_below=None, four_bits=True, rate_and_decay=lambda *_: (1e-3, 0.01)
+        )
+        rule.forgotten = 0.04
         rule.loss = lambda model, step, rank: cross_entropy(
             model(shares[rank][step][0]), shares[rank][step][1]
         )
@@ -160,7 +163,9 @@ def promised_weights(strategy, example):
         rule = getattr(torch.optim, re.search(r"torch\.optim\.(\w+)", line)[1])
         return dense_weights(model, batches, rule(model.parameters(), **options))
     rates = [options.pop("lr")] * len(batches)
-    return dgc_weights(model, batches, 2, rates, ratio=0.028, masking=False, dense_below=2000, **options)
+    return dgc_weights(
+        model, batches, 2, rates, ratio=0.028, masking=False, dense_below=2000, four_bits=True, **options
+    )
 
 
 @EVERY

@@ -17,7 +17,9 @@ from train_oss import ShardedOptimizer
 BOTH = pytest.mark.parametrize("cls", [AllReduceOptimizer, ShardedOptimizer])
 ALL = pytest.mark.parametrize("cls", [AllReduceOptimizer, ShardedOptimizer, DGCOptimizer])
 EXACT = {DGCOptimizer: {"compress_ratio": 1}}  # the keywords that make a class equal one process
-PAPER = {DGCOptimizer: {"compress_ratio": 0.001, "dense_below": 0, "momentum_masking": True}}
+PAPER = {
+    DGCOptimizer: {"compress_ratio": 0.001, "dense_below": 0, "momentum_masking": True, "value_bits": 32}
+}
 SGD = optim.SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.05}
 RULES = {
     "sgd": SGD,

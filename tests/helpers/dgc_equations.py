@@ -20,6 +20,17 @@ def two_groups(weight, step):
     return (0.1, 0.05) if weight.dim() >= 2 else (0.03, 0.0)
 
 
+def in_four_bits(values):
+    """Each 32 values share a scale, and become its multiples from -7 to 7."""
+    rounded = []
+    for group in values.split(32):
+        scale = (group.abs().max() / 7).bfloat16().item()
+        rounded += [
+            scale * max(-7, min(7, round(value / scale))) if scale else 0.0 for value in group.tolist()
+        ]
+    return torch.tensor(rounded, dtype=values.dtype)
+
+
 @dataclass
 class Transcription:
     """All ranks in one process, a tensor at a time."""
@@ -35,7 +46,8 @@ class Transcription:
     momentum: float = 0.9
     loss: Callable = loss_of  # of the model, the step and the rank
     rate_and_decay: Callable = two_groups
-    dense_below: int = 0
+    dense_below: int | None = 0
+    four_bits: bool = False  # under SGD, for a model that has one compressed tensor
 
     def __post_init__(self):
         self.u, self.v, self.b = (defaultdict(float) for _ in range(3))
@@ -63,8 +75,9 @@ class Transcription:
                     u = self.u[w, rank] = mu * self.u[w, rank] + g
                     v = self.v[w, rank] = self.v[w, rank] + (g + mu * u if self.nesterov else u)
                     top = v.abs().argsort(descending=True)[: math.ceil(len(v) * rho)]
-                    top = top[v[top] != 0]
+                    top = top[v[top] != 0].sort().values
                     sent = v[top].half().double() if self.half else v[top]
+                    sent = in_four_bits(sent) if self.four_bits else sent
                     update[top] += sent / self.size
                     v[top] -= sent
                     if self.masking:
@@ -78,35 +91,48 @@ class AdamTranscription(Transcription):
     """The rule of docs/dgc.md. Tensors that travel whole get torch's own optimizer."""
 
     rule = torch.optim.AdamW
+    forgotten = 0.0
 
     def step(self, step):
         everyone = [self.gradients(step, rank) for rank in range(self.size)]
-        for w in set().union(*everyone):
+        chosen = [[] for _ in everyone]  # in the order of the one message, which has the largest tensor first
+        for w in sorted(self.model.parameters(), key=torch.numel, reverse=True):
+            if not any(w in found for found in everyone):
+                continue
             eta, decay = self.rate_and_decay(w, step)
             grads = [found.get(w, torch.zeros_like(w)) for found in everyone]
-            if w.dim() < 2 or w.numel() < self.dense_below:
+            if self.dense_below is not None and (w.dim() < 2 or w.numel() < self.dense_below):
                 w.grad = sum(grads) / self.size
                 self.b.setdefault(w, self.rule([w], eta, weight_decay=decay)).step()
                 continue
             self.b[w] += 1
-            update = torch.zeros_like(w).flatten()
             for rank, g in enumerate(grads):
                 g = (g + decay * w.detach() if self.rule is torch.optim.Adam else g).flatten()
                 s = self.u[w, rank] = 0.999 * self.u[w, rank] + 0.001 * g**2 / self.size
-                v = self.v[w, rank] = self.v[w, rank] + g / ((s / (1 - 0.999 ** self.b[w])).sqrt() + EPSILON)
+                update = g / ((s / (1 - 0.999 ** self.b[w])).sqrt() + EPSILON)
+                v = self.v[w, rank] = (1 - self.forgotten) * self.v[w, rank] + update
                 top = v.abs().argsort(descending=True)[: math.ceil(len(v) * self.ratio)]
-                update[top] += v[top] / self.size
-                v[top] = 0
-            w.data -= eta * (update.view(w.shape) + (decay * w.data if self.rule is torch.optim.AdamW else 0))
+                chosen[rank].append((w, v, top.sort().values, eta))
+            if self.rule is torch.optim.AdamW:
+                w.data *= 1 - eta * decay
+        for message in chosen:
+            values = torch.cat([v[top] for _, v, top, _ in message])
+            values = in_four_bits(values) if self.four_bits else values
+            parts = values.split([len(top) for _, _, top, _ in message])
+            for (w, v, top, eta), sent in zip(message, parts, strict=True):
+                v[top] -= sent
+                w.data -= eta * torch.zeros_like(v).index_put((top,), sent / self.size).view(w.shape)
 
 
-def adam_transcription(rule, clip=None, dense_below=0, device="cpu"):
+def adam_transcription(rule, clip=None, dense_below=None, residual_decay=None, device="cpu"):
     settings = {"lr": 0.1, "weight_decay": 0.05}
     options = {"compress_ratio": 0.05, "local_grad_norm": clip, "dense_below": dense_below}
+    options |= {"residual_decay": residual_decay, "value_bits": 32}
     model, optimizer, reference, _ = pair(DGCOptimizer, (rule, settings), device, **options)
     optimizer.loss_scale = 64.0 if clip else 1.0
     direct = AdamTranscription(reference, dist.get_world_size(), 0.05, clip=clip, dense_below=dense_below)
     direct.rule = rule
+    direct.forgotten = 0.1 if residual_decay is None else residual_decay
     for step in range(10):
         our_step(model, optimizer, step)
         direct.step(step)
@@ -123,6 +149,7 @@ def transcription(
         compress_ratio=ratio,
         warmup_steps=warmup,
         momentum_masking=masking,
+        value_bits=32,
         half_values=half,
         local_grad_norm=clip,
         dense_below=dense_below,

@@ -202,7 +202,12 @@ def test_a_much_faster_way_that_changes_the_result_is_named(tmp_path):
         "ddp,dgc",
     ]
     advice, _ = answer(tmp_path, *job, "--nproc", 4, "--nnodes", 4, "--link", "1gbit")
-    assert re.search(r"Run ddp on one card.* dgc on 4 cards could be .* but DGC compresses", advice)
+    assert re.search(
+        r"Run ddp on one card.* dgc --compress-ratio 0.0\d+ on 4 cards could be .* but DGC compresses", advice
+    )
+    assert not [
+        row for row in plan(tmp_path, *job) if row["strategy"] == "dgc" and "--precision" in row["flags"]
+    ]
 
 
 def test_micro_batches_that_starve_batch_norm_change_the_result(tmp_path):

@@ -21,7 +21,7 @@ SETTINGS = {"lr": 0.01, "weight_decay": 0.05}
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_equals_the_rule(ranks, rule, size):
     ranks(size)(adam_transcription, rule)
-    ranks(size)(adam_transcription, rule, clip=0.05, dense_below=48)
+    ranks(size)(adam_transcription, rule, clip=0.05, dense_below=48, residual_decay=0)
 
 
 def nothing_compressed(rule, **options):
@@ -60,6 +60,23 @@ def test_a_skipped_step_and_a_resume_leave_no_trace(ranks):
     ranks(3)(skip_then_resume)
 
 
+def loading_follows_the_saved_layout():
+    for saved_with, loaded_with in (48, None), (None, 48):
+        model, optimizer = pair(DGCOptimizer, (torch.optim.AdamW, SETTINGS), dense_below=saved_with)[:2]
+        heir, resumed = pair(DGCOptimizer, (torch.optim.AdamW, SETTINGS), dense_below=loaded_with)[:2]
+        for step in range(3):
+            our_step(model, optimizer, step)
+        heir.load_state_dict(model.state_dict())
+        resumed.load_state_dict(optimizer.state_dict())
+        our_step(model, optimizer, 3)
+        our_step(heir, resumed, 3)
+        assert_same(heir.state_dict(), model.state_dict())
+
+
+def test_loading_drops_neither_a_residual_nor_a_first_moment(ranks):
+    ranks(2)(loading_follows_the_saved_layout)
+
+
 def test_the_script_resumes_adamw_exactly_and_keeps_dense_below(train):
     flags = [*NOISY, "--optimizer", "adamw", "--compress-ratio", 0.05]
     train("dgc", 2, "pieces", *flags, "--dense-below", 100, "--max-steps", 4)
@@ -89,7 +106,7 @@ def test_dense_adamw_goes_on_compressed_but_residuals_are_never_dropped(ranks, t
 def test_the_default_ratio_follows_the_runs_length(optimizer, steps, ratio):
     args = train_dgc.make_parser().parse_args(["--optimizer", optimizer])
     train_dgc.fill_defaults(args, steps)
-    assert (args.compress_ratio, args.dense_below) == (ratio, 2000)
+    assert (args.compress_ratio, args.dense_below) == (ratio, 2000 if optimizer == "sgd" else None)
 
 
 def test_a_longer_resumed_run_keeps_its_ratio_and_its_masking(train):
