@@ -42,6 +42,7 @@ from fourways.data import description
 from fourways.data.batch import Batch, call
 from fourways.data.loader import Loader
 from fourways.errors import UserError, exit_on_mistake, explain_lack_of_memory
+from fourways.files import load_mapped
 from fourways.flags import Command, Parser, make_parser, number
 from fourways.job import launch, recipe, screen, signals
 from fourways.job.buffers import SavedBuffer, copy_buffers, restore_buffers
@@ -165,6 +166,7 @@ class Job:
         self.device = world.device
         self.world_size = world.world_size
         self.steps_per_epoch = self.loader.steps_per_epoch
+        self.total_steps = self.loader.total_steps  # of the schedule, which --max-steps may cut short
         self.optimizer_class = flags.OPTIMIZERS[self.args.optimizer]
         self.optimizer_options: dict[str, Any] = {}  # `build_model` fills it, as the rate needs the model
         self.half_weights = False  # whether `cast` has made the weights bfloat16
@@ -341,8 +343,8 @@ class Job:
         progress = self.progress
         if self.args.evaluate:
             return
-        if progress.step > 0 and self._ends_epoch():
-            self.validate()  # the checkpoint was saved just before this epoch's validation
+        if progress.step > 0 and self._validation_is_due():
+            self.validate()  # the checkpoint was saved just before this validation
         self.meter.clock.restart()
         with closing(self.loader.training_batches(progress.step, self.training.trainee.place)) as source:
             try:
@@ -359,7 +361,7 @@ class Job:
     def _begin_step(self) -> None:
         trainee, engine = self.training.trainee, self.training.engine
         step = self.progress.step
-        lr = recipe.learning_rate(self.args, step, self.steps_per_epoch)
+        lr = recipe.learning_rate(self.args, step, self.steps_per_epoch, self.total_steps)
         for group in trainee.optimizer.param_groups:
             group["lr"] = lr
         engine.loss_scale = self.progress.loss_scale
@@ -431,12 +433,12 @@ class Job:
         self.reporter.steps(self.meter.end_step(line, engine.bytes_sent, self.signals.received))
         progress.advance(engine.step_skipped)
 
-        if self._ends_epoch() or self._save_is_due():
+        if self._validation_is_due() or self._save_is_due():
             self.reporter.steps(self.meter.flush(self.signals.received))  # which may bring word of a signal
             self.peaks.pause()
             if self._save_is_due():
                 self._save()
-            if self._ends_epoch():
+            if self._validation_is_due():
                 self.validate()
             self.meter.clock.restart()
 
@@ -445,14 +447,18 @@ class Job:
         if self.traffic.is_alive():
             self.traffic.done.set()
 
-    def _ends_epoch(self) -> bool:
-        return self.progress.step % self.steps_per_epoch == 0
+    def _validation_is_due(self) -> bool:
+        step = self.progress.step
+        every = self.args.validate_every
+        return step % self.steps_per_epoch == 0 or (every is not None and step % every == 0)
 
     def _save_is_due(self) -> bool:
         step = self.progress.step
         if self.meter.stop_signal or step == self.progress.last_step:
             return True
-        every = self.steps_per_epoch if self.args.save_every is None else self.args.save_every
+        every = self.args.save_every
+        if every is None:
+            return self._validation_is_due()
         return every > 0 and step % every == 0
 
     def _save(self) -> None:
@@ -488,11 +494,11 @@ class Job:
             scores = means_over_batches(table)
         self.reporter.validation(self.progress.step, scores)
         if scores:
-            self.training.checkpoints.keep_if_best(scores)
+            self.training.checkpoints.keep_if_best(self.progress.step, scores)
 
     def _score_batches(self) -> tuple[list[Tensor], int]:
         """This rank's sums for each batch. A signal to any rank ends a long validation, and is returned."""
-        sums = []
+        sums: list[Tensor] = []
 
         def score(outputs: Any, micro_batch: Batch) -> None:
             _, _, tally = self.training.loss(outputs, micro_batch, test=True)
@@ -521,7 +527,7 @@ class Job:
         progress = self.progress
         inventory = self.built.inventory
         if not self.args.evaluate:
-            progress.require_mostly_trained(is_trial=progress.step < self.args.epochs * self.steps_per_epoch)
+            progress.require_mostly_trained(is_trial=progress.step < self.total_steps)
         if self.reporter.scored_at != progress.step:
             self.validate()
         self.training.checkpoints.save_last(progress.step)
@@ -542,11 +548,26 @@ class Job:
             "environment": machine.environment(self.device),
             **self.peaks.summary(),
             **self.reporter.summary(),
+            "best": self.training.checkpoints.best,
             "timeline": world.everyone([*self.meter.timeline, *sending]),
         }
         with world.first_rank_first():  # which may outlast --timeout
             if world.rank == 0:
                 self.folder.write_result(result)
                 world.say("\n".join([*screen.summary(result), f"results: {self.folder.path}"]))
-                if inventory.skeleton is not None and not self.args.evaluate:
-                    pretrained.export(inventory.skeleton, self.loader, self.folder.path)
+        if inventory.skeleton is not None:
+            self._export(inventory.skeleton)
+
+    def _export(self, skeleton: Any) -> None:
+        """Write the weights for `from_pretrained`. --evaluate writes those of --init-from to a new --out."""
+        args = self.args
+        weights = None
+        if args.evaluate:
+            has_own_weights = args.init_from and not self.resumed
+            if not (has_own_weights and args.out and self.world.share(self.folder.is_new)):
+                return
+            weights = self.training.trainee.gather_weights(self.folder.scratch)
+        with self.world.first_rank_first():
+            if self.world.rank == 0:
+                weights = weights or load_mapped(self.folder.path / "model.pt")
+                pretrained.export(skeleton, weights, self.loader, self.folder.path)

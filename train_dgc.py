@@ -111,7 +111,7 @@ def make_parser() -> Parser:
     own.add_argument(
         "--compress-ratio",
         type=fraction,
-        help="fraction that is sent (default: 10 / steps, from 0.001 to 0.028, or to 0.02 for Adam)",
+        help="fraction that is sent (default: 10 / steps, from 0.001 to 0.03, or to 0.02 for Adam)",
     )
     own.add_argument("--compress-warmup-epochs", type=epochs, help="in which the ratio falls (default: 0)")
     own.add_argument(
@@ -156,7 +156,7 @@ def main(argv: list[str] | None = None) -> None:
     with common.open_job("dgc", make_parser(), argv) as job:
         args = job.args
         model = job.build_model()
-        fill_defaults(args, args.epochs * job.steps_per_epoch)
+        fill_defaults(args, job.total_steps)
         # For --clip-grad C, the paper clips g / W at C / √W. We do not divide g by W, so our bound is C √W.
         local_grad_norm = args.clip_grad * math.sqrt(job.world_size) if args.clip_grad else None
         optimizer = DGCOptimizer(
@@ -199,7 +199,7 @@ def main(argv: list[str] | None = None) -> None:
 # of the momentum away, and a warm-up is not needed. So both are off.
 SENDS = 10  # the script's ratio lets each weight be sent about this many times in the run
 LEAST_RATIO = 0.001
-MOST_RATIO = {"sgd": 0.028, "adam": 0.02}  # the class takes these, as it cannot know the run's length
+MOST_RATIO = {"sgd": 0.03, "adam": 0.02}  # the class takes these, as it cannot know the run's length
 DENSE_BELOW = 2000  # for SGD; Adam's updates have one size in all tensors, so small ones do not starve
 SAMPLE_RATIO = 0.01
 

@@ -29,10 +29,12 @@ ADAM = {"lr": 1e-3, "fused": True}
 SGD = {"lr": 0.01, "momentum": 0.9, "fused": True}
 
 
-def wrap(model, megabytes):
+def wrap(model, megabytes, **options):
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     quiet = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=megabytes, **quiet)
+    return DistributedDataParallel(
+        model, gradient_as_bucket_view=True, bucket_cap_mb=megabytes, **quiet, **options
+    )
 
 
 def ours(model, cls, **options):

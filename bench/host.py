@@ -111,7 +111,10 @@ def pipeline(tokens):
 
 # Each contender, and what it is held against.
 CONTENDERS = {
-    "torch's DDP": (functools.partial(plain, wrap=lambda model: data_parallel.wrap(model, 25)), plain),
+    "torch's DDP": (
+        functools.partial(plain, wrap=lambda model: data_parallel.wrap(model, 25, batched_grad_copy=True)),
+        plain,
+    ),
     "ddp": (functools.partial(ours, cls=AllReduceOptimizer, max_grad_norm=CLIP), plain),
     "oss": (functools.partial(ours, cls=ShardedOptimizer, max_grad_norm=CLIP), plain),
     "dgc": (functools.partial(ours, cls=DGCOptimizer, local_grad_norm=CLIP, compress_ratio=0.01), plain),

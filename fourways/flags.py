@@ -6,7 +6,7 @@ import argparse
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -27,10 +27,13 @@ ELEMENT_WISE_LOSSES: dict[str, Callable[..., torch.Tensor]] = {
     "binary-cross-entropy": functional.binary_cross_entropy_with_logits,
 }
 DATASETS = (
-    "synthetic, fake, cifar10, cifar100, mnist, fashion-mnist, folder, text, "
+    "synthetic, fake, cifar10, cifar100, mnist, fashion-mnist, folder, text, tokens, "
     "manual (Python's own, as text) or FILE.py:function"
 )
-TEXTS = ("text", "manual")  # of --dataset
+TEXTS = ("text", "manual", "tokens")  # of --dataset
+PICTURES = ("synthetic", "fake", "cifar10", "cifar100", "mnist", "fashion-mnist", "folder")
+SAME_MEANING = (("epochs", "steps"), ("warmup_epochs", "warmup_steps"))  # flags that replace each other
+BETA2 = 0.999
 LARGEST_IMAGE_SIDE = 4096
 MOST_SAMPLES = 100_000_000
 MOST_CLASSES = 1_000_000
@@ -65,12 +68,17 @@ def add_data_flags(add: Callable[..., Any]) -> None:
     add(
         "--num-classes",
         type=number(int, least=1, most=MOST_CLASSES),
-        help="(default: the data's; 10 if generated)",
+        help="or the vocabulary of tokens (default: the data's; 10 if generated)",
     )
     add(
         "--seq-length",
         type=number(int, least=1, most=1 << 20),
         help="tokens a sample, for text (default: 128)",
+    )
+    add(
+        "--no-augment",
+        action="store_true",
+        help="no random crops and flips: train on pictures as they are scored",
     )
     add("--collate", help="FILE.py:function that turns a list of samples into a batch")
 
@@ -103,18 +111,22 @@ def add_recipe_flags(add: Callable[..., Any]) -> None:
     whole = number(int, least=0)
     amount = number(float, least=0)
     add("--epochs", type=count, default=3, help="the schedule's length")
+    add("--steps", type=count, help="the schedule's length, in place of --epochs")
     add("--max-steps", type=count, help="stop at this step, without changing the schedule")
     add("--batch-size", type=count, default=128, help="samples a step, over all ranks")
     add("--micro-batches", type=count, default=1, help="accumulation steps, or pipeline chunks")
     add("--optimizer", **one_of(OPTIMIZERS), default="sgd", help="the update rule")
     add("--lr", type=amount, help="(default: 0.05 for sgd, else 0.001; a tenth of that from trained weights)")
     add("--momentum", type=number(float, least=0, most=1), default=0.9, help="momentum, or Adam's beta 1")
+    add("--beta2", type=number(float, least=0, most=0.999_999), default=BETA2, help="Adam's beta 2")
     add("--nesterov", action="store_true", help="for sgd")
     add("--weight-decay", type=amount, default=5e-4, help="as the optimizer defines it")
     add("--no-decay-norm", action="store_true", help="no weight decay on norms and biases")
     add("--lr-schedule", **one_of(["cosine", "step", "constant"]), default="cosine", help="after warm-up")
+    add("--min-lr", type=amount, default=0.0, help="where the cosine ends")
     add("--lr-milestones", nargs="+", action=listing(amount), help="epochs (default: 50%%, 75%%)")
     add("--warmup-epochs", type=amount, default=0.0, help="epochs of linear learning-rate warm-up")
+    add("--warmup-steps", type=whole, help="in place of --warmup-epochs")
     add("--clip-grad", type=number(float, above=0), help="largest gradient norm; DGC clips on each rank")
     add(
         "--precision",
@@ -151,7 +163,16 @@ def add_output_flags(add: Callable[..., Any]) -> None:
     whole = number(int, least=0)
     add("--out", help="the run's folder (default: a new one under runs/)")
     add("--resume", nargs="?", const=True, metavar="PATH", help="continue from --out, or from PATH")
-    add("--save-every", type=whole, help="steps between checkpoints; 0: only at the end (default: an epoch)")
+    add(
+        "--save-every",
+        type=whole,
+        help="steps between checkpoints; 0: only at the end (default: at each validation)",
+    )
+    add(
+        "--validate-every",
+        type=number(int, least=1),
+        help="steps between validations, besides that of each epoch",
+    )
     add("--evaluate", action="store_true", help="only score --init-from or --resume")
     add("--skip-steps", type=whole, default=5, help="first steps left out of the timing")
     add(
@@ -171,11 +192,27 @@ def read(parser: Parser, argv: list[str]) -> Command:
     args = parser.parse_args(argv)
     absent = object()  # argparse fills in a default only where the namespace has no value
     given = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(vars(args), absent)))
+    typed = {key: value for key, value in vars(given).items() if value is not absent}
+    for one, other in SAME_MEANING:
+        if one in typed and other in typed:
+            raise UserError(
+                f"{spelling(one)} and {spelling(other)} set the same length: give only one of them"
+            )
     if not args.resume:
         check(args)
     elif args.resume is True and not args.out:
         parser.error("--resume needs a PATH or an --out")
-    return Command(args, {key: value for key, value in vars(given).items() if value is not absent})
+    return Command(args, typed)
+
+
+def spelling(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def replaced_by(typed: Collection[str]) -> list[str]:
+    """The flags that these take the place of."""
+    pairs = [pair for pair in SAME_MEANING if any(key in typed for key in pair)]
+    return [key for pair in pairs for key in pair if key not in typed]
 
 
 def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
@@ -193,9 +230,15 @@ def check(args: argparse.Namespace) -> None:
         raise UserError("--nesterov needs --optimizer sgd and a --momentum")
     if args.lr_milestones and args.lr_schedule != "step":
         raise UserError("--lr-milestones needs --lr-schedule step")
+    if args.min_lr and args.lr_schedule != "cosine":
+        raise UserError("--min-lr needs --lr-schedule cosine")
+    if args.beta2 != BETA2 and args.optimizer not in ("adam", "adamw"):
+        raise UserError("--beta2 needs --optimizer adam or adamw")
+    if args.no_augment and args.dataset not in PICTURES:
+        raise UserError("--no-augment is for the built-in sets of images: no other data is augmented")
     kind = model_kind(args.model)
     if args.seq_length and not (args.dataset in TEXTS or kind == "gpt"):
-        raise UserError("--seq-length is for --dataset text, or --model gpt:L,D")
+        raise UserError("--seq-length is for --dataset text or tokens, or --model gpt:L,D")
     if args.evaluate and not (args.init_from or args.resume or kind == "hf"):
         raise UserError("--evaluate needs --init-from or --resume")
 

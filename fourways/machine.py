@@ -19,10 +19,13 @@ def environment(device: torch.device) -> dict[str, Any]:
         device_name = f"{platform.machine()} CPU"
     else:
         device_name = torch.get_device_module(device).get_device_name()
+    machines = int(os.environ.get("GROUP_WORLD_SIZE", 1))  # as torchrun counts them
     return {
         "torch": str(torch.__version__),
         "device": device_name,
         "backend": dist.get_backend(),
         "threads": torch.get_num_threads(),
         "link": os.environ.get("FOURWAYS_LINK", "none"),
+        "machines": machines,
+        "master_addr": os.environ.get("MASTER_ADDR") if machines > 1 else None,
     }

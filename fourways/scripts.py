@@ -23,9 +23,11 @@ def program(strategy: str) -> list[str]:
     return [name if FOLDER.samefile(".") else str(FOLDER / name)]
 
 
-def command(words: list[str], ranks: int, machines: int = 1) -> str:
+def command(words: list[str], ranks: int, machines: int = 1, master_addr: str | None = None) -> str:
     """What to type on each machine, to run a script and its flags."""
     start = ["torchrun", f"--nproc_per_node={ranks // machines}"] if ranks > 1 else ["python"]
-    if machines > 1:
+    if machines > 1 and master_addr:
+        start += [f"--nnodes={machines}", "--node-rank=0", f"--master-addr={master_addr}"]
+    elif machines > 1:
         start += [f"--nnodes={machines}", "--rdzv-backend=c10d", "--rdzv-endpoint=FIRST_HOST:29400"]
     return shlex.join(start + words)

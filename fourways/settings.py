@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from fourways.errors import UserError
-from fourways.flags import Command
+from fourways.flags import Command, replaced_by, spelling
 
 # These may differ between the machines of one job.
 PER_MACHINE = ("data_dir", "out", "resume", "threads", "num_workers")
@@ -21,10 +21,11 @@ CHOSEN_FOR = {
     "stages": ("world_size",),
     "balance": ("world_size", "stages"),
     "lr_milestones": ("lr_schedule",),
+    "min_lr": ("lr_schedule",),
     "sample_ratio": ("selection",),
 }
 # These go with the data set. --evaluate may name another one.
-OF_THE_DATA = ("data_dir", "collate", *SIZES)
+OF_THE_DATA = ("data_dir", "collate", "no_augment", *SIZES)
 # A resumed run does not announce that these have changed.
 UNANNOUNCED = ("resume", "out", "max_steps", "evaluate")
 # Runs of different strategies are comparable if these are equal.
@@ -37,32 +38,33 @@ JOB = (
     "loss",
     "init_from",
     "epochs",
+    "steps",
     "max_steps",
     "batch_size",
     "optimizer",
     "lr",
     "momentum",
+    "beta2",
     "nesterov",
     "weight_decay",
     "no_decay_norm",
     "lr_schedule",
     "lr_milestones",
+    "min_lr",
     "warmup_epochs",
+    "warmup_steps",
     "clip_grad",
     "precision",
     "seq_length",
+    "no_augment",
     "collate",
 )
 # Repeats of one strategy may differ in these alone.
-REPEAT = ("out", "data_dir", "resume", "seed", "timeout", "save_every", "tensorboard")
+REPEAT = ("out", "data_dir", "resume", "seed", "timeout", "save_every", "validate_every", "tensorboard")
 # The command that a comparison recommends leaves these out: it sets them itself, or they make it a trial.
 COMPARISON = ("max_steps", "out", "threads", "device", "resume", "evaluate")
 
 MOVABLE = re.compile("^hf:.*|.*/")  # what may change in a fixed flag: a file's folder, or a whole hf: name
-
-
-def spelling(key: str) -> str:
-    return "--" + key.replace("_", "-")
 
 
 def same_everywhere(typed: argparse.Namespace) -> dict[str, Any]:
@@ -76,6 +78,7 @@ def handed_down(command: Command, earlier: dict[str, Any], layout: dict[str, Any
     now = layout | command.typed
     changed = {key for key in now if now[key] != earlier.get(key)}
     dropped = [*NOT_INHERITED, *(key for key, causes in CHOSEN_FOR.items() if changed.intersection(causes))]
+    dropped += replaced_by(command.typed)
     if command.args.evaluate and "dataset" in changed:
         dropped += OF_THE_DATA
     return {key: value for key, value in earlier.items() if key not in dropped}

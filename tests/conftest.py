@@ -7,6 +7,7 @@ import jobs
 import pytest
 import standin
 import torch
+from machines import Cluster
 from ranks import Ranks
 
 # Under nohup the ranks would inherit this signal ignored.
@@ -47,6 +48,15 @@ def ranks():
 def train(ranks, tmp_path):
     """train("oss", 2, "name", *flags) runs a script into tmp_path/name."""
     return functools.partial(jobs.train, ranks, tmp_path)
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    made = Cluster(tmp_path)
+    yield made
+    for process in *made.jobs, made.hub:
+        process.terminate()
+        process.communicate(timeout=40)
 
 
 def pytest_runtest_teardown():

@@ -18,7 +18,7 @@ from fourways.files import load_mapped, write_atomically
 from fourways.job.launch import keep_freed_pages
 from fourways.job.progress import Progress
 from fourways.models.inventory import Inventory
-from fourways.models.scores import Merit, merit
+from fourways.models.scores import merit
 
 KEEP = 3
 SCORES = "validation scores"
@@ -43,7 +43,7 @@ class Checkpoints:
         self.trainee = trainee
         self.world = trainee.world
         self.data = data
-        self.best: Merit | None = None  # of best.pt
+        self.best: dict[str, Any] | None = None  # the step and the scores of best.pt
         self.checkpoint_step: int | None = None  # of the newest one
         self.weights_step: int | None = None  # of model.pt
 
@@ -69,7 +69,7 @@ class Checkpoints:
             "optimizer_extras": extras,
             "loss_scale": [progress.loss_scale, progress.steps_at_scale],
             "metrics": json.dumps(lines[-LINES_SAVED:]),
-            "best": self.best[0] if self.best else None,
+            "best": merit(self.best)[0] if self.best else None,
             "skipped_steps": progress.skipped_steps,
             "frozen_digest": trainee.inventory.frozen,
             "layout": trainee.layout,
@@ -88,10 +88,10 @@ class Checkpoints:
             self.save_weights("model.pt")
             self.weights_step = step
 
-    def keep_if_best(self, scores: dict[str, Any]) -> None:
-        if self.world.share(self.best is None or merit(scores) > self.best):
-            self.save_weights("best.pt", scores)
-            self.best = merit(scores)
+    def keep_if_best(self, step: int, scores: dict[str, Any]) -> None:
+        if not self.args.evaluate and self.world.share(self.best is None or merit(scores) > merit(self.best)):
+            self.best = {"step": step} | scores
+            self.save_weights("best.pt", self.best)
 
     def save_weights(self, name: str, scores: dict[str, Any] | None = None) -> None:
         """The scores go among the state_dict's metadata, so that no crash can part them from the weights."""
@@ -114,8 +114,7 @@ class Checkpoints:
             with source.open("rb") as original:
                 write_atomically(target, lambda file: shutil.copyfileobj(original, file))
         if target.exists():
-            scores = scores_in(target)
-            self.best = merit(scores) if scores else resumed["merit_in_log"]
+            self.best = scores_in(target) or resumed["best_in_log"]
 
 
 def scores_in(path: Path) -> dict[str, Any] | None:

@@ -108,7 +108,7 @@ def read_with_log(path: Path, place: Path) -> dict[str, Any] | None:
     whole_log = log.read(place)
     lines = log.lines_before(saved["step"], whole_log) or json.loads(saved["metrics"])
     saved = upgrade.checkpoint(saved, lines)
-    best = {"best_file": place / "best.pt", "merit_in_log": upgrade.merit_of_best(saved, whole_log + lines)}
+    best = {"best_file": place / "best.pt", "best_in_log": upgrade.scores_of_best(saved, whole_log + lines)}
     return saved | best | {"lines": lines, "path": path}
 
 

@@ -49,6 +49,7 @@ class RunFolder:
             self.restarted = self.is_ours(self.path)
             self.resumes_here = self.restarted or self.resumes_in_place()  # on this machine
         has_run = self.holds("result.json") or self.holds("metrics.jsonl")
+        self.is_new = not (has_run or self.holds("pretrained"))
         self.result = self.path / ("evaluation.json" if args.evaluate and has_run else "result.json")
 
     def default_path(self, strategy: str) -> Path:
@@ -144,7 +145,7 @@ class RunFolder:
         if result["bytes_sent_per_step"] is None and self.result.exists():
             earlier = json.loads(self.result.read_text())
             if earlier["steps"] == result["steps"]:
-                result = earlier | {"validation": result["validation"]}
+                result = earlier | {"validation": result["validation"], "best": result["best"]}
         write_text(self.result, to_json(result, indent=1))
 
 

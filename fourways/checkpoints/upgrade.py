@@ -8,7 +8,6 @@ Both scored copies of training samples, and neither used a model's own image pro
 import argparse
 import itertools
 import json
-import math
 import random
 import re
 from pathlib import Path
@@ -21,8 +20,7 @@ from fourways.data import text, tokens
 from fourways.data.sets import Split
 from fourways.data.tree import TENTH, TRAINING_NAMES, VALIDATION_NAMES, code_of
 from fourways.errors import UserError
-from fourways.flags import TEXTS
-from fourways.models.scores import Merit, merit
+from fourways.models.scores import merit
 
 OTHER_SPLIT = (
     "the data is not what the earlier run began with. That run's split depends on the number of pictures, so "
@@ -45,10 +43,14 @@ def checkpoint(saved: dict[str, Any], lines: list[dict[str, Any]] | None = None)
     return missing | saved | {"args": settings_of(saved)}
 
 
-def merit_of_best(resumed: dict[str, Any], lines: list[dict[str, Any]]) -> Merit:
+def scores_of_best(resumed: dict[str, Any], lines: list[dict[str, Any]]) -> dict[str, Any]:
     """Of a best.pt that does not have its own scores. `lines` are the whole log of its run."""
-    merits = [merit(line["validation"]) for line in lines if "validation" in line]
-    return max([*merits, (-math.inf if resumed["best"] is None else resumed["best"], -math.inf)])
+    logged = [{"step": line["step"]} | line["validation"] for line in lines if "validation" in line]
+    # The log may be lost. The checkpoint has only the best top-1, or else the lowest loss with a minus sign.
+    saved = {"step": None, "top1": None, "loss": None}
+    if resumed["best"] is not None:
+        saved |= {"top1": resumed["best"]} if resumed["best"] >= 0 else {"loss": -resumed["best"]}
+    return max([*logged, saved], key=merit)
 
 
 def settings_of(saved: dict[str, Any]) -> dict[str, Any]:
@@ -86,7 +88,7 @@ def split_of(record: dict[str, Any], args: argparse.Namespace) -> Split:
     by_count = record.get("old_split", True)
     if args.dataset == "folder":
         return pictures_of(record, args, by_count) | no_copies | {"own_processor": False}
-    if args.dataset in TEXTS:
+    if args.dataset in ("text", "manual"):
         return text_of(record, args, by_count) | no_copies | {"chosen": None}
 
     # A data function ran under --seed, and --dataset-size took its first samples.

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fourways.compare.rows import ALONE, Row, memory_key, require_same_run
+from fourways.compare.rows import Row, memory_key, require_same_run
 from fourways.errors import UserError
 from fourways.plan.markdown import size
 
@@ -32,7 +32,7 @@ def regressions(rows: list[Row], baseline: list[Row]) -> list[str]:
     """A sentence for each way in which a row is worse than the baseline's."""
     old_rows = {conditions_of(row): row for row in baseline if row.results}
     matched = [row for row in rows if row.results and conditions_of(row) in old_rows]
-    if all(row.name == ALONE for row in matched):
+    if all(row.is_alone for row in matched):
         raise UserError(
             "--baseline is of another job: none of its runs has this strategy, link, --nproc, device "
             "and --threads"

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from fourways.compare.baseline import regressions
-from fourways.compare.rows import ALONE, Result, Row, first_result, memory_key
+from fourways.compare.rows import Result, Row, first_result, memory_key
 from fourways.compare.verdict import verdict
 from fourways.errors import UserError
 from fourways.files import write_text
@@ -51,7 +51,7 @@ def describe_job(result: Result) -> str:
 
 def main_table(rows: list[Row]) -> str:
     finished = [row for row in rows if row.results]
-    speed_alone = next((row.speed for row in finished if row.name == ALONE), math.nan)
+    speed_alone = next((row.speed for row in finished if row.is_alone), math.nan)
     has_top1 = any(not math.isnan(row.top1) for row in finished)
     memory = memory_key(finished)
     headings = [

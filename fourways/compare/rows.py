@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fourways.errors import UserError
+from fourways.flags import make_parser, spelling
 from fourways.scripts import STRATEGIES
-from fourways.settings import JOB, REPEAT, spelling
+from fourways.settings import JOB, REPEAT
 
 ALONE = "one-process"
+ONE_MACHINE = "one-machine"  # DDP on machine 0, which takes the place of one process in a cluster
+NETWORK = "network"  # the link between real machines
 # The default job runs on a slow link too, in this folder. A link changes no result, so a few steps do.
 TIMED = "slow-link"
 SLOW_LINK = "200mbit"
@@ -39,6 +42,10 @@ class Row:
     def median(self, key: str) -> float:
         """The median over the repeats of one figure of the results."""
         return statistics.median(result[key] for result in self.results)
+
+    @property
+    def is_alone(self) -> bool:
+        return self.name in (ALONE, ONE_MACHINE)
 
     @property
     def top1(self) -> float:
@@ -86,7 +93,7 @@ def read(folders: list[Path]) -> list[Row]:
     timed_folder = folders[0] / TIMED
     if not timed_folder.exists():
         return ordered
-    strategy_rows = [row for row in ordered if row.results and row.name != ALONE]
+    strategy_rows = [row for row in ordered if row.results and not row.is_alone]
     return ordered + [on_slow_link(row, timed_folder) for row in strategy_rows]
 
 
@@ -112,6 +119,8 @@ def read_run(path: Path) -> Row:
     # Under --nproc 1, DDP's own run has one rank too. Its folder tells it from the run in one process.
     if content["world_size"] == 1 and name == "ddp" and path.parent.name != "ddp":
         name = ALONE
+    if path.parent.name == ONE_MACHINE:
+        name = ONE_MACHINE
     link = content["environment"]["link"]
     if not content["samples_per_second"]:
         return Row(name, link, why=f"{path.parent} timed no step")
@@ -140,7 +149,7 @@ def row_key(row: Row, path: Path) -> tuple[object, ...]:
 def place_in_report(row: Row) -> tuple[bool, float, int]:
     """One process comes first. Then come the links from the fastest, with the simplest strategy first."""
     complexity = STRATEGIES.index(row.name) if row.name in STRATEGIES else len(STRATEGIES)
-    return row.name != ALONE, -bits_per_second(row.link), complexity
+    return not row.is_alone, -bits_per_second(row.link), complexity
 
 
 def on_slow_link(row: Row, timed_folder: Path) -> Row:
@@ -162,7 +171,7 @@ def on_slow_link(row: Row, timed_folder: Path) -> Row:
 
 def bits_per_second(link: str) -> float:
     """The rate of a link that is spelt as tc spells it, such as 2.5gbit."""
-    if link == "none":
+    if link in ("none", NETWORK):
         return math.inf
     rate = link.removesuffix("bit")
     return float(rate[:-1]) * PREFIXES[rate[-1]]
@@ -190,7 +199,9 @@ def require_one_job(rows: list[Row]) -> None:
 
 def require_same_job(args: dict[str, Any], other_args: dict[str, Any], subject: str) -> None:
     """Refuse two runs that trained different things. Their strategies may differ."""
-    require_equal_flags(args, other_args, list(JOB), subject)
+    parser, _ = make_parser("", "")
+    defaults = vars(parser.parse_args([]))  # for flags that a result does not have
+    require_equal_flags(defaults | args, defaults | other_args, list(JOB), subject)
 
 
 def require_same_run(args: dict[str, Any], other_args: dict[str, Any], subject: str) -> None:
@@ -202,8 +213,8 @@ def require_same_run(args: dict[str, Any], other_args: dict[str, Any], subject: 
 def require_equal_flags(
     args: dict[str, Any], other_args: dict[str, Any], keys: Iterable[str], subject: str
 ) -> None:
-    """For a folder of pictures or text, --data-dir is the data, so it must name the same place too."""
-    if args["dataset"] in ("folder", "text") and data_folder(args) != data_folder(other_args):
+    """For pictures, text or tokens, --data-dir is the data, so it must name the same place too."""
+    if args["dataset"] in ("folder", "text", "tokens") and data_folder(args) != data_folder(other_args):
         keys = [*keys, "data_dir"]
     for key in keys:
         if args.get(key) != other_args.get(key):

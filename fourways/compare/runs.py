@@ -46,7 +46,10 @@ def compare(options: Options, script_flags: list[str]) -> None:
             raise UserError(f"--report trains nothing, so leave out {script_flags[0]}")
         compared = rows.read(options.report)
     else:
-        launcher.run_all(options, script_flags, baseline)
+        has_failed = launcher.run_all(options, script_flags, baseline)
+        if options.address and options.address.node_rank > 0:
+            print("\nmachine 0 has the report")
+            sys.exit(int(has_failed))
         compared = rows.read([options.out])
     mark_as_output(options.out)
     all_is_well = report.write(compared, baseline, options.out, options.memory)
@@ -56,8 +59,6 @@ def compare(options: Options, script_flags: list[str]) -> None:
 
 def plan(options: Options, script_flags: list[str]) -> None:
     require_free(options.out, ["plan.json", "plan.md"])
-    if options.ranks % options.machines != 0:
-        raise UserError("--nproc counts the ranks of all machines, so --nnodes must divide it")
     has_link = options.links != ["none"]
     has_several_machines = options.machines > 1
     if len(options.links) > 1 or has_link != has_several_machines:

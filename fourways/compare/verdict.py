@@ -3,16 +3,18 @@
 import math
 
 from fourways import scripts
-from fourways.compare.rows import ALONE, Row, memory_key
+from fourways.compare.rows import NETWORK, Row, memory_key
+from fourways.flags import spelling
 from fourways.plan.markdown import code, plain, size
 from fourways.plan.settings import MARGIN
-from fourways.settings import COMPARISON, spelling
+from fourways.settings import COMPARISON
 
 SPEED_TIE = 1.05  # speeds within this factor are level
 NOISY_TIE = 1.25  # and so are those within this factor, if their spreads overlap
 TOP1_TIE = 1.0  # in points
 LOSS_TIE = 0.02  # as a share of the loss
 LEANER = 0.8  # a strategy that needs at most this share of the best one's memory gets a mention
+WHERE = {"none": "With no limit on the link", NETWORK: "On this network"}
 TRIAL = (
     "This was a trial, which --max-steps cut short. It judges speed and memory, but cannot judge quality, "
     "and DGC changes the result. The command above runs the whole job."
@@ -22,10 +24,10 @@ TRIAL = (
 def verdict(rows: list[Row], memory: float | None) -> list[str]:
     """Paragraphs of Markdown. Every row must have results."""
     paragraphs = []
-    links = dict.fromkeys(row.link for row in rows if row.name != ALONE)
+    links = dict.fromkeys(row.link for row in rows if not row.is_alone)
     for link in links:
-        where = "With no limit on the link" if link == "none" else f"At {link}"
-        candidates = [row for row in rows if row.link == link or row.name == ALONE]
+        where = WHERE.get(link, f"At {link}")
+        candidates = [row for row in rows if row.link == link or row.is_alone]
         paragraphs += recommend(candidates, where, memory)
     if rows[0].results[0]["args"]["dataset"] == "fake":
         paragraphs.append("The data is noise, so accuracy is not ranked.")
@@ -67,6 +69,8 @@ def recommend(rows: list[Row], where: str, memory: float | None) -> list[str]:
     leanest = min(eligible, key=lambda row: row.median(peak))
     if leanest.median(peak) <= LEANER * best.median(peak):
         sentences.append(f"If memory is short, {leanest.name} needs {size(leanest.median(peak))} a rank.")
+    if best.link == NETWORK:
+        sentences.append("Start this on each machine, with its own `--node-rank`.")
     return [" ".join(sentences), command_for(best)]
 
 
@@ -116,7 +120,9 @@ def command_for(row: Row) -> str:
             continue
         if value != defaults[key]:
             words += flag_words(key, value)
-    return code(scripts.command(words, result["world_size"]))
+    environment = result["environment"]
+    machines = environment.get("machines", 1)
+    return code(scripts.command(words, result["world_size"], machines, environment.get("master_addr")))
 
 
 def flag_words(key: str, value: object) -> list[str]:

@@ -1,30 +1,19 @@
 """Finding held-out pictures and text that are in the training data too. The answers are cached."""
 
 import hashlib
-import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fourways.data.sets import Copies
-from fourways.data.tokens import Stream, cache_folder
-from fourways.files import write_text
+from fourways.data.tokens import Stream, dtype_for, remembered
 
 TRAINED_AT_ONCE = 1 << 20  # tokens
 HELD_OUT_AT_ONCE = 1 << 25
 MOST_COPIED = 0.25  # of a sequence's tokens, if it is to be scored
-
-
-def cached(facts: Any, find: Callable[[], Copies]) -> Copies:
-    """`facts` has all that the answer depends on."""
-    path = cache_folder() / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.copies"
-    if not path.exists():
-        write_text(path, json.dumps(find()))
-    return Copies(*json.loads(path.read_text()))
 
 
 # Pictures.
@@ -62,7 +51,7 @@ def among_files(trained: list[str], held_out: list[str]) -> Copies:
         numbers = [number for number, path in enumerate(held_out) if path in found]
         return Copies(numbers, f"{copies[0]}, which equals {original}")
 
-    return cached(facts.digest(), find)
+    return Copies(*remembered(facts.digest(), find))
 
 
 def among_images(trained: np.ndarray, held_out: np.ndarray) -> Copies:
@@ -78,8 +67,8 @@ def among_images(trained: np.ndarray, held_out: np.ndarray) -> Copies:
 # Text.
 
 
-def among_sequences(trained: Stream, held_out: Stream, length: int, names: list[str]) -> Copies:
-    """A token is copied if it lies in a window that is in the training text too. `names` are the files'.
+def among_sequences(trained: Stream, held_out: Stream, length: int, corpus: str) -> Copies:
+    """A token is copied if it lies in a window that is in the training text too. `corpus` is a checksum.
 
     A window has 32 bytes, or 16 of a tokenizer's tokens. Shorter ones are equal by chance.
     """
@@ -93,21 +82,24 @@ def among_sequences(trained: Stream, held_out: Stream, length: int, names: list[
             for offset in range(width):
                 is_copied[start + places + offset] = True
             if len(places) and not example:
-                here = names[held_out.file_at(start + places[0])]
-                example = f"text in {here}, which repeats some in {names[trained.file_at(original)]}"
+                here = held_out.source_at(start + places[0])
+                example = f"text in {here}, which repeats some in {trained.source_at(original)}"
         sequences = (len(held_out) - 1) // length
         shares = is_copied[1 : 1 + sequences * length].reshape(sequences, length).mean(1)
         return Copies(np.flatnonzero(shares > MOST_COPIED).tolist(), example)
 
-    return cached((trained.file.path, trained.spans.tolist(), held_out.spans.tolist(), length, names), find)
+    facts = (corpus, trained.file, trained.spans.tolist(), held_out.spans.tolist(), length)
+    return Copies(*remembered(facts, find))
 
 
 def windows(stream: Stream, width: int, step: int, at_once: int) -> Iterator[tuple[int, np.ndarray]]:
     """For each piece of the stream: where it starts, and a hash of every `step`-th window from there."""
-    factors = np.random.default_rng(0).integers(2**64, size=width, dtype=np.uint64)
+    dtype = dtype_for(stream.file.vocabulary)
+    words = width * dtype.itemsize // 8  # a window is hashed eight bytes at a time
+    factors = np.random.default_rng(0).integers(2**64, size=words, dtype=np.uint64) | 1
     for start in range(0, len(stream) - width + 1, at_once):
-        tokens = stream.between(start, start + at_once + width - 1).astype(np.uint64)
-        yield start, sliding_window_view(tokens, width)[::step] @ factors
+        tokens = stream.between(start, start + at_once + width - 1).astype(dtype, copy=False)
+        yield start, np.einsum("ij,j->i", sliding_window_view(tokens, width)[::step].view(np.uint64), factors)
 
 
 def search(trained: Stream, hashes: np.ndarray, width: int) -> tuple[np.ndarray, int]:

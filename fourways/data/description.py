@@ -39,10 +39,10 @@ def record(loader: Loader, digest: list[float]) -> dict[str, Any]:
 
 def digest(loader: Loader) -> list[float]:
     """Of all of a text, or else of samples from all over the training set."""
+    if loader.args.dataset in ("folder", "tokens"):  # their splits have checksums
+        return []
     if loader.text:
         return [zlib.crc32(loader.train.stream.file.read())]
-    if loader.args.dataset == "folder":  # its split has a mark for each picture
-        return []
     numbers = []
     for start in range(0, len(loader.train), 1 + len(loader.train) // PAIRS_READ):
         once = [fingerprint(tensor) for tensor in tensors_in(loader.first(2, start))]

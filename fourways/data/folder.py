@@ -54,6 +54,7 @@ def load(
     earlier: Split,
     continues: bool,
     processor: Processor | None = None,
+    augment: bool = True,
 ) -> Sets:
     found = find_pictures(root, earlier.get("classes"))
     continues = continues and earlier.get("classes") == found.classes  # the job refuses other classes
@@ -83,7 +84,7 @@ def load(
     validation = [pictures[key] for key in held_out if key in pictures and key not in left_out]
     source = found.validation_folder or "about a tenth of the pictures"
     return Sets(
-        Photos(train, found.classes, make_transform(side, processor, augment=True)),
+        Photos(train, found.classes, make_transform(side, processor, augment)),
         Photos(validation, found.classes, make_transform(side, processor, augment=False)),
         preparation(side, processor),
         split | {"copies": torch.tensor(repeated.numbers, dtype=torch.int64)},

@@ -22,6 +22,7 @@ from fourways.nested import map_nested, tensors_in
 from fourways.world import CPU, Place, World
 
 SHORT = 16  # tokens, in a batch that is only to try a model on
+MOST_SHUFFLED = 250_000_000  # samples; their order takes 8 bytes each, in every process
 
 
 class Loader:
@@ -34,16 +35,17 @@ class Loader:
         with world.first_rank_first():
             sets = named.load(args, earlier, continues)
             self.train, self.validation, self.description, self.split, self.notices, self.processor = sets
+            self.samples = min(len(self.train), args.dataset_size or len(self.train))
+            self.held_out = 0 if self.validation is None else len(self.validation)
+            self.require_shuffleable()
             self.collate = Collate(args)
             self.class_names = named.classes_of(self.train)
             self.classes = args.num_classes or self.count_classes()
-        self.samples = min(len(self.train), args.dataset_size or len(self.train))
-        self.held_out = 0 if self.validation is None else len(self.validation)
         self.steps_per_epoch = max(1, self.samples // args.batch_size)
-        self.last_step = args.epochs * self.steps_per_epoch
-        if args.max_steps:
-            self.last_step = min(self.last_step, args.max_steps)
+        self.total_steps = args.steps or args.epochs * self.steps_per_epoch  # of the schedule
+        self.last_step = min(self.total_steps, args.max_steps or self.total_steps)
         world.require_same({"the data's size": (self.samples, self.held_out, self.classes)})
+        world.require_same({"the text's checksum": self.description.get("corpus")})
         self.check_flags()
 
         two = self.first(2)  # trial batches are even, as Mixup needs
@@ -54,12 +56,20 @@ class Loader:
             two.targets
         )
 
+    def require_shuffleable(self) -> None:
+        if self.samples > MOST_SHUFFLED and self.args.dataset != "tokens":
+            raise UserError(
+                f"--dataset has {self.samples:,} samples, and at most {MOST_SHUFFLED:,} can be shuffled: "
+                "use --dataset tokens for files of tokens, or take a part with --dataset-size"
+            )
+
     def check_flags(self) -> None:
         args = self.args
         if self.samples < args.batch_size and not args.evaluate:
             raise UserError(f"--batch-size exceeds the {self.samples} training samples: lower it")
         if self.classes < len(self.class_names):
-            raise UserError(f"--num-classes is too low: the data has {len(self.class_names)}")
+            what = f"the token {self.class_names[-1]}" if self.text else len(self.class_names)
+            raise UserError(f"--num-classes is too low: the data has {what}")
         if self.classes > MOST_CLASSES:
             raise UserError(f"a label is {self.classes - 1:,}: number up to a million classes from 0")
         if args.collate and hasattr(self.train, "load_batch"):
@@ -93,6 +103,8 @@ class Loader:
             return 0
         if first.is_floating_point() or self.args.loss in ELEMENT_WISE_LOSSES:
             return first.numel() // 2
+        if max(len(self.train), self.held_out) > MOST_SHUFFLED:
+            raise UserError("--dataset is too long to search for its largest label: give --num-classes")
         sets = [data for data in (self.train, self.validation) if data is not None]
         return 1 + max(int(targets_of(data[i]).max()) for data in sets for i in range(len(data)))
 

@@ -1,13 +1,13 @@
 """The data that --dataset names. A new name needs a branch here, and a word in the flag's help."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
-from fourways.data import generated, standard, text
+from fourways.data import generated, standard, text, token_files
 from fourways.data.processor import find_processor
 from fourways.data.sets import Sets, Split, choose_samples
 from fourways.data.tree import TRAINING_NAMES, VALIDATION_NAMES, named_for
@@ -22,6 +22,8 @@ def load(args: argparse.Namespace, earlier: Split, continues: bool) -> Sets:
     name = args.dataset
     if name in ("synthetic", "fake"):
         return generated.load(args)
+    if name == "tokens":
+        return token_files.load(args, earlier, continues)
     if name in TEXTS:
         return text.load(args, earlier, continues)
     if name in standard.SETS or name == "folder":
@@ -37,11 +39,12 @@ def load_pictures(args: argparse.Namespace, earlier: Split, continues: bool) -> 
 
     root = Path(args.data_dir).expanduser()
     processor = find_processor(args.model) if earlier.get("own_processor", True) else None
+    augment = not args.no_augment
     if args.dataset == "folder":
-        sets = folder.load(root, args.image_size, args.dataset_size, earlier, continues, processor)
+        sets = folder.load(root, args.image_size, args.dataset_size, earlier, continues, processor, augment)
     else:
         left_out = earlier["copies"] if continues else None
-        sets = standard.load(args.dataset, root, args.image_size, processor, left_out)
+        sets = standard.load(args.dataset, root, args.image_size, processor, left_out, augment)
     return sets._replace(split=sets.split | {"own_processor": processor is not None}, processor=processor)
 
 
@@ -50,6 +53,11 @@ def load_own(name: str, size: int | None, earlier: Split, continues: bool) -> Se
     seed = earlier.get("seed", 0)  # and not --seed, which must not change a random split
     seed_all(derive_seed(seed, "data"))
     train, validation = sets_in(load_function("--dataset", name)())
+    if isinstance(train, IterableDataset | Iterator) or isinstance(validation, IterableDataset | Iterator):
+        raise UserError(
+            "--dataset gives an IterableDataset, which can be neither shuffled nor resumed: give a set that "
+            "has __len__ and __getitem__, or use --dataset tokens for files of tokens"
+        )
     chosen = choose_samples(len(train), size, earlier, continues)
     return Sets(train, validation, description={}, split={"seed": seed, "chosen": chosen}, notices=[])
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +20,8 @@ from fourways.errors import UserError
 from fourways.nested import map_nested
 from fourways.seeds import derive_seed, seed_all
 from fourways.world import Place
+
+FEISTEL_ROUNDS = 6
 
 
 @dataclass
@@ -39,7 +43,11 @@ class Slices:
         size = self.args.batch_size
         if self.shuffle:
             epoch, number = divmod(step, self.count // size)
-            indices = epoch_order(self.count, self.args.seed, epoch)[number * size : (number + 1) * size]
+            positions = torch.arange(number * size, (number + 1) * size)
+            if self.args.dataset == "tokens":  # which may have too many samples to list
+                indices = scrambled(positions, self.count, derive_seed(self.args.seed, "order", epoch))
+            else:
+                indices = epoch_order(self.count, self.args.seed, epoch)[positions]
         else:
             indices = torch.arange(step * size, min(self.count, (step + 1) * size))
         if self.chosen is not None:
@@ -70,6 +78,25 @@ def unexpanded(tensor: Tensor) -> Tensor:
 @functools.lru_cache(maxsize=2)
 def epoch_order(count: int, seed: int, epoch: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(derive_seed(seed, "order", epoch)))
+
+
+def scrambled(positions: Tensor, count: int, seed: int) -> Tensor:
+    """What a random order of `count` samples has at these positions, computed without the rest of it.
+
+    A Feistel network permutes the numbers below a power of four. Any result that is too large goes through it
+    again, which leaves a permutation of those below `count`.
+    """
+    bits = max(4, math.ceil(count.bit_length() / 2))  # of each half of a number
+    keys = np.random.default_rng(seed).integers(2**64, size=(FEISTEL_ROUNDS, 2), dtype=np.uint64)
+    numbers = positions.numpy().astype(np.uint64)
+    is_pending = np.ones(len(numbers), bool)
+    while is_pending.any():
+        high, low = np.divmod(numbers[is_pending], 1 << bits)
+        for factor, offset in keys:
+            high, low = low, high ^ ((low * factor + offset) >> (64 - bits))
+        numbers[is_pending] = (high << bits) + low
+        is_pending = numbers >= count
+    return torch.from_numpy(numbers.astype(np.int64))
 
 
 def load(data: Any, indices: Tensor, draws: Tensor, collate: Collate) -> Any:

@@ -125,6 +125,7 @@ def load(
     side: int | None,
     processor: Processor | None = None,
     left_out: Tensor | None = None,
+    augment: bool = True,
 ) -> Sets:
     """The split has the test images that are `copies`. A resumed run passes its own as `left_out`."""
     train_set, test_set = fetch(name, root)
@@ -140,7 +141,7 @@ def load(
             "deviation": colours.deviation,
         }
         processor = None
-    train = Images(train_set, preparation, processor, augment="cifar" in name)
+    train = Images(train_set, preparation, processor, augment=augment and "cifar" in name)
     validation = Images(test_set, preparation, processor, augment=False)
     if left_out is None:
         repeated = copies.among_images(train.images.numpy(), validation.images.numpy())

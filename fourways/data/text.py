@@ -29,6 +29,7 @@ MOST_HELD_OUT = 1 << 20  # tokens, of a file's last tenth
 TABLES = (".csv", ".tsv")
 MEDIA = ("image", "audio", "video", "font")
 BINARY = {".zip", ".gz", ".tar", ".pdf", ".epub", ".docx", ".db", ".ini", ".pyc", ".bin", ".pt", ".parquet"}
+BINARY |= {".npy"}
 
 
 class Text:
@@ -73,8 +74,7 @@ def load(args: argparse.Namespace, earlier: Split, continues: bool) -> Sets:
     if continues and split["corpus"] == earlier.get("corpus"):  # the job refuses any other
         repeated = Copies(earlier["copies"].tolist(), "those that the run began with")
     else:
-        paths = [str(found.files[name]) for name in split["files"]]
-        repeated = copies.among_sequences(trained, held_out, length, paths)
+        repeated = copies.among_sequences(trained, held_out, length, split["corpus"])
     first_token = first_token_of(tokenizer)
     train = Text(trained, length, first_token, left_out=[])
     split["copies"] = torch.tensor(repeated.numbers, dtype=torch.int64)
@@ -207,6 +207,8 @@ def find_files(args: argparse.Namespace) -> Found:
             f"{len(tree.others):,}, such as {tree.others[0]}"
         )
     found = Found({str(path.relative_to(root)): path for path in paths}, notices)
+    if not paths and any(name.endswith((".bin", ".npy")) for name in tree.others):
+        raise UserError("--data-dir has no text: for files of tokens, use --dataset tokens")
     if not paths:
         raise too_short(0, found)
     return found

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -24,11 +24,14 @@ RECORDS = (".jsonl", ".ndjson", ".json")
 class TokenFile(NamedTuple):
     path: Path
     vocabulary: int
-    ends: list[int]  # where the tokens of each text file end
+    ends: list[int]  # where the tokens of each source end
+    sources: list[str]  # the files that they came from
+    dtype: np.dtype
+    offset: int = 0  # the bytes before the first token
 
     def read(self) -> np.ndarray:
         """Mapped anew each time, so that the pages of earlier batches do not stay with us."""
-        return np.memmap(self.path, dtype_for(self.vocabulary), "r")
+        return np.memmap(self.path, self.dtype, "r", self.offset, shape=self.ends[-1])
 
 
 class Stream:
@@ -46,9 +49,8 @@ class Stream:
     def in_file(self, places: Any) -> Any:
         return places + self.shifts[np.searchsorted(self.ends, places, "right")]
 
-    def file_at(self, place: int) -> int:
-        """The number of the text file that a token came from."""
-        return bisect.bisect(self.file.ends, self.in_file(place))
+    def source_at(self, place: int) -> str:
+        return self.file.sources[bisect.bisect(self.file.ends, self.in_file(place))]
 
     def at(self, places: np.ndarray) -> np.ndarray:
         return self.file.read()[self.in_file(places)]
@@ -86,6 +88,14 @@ def cache_folder() -> Path:
     return folder
 
 
+def remembered(facts: Any, find: Callable[[], Any]) -> Any:
+    """What `find` gives, which is cached as JSON. `facts` has all that it depends on."""
+    path = cache_folder() / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.answer"
+    if not path.exists():
+        write_text(path, json.dumps(find()))
+    return json.loads(path.read_text())
+
+
 def tokenize(files: list[Path], tokenizer: Any) -> TokenFile:
     """The files' tokens, one after the other. They are written once for each text and tokenizer."""
     vocabulary = 256 if tokenizer is None else len(tokenizer)
@@ -115,7 +125,7 @@ def tokenize(files: list[Path], tokenizer: Any) -> TokenFile:
     if not (path.exists() and index.exists()):
         print("tokenising the text, which happens once", flush=True)
         write_atomically(path, write)
-    return TokenFile(path, vocabulary, json.loads(index.read_text()))
+    return TokenFile(path, vocabulary, json.loads(index.read_text()), [str(file) for file in files], dtype)
 
 
 def cache_key(files: list[Path], tokenizer: Any, separator: str) -> str:
@@ -158,7 +168,10 @@ def pieces(path: Path) -> Iterator[str]:
                 yield text[:end]
                 rest = text[end:]
     except UnicodeError:
-        raise UserError(f"--data-dir: {path} is not UTF-8 text: save it as that, or move it away") from None
+        raise UserError(
+            f"--data-dir: {path} is not UTF-8 text: save it as that, or move it away. For files of tokens, "
+            "use --dataset tokens"
+        ) from None
     yield rest
 
 

@@ -43,9 +43,14 @@ class Log:
                 if values.get(key) is not None:
                     self.board.add_scalar(f"{kind}/{key}", values[key], line["step"])
 
-    def epoch_mean(self, key: str) -> float:
-        """The mean of a figure's finite values in the last epoch."""
-        values = [line.get(key) for line in self.lines if line["epoch"] == self.lines[-1]["epoch"]]
+    def recent_mean(self, key: str) -> float:
+        """The mean of a figure's finite values since the validation before, or the epoch's start."""
+        values = []
+        for line in reversed(self.lines):
+            if "validation" not in line and line["epoch"] == self.lines[-1]["epoch"]:
+                values.append(line[key])
+            elif values:
+                break
         finite = [value for value in values if value is not None and math.isfinite(value)]
         return statistics.fmean(finite) if finite else math.nan
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from fourways.errors import UserError
 from fourways.flags import PRECISIONS
 from fourways.job.masters import params_in
 
@@ -18,13 +19,15 @@ def default_rate(args: argparse.Namespace, is_trained: bool) -> float:
 
 
 def optimizer_options(args: argparse.Namespace, model: nn.Module) -> dict[str, Any]:
+    if args.min_lr > args.lr:
+        raise UserError(f"--min-lr is above --lr, {args.lr:g}: lower it")
     options = {"lr": args.lr, "weight_decay": args.weight_decay}
     if args.optimizer == "sgd":
         options |= {"momentum": args.momentum, "nesterov": args.nesterov}
     elif args.optimizer == "rmsprop":
         options["momentum"] = args.momentum
     else:
-        options["betas"] = (args.momentum, 0.999)
+        options["betas"] = (args.momentum, args.beta2)
     # torch has no fused RMSprop, and its fused steps take only real weights.
     if args.optimizer != "rmsprop" and not any(param.is_complex() for param in model.parameters()):
         options["fused"] = True
@@ -40,17 +43,17 @@ def param_groups(args: argparse.Namespace, model: nn.Module) -> list[dict[str, A
     return [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
 
 
-def learning_rate(args: argparse.Namespace, step: int, steps_per_epoch: int) -> float:
-    warmup = args.warmup_epochs * steps_per_epoch
-    total = args.epochs * steps_per_epoch
+def learning_rate(args: argparse.Namespace, step: int, steps_per_epoch: int, total_steps: int) -> float:
+    warmup = args.warmup_steps or args.warmup_epochs * steps_per_epoch
     if step < warmup:
         return args.lr * min(1, (step + 1) / warmup)
     if args.lr_schedule == "cosine":
-        return args.lr * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+        cosine = math.cos(math.pi * (step - warmup) / (total_steps - warmup))
+        return args.min_lr + (args.lr - args.min_lr) * (1 + cosine) / 2
     if args.lr_schedule == "step":
-        milestones = args.lr_milestones or [0.5 * args.epochs, 0.75 * args.epochs]
-        passed = [epoch for epoch in milestones if step >= epoch * steps_per_epoch]
-        return args.lr * 0.1 ** len(passed)
+        milestones = [epoch * steps_per_epoch for epoch in args.lr_milestones or []]
+        milestones = milestones or [0.5 * total_steps, 0.75 * total_steps]
+        return args.lr * 0.1 ** len([milestone for milestone in milestones if step >= milestone])
     return args.lr
 
 

@@ -54,14 +54,18 @@ class Reporter:
         self.scores = scores
         self.scored_at = step
         epoch = step / self.steps_per_epoch
-        self.world.say(screen.scores_line(epoch, self.args.epochs, self.log.epoch_mean("loss"), scores or {}))
+        when = f"epoch {epoch:.4g}/{self.args.epochs}"
+        if self.args.steps or self.args.validate_every:
+            when = f"step {step}/{self.last_step}"
+        figures = {"train_loss": self.log.recent_mean("loss")} | (scores or {})
+        self.world.say(f"{when}  {screen.describe_scores(figures)}")
         if scores and self.log.lines:
             self.log.add({"step": step, "epoch": math.ceil(epoch), "validation": scores})
 
     def summary(self) -> dict[str, Any]:
         scores = {
-            "train_loss": self.log.epoch_mean("loss"),
-            "train_top1": self.log.epoch_mean("top1"),
+            "train_loss": self.log.recent_mean("loss"),
+            "train_top1": self.log.recent_mean("top1"),
             "validation": self.scores,
         }
         return scores | self.timings.summary(self.args.batch_size, self.args.skip_steps)

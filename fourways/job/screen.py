@@ -47,17 +47,15 @@ def header(
     return lines
 
 
-def scores_line(epoch: float, epochs: float, train_loss: float, scores: dict[str, Any]) -> str:
-    figures = scores | {"train_loss": train_loss}
-    parts = [f"epoch {epoch:.4g}/{epochs}"]
-    for key, form in SCORES.items():
-        if not math.isnan(figures.get(key, math.nan)):
-            parts.append(form.format(figures[key]))
-    return "  ".join(parts)
+def describe_scores(scores: dict[str, Any]) -> str:
+    known = [key for key in SCORES if scores.get(key) is not None and not math.isnan(scores[key])]
+    return "  ".join(SCORES[key].format(scores[key]) for key in known)
 
 
 def summary(result: dict[str, Any]) -> list[str]:
     lines = []
+    if best := result["best"]:
+        lines.append(f"best.pt is from step {best['step'] or 'unknown'}: {describe_scores(best)}")
     if result["step_seconds"]:
         slow, fast = result["samples_per_second_quartiles"]
         lines.append(

@@ -30,6 +30,8 @@ def build(loader: Loader, world: World, lazy: bool) -> nn.Module:
     with world.first_rank_first() if model_kind(args.model) == "hf" else nullcontext():
         seed_all(derive_seed(args.seed, "model"))
         model = in_train_mode(make(loader, lazy))
+    if args.dataset == "tokens":
+        require_vocabulary(model, largest=loader.class_names[-1])
     # A language model can run in its file's dtype, so it stays mapped from there until it is cast.
     if not (is_mapped(model) and takes_tokens(loader)):
         cast_weights(model, args.precision, half=False)
@@ -67,6 +69,16 @@ def is_trained(model: nn.Module) -> bool:
     return any(all(param.min() < param.max() for param in own) for own in vectors)
 
 
+def require_vocabulary(model: nn.Module, largest: int) -> None:
+    """A GPU would meet a token that no embedding has with an error that names neither."""
+    sizes = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
+    if sizes and max(sizes) <= largest:
+        raise UserError(
+            f"the data has the token {largest}, and --model's vocabulary has only {max(sizes)}: "
+            "make the files with that model's tokenizer"
+        )
+
+
 def takes_tokens(loader: Loader) -> bool:
     return all(are_labels(tensor) for tensor in tensors_in(loader.first(2).inputs))
 
@@ -90,7 +102,9 @@ def make(loader: Loader, lazy: bool) -> nn.Module:
     name = loader.args.model
     kind = model_kind(name)
     if kind == "file":
-        return call_model_function(load_function("--model", name), loader.classes)
+        # The data's largest token only bounds the vocabulary, so a function's own default comes first.
+        may_keep_own = loader.args.dataset == "tokens" and not loader.args.num_classes
+        return call_model_function(load_function("--model", name), loader.classes, may_keep_own)
     if not loader.classes:
         raise UserError(NO_CLASSES)
     if kind == "hf":
@@ -107,11 +121,13 @@ def make(loader: Loader, lazy: bool) -> nn.Module:
     return gpt.gpt(depth, width, loader.classes, loader.args.seq_length or sample.shape[1], lazy)
 
 
-def call_model_function(function: Any, classes: int) -> nn.Module:
+def call_model_function(function: Any, classes: int, may_keep_own: bool = False) -> nn.Module:
     """It gets the number of classes if it has `num_classes`, takes any keyword, or needs an argument."""
     parameters = inspect.signature(function).parameters.values()
     takes_keyword = any(one.name == "num_classes" or one.kind is one.VAR_KEYWORD for one in parameters)
     needs_argument = any(one.default is one.empty and one.kind is not one.VAR_KEYWORD for one in parameters)
+    if may_keep_own and not needs_argument:
+        return function()
     if needs_argument and not classes:
         raise UserError(NO_CLASSES)
     if takes_keyword and classes:

@@ -13,7 +13,7 @@ from fourways.data.hub import library
 from fourways.data.loader import Loader
 from fourways.data.tokens import find_tokenizer
 from fourways.errors import UserError
-from fourways.files import load_mapped, writing
+from fourways.files import writing
 
 FOLDER = "pretrained"
 OWN_FILE = "build the model yourself, in --model FILE.py:function"
@@ -124,11 +124,11 @@ def sees_ahead(model: nn.Module) -> bool:
     return not torch.allclose(one, other, rtol=0, atol=1e-4 * one.abs().max().item())
 
 
-def export(skeleton: Any, loader: Loader, out: Path) -> None:
-    """Write model.pt for `from_pretrained`, with its tokenizer or its preprocessing."""
+def export(skeleton: Any, weights: dict[str, Tensor], loader: Loader, out: Path) -> None:
+    """Write the weights for `from_pretrained`, with its tokenizer or its preprocessing."""
     partial = out / f".{FOLDER}"
     facts = description.describe(loader)
-    skeleton.load_state_dict(load_mapped(out / "model.pt"), assign=True)
+    skeleton.load_state_dict(weights, assign=True)
     with writing(out / FOLDER):
         partial.mkdir(exist_ok=True)
         skeleton.save_pretrained(str(partial))

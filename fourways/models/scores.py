@@ -105,10 +105,7 @@ def likelihood(logits: Any, labels: Tensor) -> Tensor | float:
     return functional.cross_entropy(logits.float(), labels, reduction="sum")
 
 
-Merit = tuple[float, float]
-
-
-def merit(scores: dict[str, Any]) -> Merit:
+def merit(scores: dict[str, Any]) -> tuple[float, float]:
     """Higher is better: top-1 if there is one, and then the lower loss. A file has None for NaN."""
     top1, loss = (math.nan if scores[key] is None else scores[key] for key in ("top1", "loss"))
     by_loss = -math.inf if math.isnan(loss) else -loss

@@ -51,6 +51,7 @@ def write(flags: dict[str, list[str]], cluster: Cluster, out: Path) -> None:
         *answer(settings, cluster, flags),
         describe_job(args, sizes),
         settings_table(settings),
+        *describe_compression(settings),
         describe_host(sizes, model, cluster),
         describe_method(cluster),
         *remarks,
@@ -125,6 +126,11 @@ def describe_job(args: argparse.Namespace, sizes: ModelSizes) -> str:
         f"{sizes.samples_read:,} that were read, of {sizes.loader.samples:,} samples. The longest has the "
         f"shape {shape}. Each row is the worst rank, at its peak."
     )
+
+
+def describe_compression(settings: list[Setting]) -> list[str]:
+    ratios = {setting.needs.compress_ratio for setting in settings if setting.strategy == "dgc"}
+    return [f"DGC's traffic is for `--compress-ratio {ratio:g}`." for ratio in ratios]
 
 
 def describe_host(sizes: ModelSizes, model: Portion, cluster: Cluster) -> str:

@@ -42,6 +42,7 @@ class Footprint(NamedTuple):
     flops: float = 0  # in a step; idle time counts as if the rank computed
     replicas: int = 1
     flags: tuple[str, ...] = ()  # the script's own flags that make this setting
+    compress_ratio: float = 1.0
 
     @property
     def peak(self) -> float:
@@ -111,7 +112,7 @@ def dgc(sizes: ModelSizes, args: argparse.Namespace, cards: Cards) -> list[Footp
         raise ValueError("it has no rule for rmsprop")
     script = scripts.load("dgc")
     args = with_overrides(args)  # a copy, as the script fills in its defaults in place
-    script.fill_defaults(args, args.epochs * sizes.loader.steps_per_epoch)
+    script.fill_defaults(args, sizes.loader.total_steps)
     ranks = cards.ranks
     model = sizes.whole(args, ranks, float32_weights=True)
 
@@ -142,4 +143,4 @@ def dgc(sizes: ModelSizes, args: argparse.Namespace, cards: Cards) -> list[Footp
     sparse = script.encode(indices, indices.float(), form).nbytes * (ranks - 1)
     sent = min(sparse, all_reduce_bytes(compressed, ranks)) + all_reduce_bytes(uncompressed, ranks)
     footprint = replicated(sizes, args, cards, model, peak=peak, state=state, sent=sent)
-    return [footprint._replace(flags=("--compress-ratio", f"{args.compress_ratio:g}"))]
+    return [footprint._replace(compress_ratio=args.compress_ratio)]

@@ -56,7 +56,7 @@ def test_the_verdict_weighs_accuracy_memory_and_one_process(runs, train, monkeyp
     command = shlex.split(text.partition("run dgc.**")[2].split("\n")[2])
     assert command[:2] == ["torchrun", "--nproc_per_node=2"] and (ROOT / command[2]).name == "train_dgc.py"
     given = parse(train_dgc.make_parser(), [*map(str, TABLE), "--half-values", "--device", "auto"])
-    vars(given).update(lr=0.05, compress_ratio=0.028, dense_below=2000)  # the defaults that the run took
+    vars(given).update(lr=0.05, compress_ratio=0.03, dense_below=2000)  # the defaults that the run took
     assert parse(train_dgc.make_parser(), command[3:]) == given
     text = make_report(runs, "--memory", "0.9GB")
     assert "run pipeline.**" in text

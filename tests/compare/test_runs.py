@@ -95,7 +95,7 @@ def commands(monkeypatch, out, *flags, problem=None):
     """What a comparison would launch, by each run's folder."""
     launched = {}
 
-    def note_command(command, log, threads):
+    def note_command(command, log, environment):
         launched[str(log.parent.relative_to(out))] = " ".join(command)
 
     monkeypatch.setattr(launcher, "launch", note_command)

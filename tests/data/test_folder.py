@@ -222,3 +222,17 @@ def test_the_docs_lines_score_photos_as_validation_did(train, tmp_path, monkeypa
             -names["scores"].log_softmax(1)[0, names["about"]["classes"].index(photo.parent.name)].item()
         )
     assert np.mean(losses) == pytest.approx(run.result["validation"]["loss"], rel=1e-4)
+
+
+def test_without_augmentation_left_and_right_can_be_learnt(train, tmp_path):
+    chance = np.random.default_rng(0)
+    for name, columns in ("left", slice(0, 8)), ("right", slice(8, 16)):
+        (tmp_path / "arrows" / name).mkdir(parents=True)
+        for number in range(40):
+            pixels = chance.integers(100, size=(16, 16), dtype=np.uint8)
+            pixels[:, columns] += 150
+            Image.fromarray(pixels).save(tmp_path / "arrows" / name / f"{number}.png")
+    flags = ["--dataset", "folder", "--data-dir", tmp_path / "arrows", "--image-size", 16, "--batch-size", 16]
+    flags += ["--lr", 0.01, "--num-workers", 0, "--device", "cpu"]
+    assert train("ddp", 1, "plain", *flags, "--no-augment").result["train_top1"] == 100
+    assert train("ddp", 1, "flipped", *flags).result["train_top1"] < 75

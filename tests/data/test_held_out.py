@@ -59,9 +59,9 @@ def test_the_search_finds_copies_across_its_pieces_and_the_streams_spans(tmp_pat
     tokens[2201:2401] = np.concatenate([tokens[403:500], tokens[700:803]])
     tokens[2601:2701] = tokens[550:650]  # which lies between the training spans
     tokens.tofile(tmp_path / "tokens")
-    file = TokenFile(tmp_path / "tokens", 50_000, [2000, 3001])
+    file = TokenFile(tmp_path / "tokens", 50_000, [2000, 3001], [*"ab"], tokens.dtype)
     found = copies.among_sequences(
-        Stream(file, [[0, 500], [700, 2000]]), Stream(file, [[2000, 3001]]), 20, [*"ab"]
+        Stream(file, [[0, 500], [700, 2000]]), Stream(file, [[2000, 3001]]), 20, "any checksum"
     )
     assert found.numbers == [*range(10, 20)]
     stream = Stream(file, [[0, 500], [700, 2000]])

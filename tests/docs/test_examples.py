@@ -164,7 +164,7 @@ def promised_weights(strategy, example):
         return dense_weights(model, batches, rule(model.parameters(), **options))
     rates = [options.pop("lr")] * len(batches)
     return dgc_weights(
-        model, batches, 2, rates, ratio=0.028, masking=False, dense_below=2000, four_bits=True, **options
+        model, batches, 2, rates, ratio=0.03, masking=False, dense_below=2000, four_bits=True, **options
     )
 
 

@@ -95,6 +95,8 @@ class AdamTranscription(Transcription):
 
     def step(self, step):
         everyone = [self.gradients(step, rank) for rank in range(self.size)]
+        for key in self.v:
+            self.v[key] = (1 - self.forgotten) * self.v[key]
         chosen = [[] for _ in everyone]  # in the order of the one message, which has the largest tensor first
         for w in sorted(self.model.parameters(), key=torch.numel, reverse=True):
             if not any(w in found for found in everyone):
@@ -110,7 +112,7 @@ class AdamTranscription(Transcription):
                 g = (g + decay * w.detach() if self.rule is torch.optim.Adam else g).flatten()
                 s = self.u[w, rank] = 0.999 * self.u[w, rank] + 0.001 * g**2 / self.size
                 update = g / ((s / (1 - 0.999 ** self.b[w])).sqrt() + EPSILON)
-                v = self.v[w, rank] = (1 - self.forgotten) * self.v[w, rank] + update
+                v = self.v[w, rank] = self.v[w, rank] + update
                 top = v.abs().argsort(descending=True)[: math.ceil(len(v) * self.ratio)]
                 chosen[rank].append((w, v, top.sort().values, eta))
             if self.rule is torch.optim.AdamW:

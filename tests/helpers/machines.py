@@ -16,25 +16,29 @@ class Cluster:
 
     def __init__(self, folder):
         self.folder, self.jobs = folder, []
+        self.link = "1gbit"  # of the machines that start from now on
         self.hub = subprocess.Popen(
             [*shaping.LINK, "hub", "1gbit", "sh", "-c", "echo; exec sleep 170"], stdout=subprocess.PIPE
         )
         self.hub.stdout.readline()
 
     def start(self, machine, *flags, nodes="2", restarts=0):
-        home = self.folder / f"machine-{machine}"
-        home.mkdir(exist_ok=True)
         meet = [f"--nnodes={nodes}", f"--max-restarts={restarts}", "--rdzv-backend=c10d", "--rdzv-id=job"]
         meet += ["--rdzv-endpoint=10.77.0.2:29400", f"--local-addr=10.77.0.{machine + 2}"]
         meet += [f"--rdzv-conf=is_host={int(machine == 0)},last_call_timeout=3,keep_alive_interval=1"]
         meet += FORK_WORKERS
+        return self.run_on(machine, torchrun_command(1, "oss", *flags, launcher=meet))
+
+    def run_on(self, machine, command):
+        home = self.folder / f"machine-{machine}"
+        home.mkdir(exist_ok=True)
         enter = ["nsenter", "-t", str(self.hub.pid), "-U", "-n", "-m"]
         enter += ["--preserve-credentials", f"--wd={home}"]
-        command = [*enter, *shaping.LINK, "host", *torchrun_command(1, "oss", *flags, launcher=meet)]
+        command = [*enter, *shaping.LINK, "host", "env", "-u", "RANK", *command]
         environment = {
             "RANK": str(machine),
             "FOURWAYS_HUB": str(self.hub.pid),
-            "FOURWAYS_LINK": "1gbit",
+            "FOURWAYS_LINK": self.link,
             "PYTHONPATH": str(ROOT),
         }
         self.jobs.append(

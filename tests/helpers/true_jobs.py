@@ -286,3 +286,28 @@ def long_validation():
     train, _ = table()
     train.classes = range(3)
     return train, Endless()
+
+
+# Tokens, and sets that cannot be shuffled.
+
+
+def of_512_tokens(num_classes=512):
+    return nn.Sequential(nn.Embedding(num_classes, 4), nn.Linear(4, num_classes))
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(table_alone())
+
+
+def endless_stream():
+    return Stream()
+
+
+class Windows(Endless):
+    def __len__(self):
+        return 9 * 10**9
+
+
+def every_window():
+    return Windows()

@@ -4,22 +4,12 @@ import os
 import re
 import signal
 
-import pytest
 import torch.distributed as dist
 from jobs import HELPERS, ROOT, SLOW, STRATEGIES, TABLE, USER, assert_same, family, read_run, run, wait_until
-from machines import Cluster, needs_links
+from machines import needs_links
 from ranks import refusal
 
 from fourways.compare import shaping
-
-
-@pytest.fixture
-def cluster(tmp_path):
-    made = Cluster(tmp_path)
-    yield made
-    for process in *made.jobs, made.hub:
-        process.terminate()
-        process.communicate()
 
 
 @needs_links

@@ -202,9 +202,8 @@ def test_a_much_faster_way_that_changes_the_result_is_named(tmp_path):
         "ddp,dgc",
     ]
     advice, _ = answer(tmp_path, *job, "--nproc", 4, "--nnodes", 4, "--link", "1gbit")
-    assert re.search(
-        r"Run ddp on one card.* dgc --compress-ratio 0.0\d+ on 4 cards could be .* but DGC compresses", advice
-    )
+    assert re.search(r"Run ddp on one card.* dgc on 4 cards could be .* but DGC compresses", advice)
+    assert "--compress-ratio 0.02`" in next(tmp_path.rglob("plan.md")).read_text()
     assert not [
         row for row in plan(tmp_path, *job) if row["strategy"] == "dgc" and "--precision" in row["flags"]
     ]

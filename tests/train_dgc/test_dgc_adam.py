@@ -101,7 +101,7 @@ def test_dense_adamw_goes_on_compressed_but_residuals_are_never_dropped(ranks, t
 
 
 @pytest.mark.parametrize(("optimizer", "steps", "ratio"), [
-    ("sgd", 300, 0.028), ("adamw", 300, 0.02), ("sgd", 2000, 0.005), ("adam", 10**6, 0.001),
+    ("sgd", 300, 0.03), ("adamw", 300, 0.02), ("sgd", 2000, 0.005), ("adam", 10**6, 0.001),
 ])  # fmt: skip
 def test_the_default_ratio_follows_the_runs_length(optimizer, steps, ratio):
     args = train_dgc.make_parser().parse_args(["--optimizer", optimizer])
@@ -112,4 +112,4 @@ def test_the_default_ratio_follows_the_runs_length(optimizer, steps, ratio):
 def test_a_longer_resumed_run_keeps_its_ratio_and_its_masking(train):
     train("dgc", 2, "run", *NOISY, "--max-steps", 2, "--momentum-masking")
     args = train("dgc", 2, "run", *NOISY, "--resume", "--epochs", 1000, "--max-steps", 3).result["args"]
-    assert (args["compress_ratio"], args["momentum_masking"]) == (0.028, True)
+    assert (args["compress_ratio"], args["momentum_masking"]) == (0.03, True)
