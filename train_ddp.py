@@ -447,19 +447,19 @@ class StepForTorchDDP(AllReduceOptimizer):
 # ----------------------------------- Appendix: sizing the buckets -----------------------------------
 
 FIRST_BUCKET_BYTES = 1 << 19
-BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # at most; "cuda" stands for any accelerator
+BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 32 << 20}  # at most; "cuda" stands for any accelerator
 
 
 def make_buckets(params: list[Tensor]) -> list[Bucket]:
-    """A bucket holds at most about an eighth of the model, so that even a small model has several."""
-    eighth = FIRST_BUCKET_BYTES + sum(param.nbytes for param in params) // 8
+    """A bucket holds at most about a quarter of the model, so that even a small model has several."""
+    quarter = FIRST_BUCKET_BYTES + sum(param.nbytes for param in params) // 4
     kind = "cpu" if all(param.is_cpu for param in params) else "cuda"
-    groups = fill_buckets(params, FIRST_BUCKET_BYTES, growth=4, most_bytes=min(eighth, BUCKET_BYTES[kind]))
+    groups = fill_buckets(params, FIRST_BUCKET_BYTES, most_bytes=min(quarter, BUCKET_BYTES[kind]))
     return [Bucket(members) for members in groups]
 
 
-def fill_buckets(params: list[Tensor], first_bytes: int, growth: int, most_bytes: int) -> list[list[Tensor]]:
-    """Put the parameters into buckets, each `growth` times as large as the one before, up to `most_bytes`.
+def fill_buckets(params: list[Tensor], first_bytes: int, most_bytes: int) -> list[list[Tensor]]:
+    """Put the parameters into buckets, each four times as large as the one before, up to `most_bytes`.
 
     Buckets leave in reverse order, so bucket 0 leaves when backward ends, and overlaps nothing. That is why
     the first buckets are small. Biases and norms go into them too. They come from every layer, so their
@@ -470,7 +470,7 @@ def fill_buckets(params: list[Tensor], first_bytes: int, growth: int, most_bytes
     kind = None
     for param in sorted(params, key=lambda param: (param.dim() > 1, str(param.dtype))):
         if param.nbytes > bytes_left or (param.dtype, param.device) != kind:
-            bytes_left = min(first_bytes * growth ** len(buckets), most_bytes)
+            bytes_left = min(first_bytes * 4 ** len(buckets), most_bytes)
             kind = (param.dtype, param.device)
             buckets.append([])
         buckets[-1].append(param)

@@ -646,7 +646,7 @@ class ShardedOptimizer(Optimizer):
 # -------------------------------- Appendix: laying out the buckets --------------------------------
 
 FIRST_BUCKET_BYTES = 1 << 18
-BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # at most; "cuda" stands for any accelerator
+BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 32 << 20}  # at most; "cuda" stands for any accelerator
 ALIGNMENT = 16  # bytes; each tensor starts on a multiple, as GPU kernels prefer
 # These step each element on its own, so they can step any slice of a tensor.
 ELEMENT_WISE = (
@@ -683,7 +683,7 @@ def make_buckets(
     if whole_tensors:  # so that most owners have a tensor in each bucket
         first_bytes *= world_size
         most_bytes *= world_size
-    groups = fill_buckets(params, first_bytes, growth=2, most_bytes=most_bytes)
+    groups = fill_buckets(params, first_bytes, most_bytes)
     return [make_bucket(members, owners, rank, world_size, master_weights) for members in groups]
 
 
@@ -698,8 +698,8 @@ def choose_owners(params: list[Tensor], world_size: int) -> dict[Tensor, int]:
     return owners
 
 
-def fill_buckets(params: list[Tensor], first_bytes: int, growth: int, most_bytes: int) -> list[list[Tensor]]:
-    """Put the parameters into buckets, each `growth` times as large as the one before, up to `most_bytes`.
+def fill_buckets(params: list[Tensor], first_bytes: int, most_bytes: int) -> list[list[Tensor]]:
+    """Put the parameters into buckets, each four times as large as the one before, up to `most_bytes`.
 
     Buckets leave in reverse order, so bucket 0 leaves when backward ends, and overlaps nothing. That is why
     the first buckets are small. Biases and norms go into them too. They come from every layer, so their
@@ -710,7 +710,7 @@ def fill_buckets(params: list[Tensor], first_bytes: int, growth: int, most_bytes
     kind = None
     for param in sorted(params, key=lambda param: (param.dim() > 1, str(param.dtype))):
         if param.nbytes > bytes_left or (param.dtype, param.device) != kind:
-            bytes_left = min(first_bytes * growth ** len(buckets), most_bytes)
+            bytes_left = min(first_bytes * 4 ** len(buckets), most_bytes)
             kind = (param.dtype, param.device)
             buckets.append([])
         buckets[-1].append(param)

@@ -28,6 +28,7 @@ from fourways.checkpoints import loading
 from fourways.checkpoints.checkpoints import Checkpoints
 from fourways.models import pretrained
 
+WARMED_BYTES = 3 << 30
 PHASES = {
     "start": (loading, "load"),
     "save": (Checkpoints, "save"),
@@ -62,10 +63,18 @@ class Sampler:
         return sampled
 
 
+def warm_pages():
+    """A virtual machine may take four times as long to write to memory that it has not used lately."""
+    if dist.get_rank() == 0:
+        torch.ones(WARMED_BYTES, dtype=torch.uint8)
+    dist.barrier()
+
+
 def racing(save, times):
     """After each save, time one `torch.save` of the same tensors from memory. Both flush to the disk."""
 
     def both(checkpoints, *args):
+        warm_pages()
         start = time.perf_counter()
         save(checkpoints, *args)
         ours = time.perf_counter() - start
@@ -73,6 +82,8 @@ def racing(save, times):
             saved = torch.load(
                 path := max(checkpoints.folder.path.glob("checkpoints/step-*")), weights_only=True
             )
+        warm_pages()
+        if dist.get_rank() == 0:
             start = time.perf_counter()
             files.write_atomically(path.with_name(f"plain-{path.stem}"), lambda file: torch.save(saved, file))
             times.append((ours, time.perf_counter() - start))

@@ -72,10 +72,10 @@ def read_image(path: str) -> Image.Image:
         ) from None
 
 
-def to_rgb(file: Image.Image) -> Image.Image:
-    if file.width * file.height > MOST_PIXELS or max(file.size) > 1000 * min(file.size):
-        raise ValueError(f"its size, {file.size}, is over 80 million pixels or 1000 to 1")
-    image = ImageOps.exif_transpose(file)
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MOST_PIXELS or max(image.size) > 1000 * min(image.size):
+        raise ValueError(f"its size, {image.size}, is over 80 million pixels or 1000 to 1")
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I;16"):  # convert() would clip these to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):

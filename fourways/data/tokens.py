@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -17,7 +18,8 @@ from fourways.files import write_atomically, write_text
 from fourways.flags import model_kind
 from fourways.user_code import load_function
 
-PIECE = 1 << 16  # characters that are tokenized at once
+PIECE = 1 << 16  # characters of a file that are tokenized as one text
+BATCH = 1 << 20  # characters that are tokenized at once
 RECORDS = (".jsonl", ".ndjson", ".json")
 
 
@@ -104,23 +106,23 @@ def tokenize(files: list[Path], tokenizer: Any) -> TokenFile:
     path = cache_folder() / f"{cache_key(files, tokenizer, separator)}.tokens"
     index = path.with_suffix(".json")
 
-    def encode(text: str) -> bytes:
+    def encode(texts: list[str]) -> list[bytes]:
         if tokenizer is None:
-            return text.encode()
-        return np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), dtype).tobytes()
+            return [text.encode() for text in texts]
+        if callable(tokenizer):  # transformers' tokenizers spread a batch over all cores
+            rows = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)[
+                "input_ids"
+            ]
+        else:
+            rows = [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+        return [np.array(row, dtype).tobytes() for row in rows]
 
     def write(output: IO[bytes]) -> None:
-        ends = []
-        is_first = True
-        for file in files:
-            for document in documents(file):
-                if not is_first:
-                    output.write(encode(separator))
-                is_first = False
-                for piece in document:
-                    output.write(encode(piece))
-            ends.append(output.tell() // dtype.itemsize)
-        write_text(index, json.dumps(ends))
+        counts = [0] * len(files)
+        for numbers, texts in in_batches(texts_of(files, separator)):
+            for number, tokens in zip(numbers, encode(texts), strict=True):
+                counts[number] += output.write(tokens) // dtype.itemsize
+        write_text(index, json.dumps(list(itertools.accumulate(counts))))
 
     if not (path.exists() and index.exists()):
         print("tokenising the text, which happens once", flush=True)
@@ -142,6 +144,33 @@ def cache_key(files: list[Path], tokenizer: Any, separator: str) -> str:
             while block := source.read(1 << 20):
                 key.update(block)
     return key.hexdigest()[:24]
+
+
+def texts_of(files: list[Path], separator: str) -> Iterator[tuple[int, str]]:
+    """All that is to be tokenized, in pieces, each with its file's number."""
+    is_first = True
+    for number, file in enumerate(files):
+        for document in documents(file):
+            if not is_first:
+                yield number, separator
+            is_first = False
+            for piece in document:
+                yield number, piece
+
+
+def in_batches(pieces: Iterable[tuple[int, str]]) -> Iterator[tuple[list[int], list[str]]]:
+    numbers = []
+    texts = []
+    length = 0
+    for number, text in pieces:
+        numbers.append(number)
+        texts.append(text)
+        length += len(text)
+        if length >= BATCH:
+            yield numbers, texts
+            numbers, texts, length = [], [], 0
+    if texts:
+        yield numbers, texts
 
 
 def documents(path: Path) -> Iterator[Iterable[str]]:
