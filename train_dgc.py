@@ -418,14 +418,13 @@ class DGCOptimizer(Optimizer):
         shared = torch.hstack([overflow, fingerprints, used_here.to(norm, non_blocking=True)])
         with self.timer("wait"):  # the step's only wait for the device, under exact selection
             self._all_reduce(shared).wait()
-            on_host = torch.hstack([norm, loss_scale, shared]).cpu()
-        norm, loss_scale, overflows, fingerprints, users = on_host.tensor_split(
-            [1, 2, 3, 3 + self.world_size]
-        )
-        if drift_of(fingerprints) > DRIFT:
+            overflows, fingerprints, users = shared.tensor_split([1, 1 + self.world_size])
+            on_host = torch.hstack([norm, loss_scale, overflows, drift_of(fingerprints), users]).tolist()
+        scaled_norm, scale, overflowing_ranks, drift, *user_counts = on_host
+        if drift > DRIFT:
             raise RuntimeError(DRIFTED)
-        used = set(itertools.compress(self._params, users.tolist()))
-        return StepInfo(norm.item() / loss_scale.item(), loss_scale.item(), overflows.item() > 0, used)
+        used = set(itertools.compress(self._params, user_counts))
+        return StepInfo(scaled_norm / scale, scale, overflowing_ranks > 0, used)
 
     def _all_reduce(self, tensor: Tensor) -> dist.Work:
         self.bytes_sent += 2 * tensor.nbytes * (self.world_size - 1) / self.world_size
@@ -674,21 +673,23 @@ LARGEST_HALF = torch.finfo(torch.float16).max
 def encode(indices: Tensor, values: Tensor, form: Format) -> Tensor:
     """The bytes of a message. Its length depends only on `form`, so nobody waits for the device to learn it.
 
-    The entries go in the order of their indices. So a count for each block tells which block an entry is in,
-    and the entry's word needs only its place there. The message has the floats, the words and the counts.
+    The entries go in the order of their indices. So a count for each block but the last tells which block an
+    entry is in, and its word needs only its place there. The message has the floats, words and counts.
     """
     indices, order = indices.sort()
-    edges = torch.arange(0, form.size + PLACES, PLACES, device=indices.device)
-    counts = torch.searchsorted(indices, edges).diff()
-    missing = form.entries - len(indices)  # a short message begins with some of "add 0 to entry 0"
-    words = nn.functional.pad(indices % PLACES, (missing, 0))
-    values = nn.functional.pad(values[order], (missing, 0))
+    values = values[order]
+    block_starts = torch.arange(0, form.size, PLACES, device=indices.device)
+    counts = torch.searchsorted(indices, block_starts).diff()
+    words = indices % PLACES
+    if missing := form.entries - len(indices):  # a short message is filled up with entries that add 0
+        words = nn.functional.pad(words, (0, missing))
+        values = nn.functional.pad(values, (0, missing))
 
     if form.value_bits == 4:
         groups = nn.functional.pad(values, (0, -form.entries % GROUP)).view(-1, GROUP)
         floats = (groups.abs().amax(1) / LEVELS).bfloat16()  # the scales
         levels = (groups / floats[:, None]).nan_to_num().round().clamp(-LEVELS, LEVELS)
-        words += PLACES * levels.flatten()[: form.entries].long()
+        words = words.add(levels.flatten()[: form.entries], alpha=PLACES)
     elif form.value_bits == 16:
         floats = values.clamp(-LARGEST_HALF, LARGEST_HALF).half()
     else:
@@ -698,11 +699,12 @@ def encode(indices: Tensor, values: Tensor, form: Format) -> Tensor:
 
 def decode(payload: Tensor, form: Format) -> tuple[Tensor, Tensor]:
     """A message's indices and its rounded values."""
-    blocks = math.ceil(form.size / PLACES)
-    floats, shorts = payload.tensor_split([-2 * (form.entries + blocks)])
-    words, counts = shorts.view(torch.int16).long().split([form.entries, blocks])
-    counts[0] += form.entries - counts.sum()  # for the entries that fill up a short message
-    indices = PLACES * torch.repeat_interleave(counts, output_size=form.entries) + words % PLACES
+    last_block = (form.size - 1) // PLACES
+    floats, shorts = payload.tensor_split([-2 * (form.entries + last_block)])
+    words, counts = shorts.view(torch.int16).split([form.entries, last_block])
+    numbers = torch.arange(form.entries, device=payload.device)
+    blocks = torch.searchsorted(counts.cumsum(0), numbers, right=True)
+    indices = (words % PLACES).add(blocks, alpha=PLACES)
 
     if form.value_bits == 4:
         scales = floats.view(torch.bfloat16).to(form.dtype).repeat_interleave(GROUP)
@@ -713,6 +715,7 @@ def decode(payload: Tensor, form: Format) -> tuple[Tensor, Tensor]:
 # ------------------------------ Appendix: finding the k largest quickly ------------------------------
 
 LINES = 8  # into which `select_exact` folds a row
+SHORTEST_FOLDED = 256  # entries; a shorter row is searched sooner than it is folded
 
 
 def select_exact(rows: Tensor, k: int) -> Tensor:
@@ -721,7 +724,7 @@ def select_exact(rows: Tensor, k: int) -> Tensor:
     View a row as a grid of 8 lines. Each of the k largest lies in one of the k columns with the largest
     maxima, or else k other entries would beat it. So find those columns, recursively, and search only them.
     """
-    if 2 * k * LINES > rows.shape[1] or rows.shape[1] % LINES:
+    if rows.shape[1] < max(SHORTEST_FOLDED, 2 * k * LINES) or rows.shape[1] % LINES:
         return rows.abs().topk(k, sorted=False).indices
     grids = rows.view(len(rows), LINES, -1)
     maxima = torch.maximum(grids.amax(1), grids.amin(1).neg_())  # of |v|, without a copy of all of v
@@ -730,7 +733,7 @@ def select_exact(rows: Tensor, k: int) -> Tensor:
     chosen = candidates.flatten(1).abs_().topk(k, sorted=False).indices
     line = chosen // k
     column = columns.gather(1, chosen % k)
-    return line * grids.shape[2] + column
+    return column.add(line, alpha=grids.shape[2])
 
 
 def select_sampled(values: Tensor, k: int, sample_ratio: float, seed: int) -> Tensor:

@@ -59,7 +59,7 @@ def differences(device):
 
     dense = train(lambda model: torch.optim.SGD(model.parameters(), **SGD), batches)
     train_dgc.plain_loop(sparse := copy.deepcopy(start), slices, cross_entropy, compress_ratio=0.05, **SGD)
-    paper = {"compress_ratio": 0.05, "momentum_masking": True, "dense_below": 0}
+    paper = {"compress_ratio": 0.05, "momentum_masking": True, "dense_below": 0, "value_bits": 32}
     pairs = {
         "ddp": (train(lambda model: AllReduceOptimizer(model, torch.optim.SGD, **SGD), slices), dense),
         "oss": (train(lambda model: ShardedOptimizer(model, torch.optim.SGD, **SGD), slices), dense),

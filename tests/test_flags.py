@@ -127,6 +127,7 @@ def test_flags_keep_their_released_defaults():
             "--no-overlap-forward",
             "--compress-ratio",
             "--no-momentum-masking",
+            "--half-values",  # which now sets --value-bits
         ):  # see CHANGELOG.md
             defaults.pop(changed, None)
         assert {flag: now[flag] for flag in defaults} == defaults

@@ -76,6 +76,7 @@ def test_a_script_of_23a7db0_trains_saves_and_resumes_bit_for_bit(
     unclipped = [*NOISY, *own_flags, "--threads", 1]
     ranks(2)(run_the_copy, script, *unclipped, "--out", tmp_path / "old")
     old_values = ["--value-bits", 32, "--residual-decay", 0, "--dense-below", 2000] * (strategy == "dgc")
+    old_values += ["--compress-ratio", 0.028] * (strategy == "dgc" and not own_flags)
     whole_old = read_run(tmp_path / "old")
     assert_same(whole_old.weights, train(strategy, 2, "current", *unclipped, *old_values).weights)
     ranks(2)(run_the_copy, script, *unclipped, "--out", tmp_path / "begun", "--max-steps", 4)

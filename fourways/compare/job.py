@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 from fourways import scripts
 from fourways.errors import UserError
-from fourways.flags import Parser, make_parser, parse
+from fourways.flags import Parser, make_parser, parse, replaced_by, spelling
 from fourways.scripts import STRATEGIES
+from fourways.settings import JOB
 
 # This job runs if no flag chooses another. Its weights outweigh its activations, as a large model's do.
-DEFAULT_JOB = [
-    "--dataset", "manual", "--dataset-size", "1440", "--seq-length", "64", "--model", "gpt:2,256",
-    "--epochs", "1", "--batch-size", "16", "--optimizer", "adamw", "--lr", "5e-4",
-    "--schedule", "zero-bubble",
-]  # fmt: skip
+DEFAULT_JOB = {
+    "dataset": "manual", "dataset_size": 1440, "seq_length": 64, "model": "gpt:2,256", "epochs": 1,
+    "batch_size": 16, "optimizer": "adamw", "schedule": "zero-bubble",
+    # These are tuned for dense training.
+    "lr": 1.4e-3, "min_lr": 3e-4, "warmup_steps": 18, "momentum": 0.7, "beta2": 0.95, "clip_grad": 1.0,
+}  # fmt: skip
 CHOOSE_A_JOB = {
     "--model", "--dataset", "--data-dir", "--image-size", "--num-classes", "--init-from", "--balance",
     "--loss", "--collate", "--optimizer",
@@ -34,12 +36,12 @@ class ChosenJob(NamedTuple):
 
 def choose_job(typed: list[str], baseline_args: dict[str, Any] | None) -> ChosenJob:
     """The job that the typed flags describe. Where they are silent, it follows the baseline's defaults."""
-    typed_names = {word.partition("=")[0] for word in typed}
+    typed_names = {word.partition("=")[0].replace("_", "-") for word in typed}
     is_default = typed_names.isdisjoint(CHOOSE_A_JOB)
     if baseline_args and baseline_args["dataset"] != "manual":
         is_default = False
     if is_default:
-        flags = sort_flags(DEFAULT_JOB + typed)
+        flags = sort_flags(default_flags(typed, baseline_args) + typed)
         return ChosenJob(flags, parse(shared_parser(), flags.shared), is_default)
 
     flags = sort_flags(typed)
@@ -48,6 +50,24 @@ def choose_job(typed: list[str], baseline_args: dict[str, Any] | None) -> Chosen
         flags = SortedFlags([*flags.shared, "--model", FAIR_MODEL], flags.own)
         args = parse(shared_parser(), flags.shared)
     return ChosenJob(flags, args, is_default)
+
+
+def default_flags(typed: list[str], baseline_args: dict[str, Any] | None) -> list[str]:
+    """The default job, as far as the typed flags leave room for it. A baseline's own settings come first."""
+    values = dict(DEFAULT_JOB)
+    if baseline_args:
+        values |= {key: baseline_args.get(key) for key in values if key in JOB}
+    absent = argparse.Namespace(**dict.fromkeys(vars(shared_parser().parse_args([]))))
+    args, _ = shared_parser().parse_known_args(typed, absent)
+    given = [key for key, value in vars(args).items() if value is not None]
+    dropped = given + replaced_by(given)
+    if "lr" in given or "lr_schedule" in given:
+        dropped.append("min_lr")
+    return [
+        f"{spelling(key)}={value}"
+        for key, value in values.items()
+        if key not in dropped and value is not None
+    ]
 
 
 def takes_fair_model(

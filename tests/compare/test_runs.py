@@ -14,7 +14,7 @@ from jobs import HELPERS, ROOT, TABLE, children, family, is_running, run, steps_
 from machines import needs_links
 
 from fourways import compare
-from fourways.compare import launcher, options, rows, shaping
+from fourways.compare import job, launcher, options, rows, shaping
 
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 RUN_ALL = ["bash", ROOT / "run_all.sh"]
@@ -55,14 +55,14 @@ def test_a_shaped_link_is_slow_and_ctrl_c_leaves_nothing(tmp_path):
     ]
     flags += ["--out", tmp_path, "--device", "cpu"]
     before = Path("/etc/hosts").read_text(), sorted(os.listdir("/sys/class/net"))
-    with subprocess.Popen([*RUN_ALL, *flags], env=ENVIRONMENT, stdout=subprocess.DEVNULL) as job:
+    with subprocess.Popen([*RUN_ALL, *flags], env=ENVIRONMENT, stdout=subprocess.DEVNULL) as process:
         try:
             wait_until(lambda: steps_logged(tmp_path / "ddp") >= 3)
-            processes = family(job.pid)
-            assert len(children(children(job.pid)[0])) == 2
+            processes = family(process.pid)
+            assert len(children(children(process.pid)[0])) == 2
         finally:
-            job.send_signal(signal.SIGINT)
-    assert job.returncode == 130 and not any(map(is_running, processes))
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 130 and not any(map(is_running, processes))
     assert before == (Path("/etc/hosts").read_text(), sorted(os.listdir("/sys/class/net")))
     line = json.loads((tmp_path / "ddp" / "metrics.jsonl").read_text().splitlines()[2])
     assert line["seconds"] > 0.8 * 207_258 * 4 * 8 / 20e6  # what the link allows, less a burst
@@ -108,7 +108,7 @@ def commands(monkeypatch, out, *flags, problem=None):
 
 def test_the_bare_job_is_a_gpt_on_two_links(monkeypatch, tmp_path):
     found = commands(monkeypatch, tmp_path / "shaped")
-    assert len(found) == 9 and all("--dataset manual" in command for command in found.values())
+    assert len(found) == 9 and all("--dataset=manual" in command for command in found.values())
     assert "hub 200mbit" in found["slow-link/dgc"] and "--schedule" not in found["ddp"]
     assert len(commands(monkeypatch, tmp_path / "estimated", problem="no tc")) == 5
     assert (tmp_path / "estimated" / "slow-link").is_dir()
@@ -122,3 +122,18 @@ def test_flags_that_choose_a_job_get_no_part_of_the_bare_one(monkeypatch, tmp_pa
     found = commands(monkeypatch, tmp_path, *flags.split())
     assert len(found) == 5 and "adamw" not in found["ddp"]
     assert re.findall(r"--model.(\w+)", found["ddp"]) == ([model] if model else [])
+
+
+def test_the_default_job_gives_way_to_typed_flags_and_to_a_baseline():
+    args = job.choose_job(["--steps", "7", "--warmup_epochs", "0.5", "--lr", "1e-4"], None).args
+    assert (args.model, args.steps, args.warmup_steps, args.min_lr, args.clip_grad) == (
+        "gpt:2,256",
+        7,
+        None,
+        0,
+        1,
+    )
+    earlier = vars(args) | {"lr": 5e-4, "momentum": 0.9, "clip_grad": None, "epochs": 1, "warmup_epochs": 0}
+    for key in "steps", "warmup_steps", "min_lr", "beta2":
+        del earlier[key]
+    rows.require_same_job(earlier, vars(job.choose_job([], earlier).args), "--baseline")

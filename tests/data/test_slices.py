@@ -17,7 +17,7 @@ from fourways.world import Place
 
 def test_a_global_batch_depends_on_the_seed_and_step_alone():
     def batch(step, replicas, seed=0):
-        args = Namespace(batch_size=22, seed=seed, micro_batches=replicas)
+        args = Namespace(dataset="mnist", batch_size=22, seed=seed, micro_batches=replicas)
         parts = [
             Slices(user_job.jittered()[0], 110, None, args, Place(r, 0, replicas, 1), True, default_collate)[
                 step
@@ -67,7 +67,7 @@ def test_an_expanded_tensor_gets_memory_of_its_own_so_that_it_can_be_pinned():
         inputs, targets = default_collate(samples)
         return inputs[:1].expand_as(inputs), targets
 
-    args = Namespace(batch_size=4, seed=0, micro_batches=1)
+    args = Namespace(dataset="mnist", batch_size=4, seed=0, micro_batches=1)
     (batch,) = Slices(user_job.table()[0], 110, None, args, Place(0, 0, 1, 1), True, collate)[0]
     torch.empty_strided(batch.inputs.shape, batch.inputs.stride()).copy_(batch.inputs)  # as pinning does
     assert batch.inputs.stride() == (6, 1)

@@ -81,7 +81,9 @@ def train_and_save(load=None):
         our_step(model, optimizer, step)
     state, twin = optimizer.state_dict(), copy.deepcopy(model)
     # By default it would send these small tensors whole. Their residuals must not be lost.
-    resumed = DGCOptimizer(groups(twin), compress_ratio=0.05, warmup_steps=8, momentum_masking=True)
+    resumed = DGCOptimizer(
+        groups(twin), compress_ratio=0.05, warmup_steps=8, momentum_masking=True, value_bits=32
+    )
     resumed.load_state_dict(state)
     for step in range(3, 7):
         our_step(model, optimizer, step)

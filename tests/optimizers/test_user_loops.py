@@ -200,7 +200,7 @@ def subgroup(cls):
     group = dist.new_group([1, 2])
     if dist.get_rank():
         weight = nn.Parameter(torch.full((2, 2), float(dist.get_rank())))
-        options = {"compress_ratio": 0.99, "dense_below": 0} if cls is DGCOptimizer else {}
+        options = {"compress_ratio": 0.99, "dense_below": 0, "value_bits": 32} if cls is DGCOptimizer else {}
         optimizer = cls([weight], optim.SGD, lr=1.0, group=group, **options)
         (weight.sum() * dist.get_rank()).backward()
         optimizer.step()

@@ -272,7 +272,8 @@ def test_memory_as_people_type_it(text, count):
     (["--nproc", 256, "--only", "ddp"], "cannot feed 256 ranks"), (["--model", "resnet19"], "resnet18"),
     (["--model", f"{FILE}:Relaying", "--dataset", f"{USER}:table", "--batch-size", 8], "on shapes alone"),
     (["--link", "1gbit"], "--nnodes together with one --link"), (["--nnodes", 2], "with one --link"),
-    (["--nnodes", 2, "--link", "1gbit,2gbit"], "one --link"), (["--nnodes", 3, "--link", "1g"], "divide"),
+    (["--nnodes", 2, "--link", "1gbit,2gbit"], "one --link"),
+    (["--nproc", 2, "--nnodes", 3, "--link", "1g"], "divide"),
     (["--repeat", 2], "--repeat has no use with --plan"), (["--resume", "a"], "--resume"),
     (["--only", "ddp", "--schedule", "gpipe"], "--schedule is for pipeline"),
 ])  # fmt: skip

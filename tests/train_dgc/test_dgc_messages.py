@@ -41,7 +41,7 @@ def same_index(bits):
     optimizer.step()
     assert weight[4, 7].item() == pytest.approx(-7 * (size + 1) / 2) and weight.count_nonzero() == 1
     facts = 3 + size  # an overflow, who used each of two tensors, and each rank's fingerprint
-    message = 3 * 2 + 2 + {4: 2, 16: 3 * 2, 32: 3 * 4}[bits]  # three words, a count, and the floats
+    message = 3 * 2 + {4: 2, 16: 3 * 2, 32: 3 * 4}[bits]  # three words, and the floats
     sparse, dense = message * (size - 1), (10 + facts) * 4 * 2 * (size - 1) / size
     assert optimizer.bytes_sent == pytest.approx(sparse + dense)
 
@@ -75,13 +75,13 @@ def test_a_message_decodes_to_its_indices_and_their_rounded_values(seed):
     dtype = torch.float64 if seed % 3 == 0 else torch.float32
     indices = torch.randperm(size)[:found]
     values = torch.randn(found, dtype=dtype) ** 3 * 10.0 ** int(torch.randint(-20, 20, ())) * (seed % 11 > 0)
-    in_order = torch.cat([values.new_zeros(missing), values[indices.argsort()]])
+    in_order = torch.cat([values[indices.argsort()], values.new_zeros(missing)])
     expected = {4: in_four_bits(in_order), 16: in_order.clamp(-65504, 65504).half().to(dtype), 32: in_order}
     for bits, rounded in expected.items():
         form = Format(size, found + missing, bits, dtype)
         payload = encode(indices, values, form)
         their_indices, their_values = decode(payload, form)
-        assert their_indices.tolist() == [0] * missing + sorted(indices.tolist())
+        assert their_indices[:found].tolist() == sorted(indices.tolist()) and their_indices.max() < size
         assert torch.equal(their_values, rounded)
         assert len(payload) == len(encode(indices[:1], values[:1], form))
 
