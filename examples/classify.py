@@ -40,7 +40,13 @@ def read() -> pd.DataFrame:
     is_empty = table == ""
     if len(gaps := table.index[is_empty.any(axis=1) & ~is_empty.all(axis=1)]):
         raise UserError(f"{FILE}, record {gaps[0] + 1}, lacks its text or its label: fix or remove it")
-    return table[~is_empty.all(axis=1)].set_axis(["text", "labels"], axis="columns")
+    table = table[~is_empty.all(axis=1)].set_axis(["text", "labels"], axis="columns")
+    names = table["labels"].drop_duplicates().astype(str)
+    if len(names) < 2 or not names.str.normalize("NFKC").str.casefold().str.rstrip(".").is_unique:
+        raise UserError(
+            f"{FILE} needs two or more labels, each spelt in one way, and has {sorted(names)[:20]}"
+        )
+    return table
 
 
 def data() -> tuple[datasets.Dataset, datasets.Dataset]:

@@ -57,6 +57,8 @@ def data() -> tuple[list, list]:
                     samples.append((code, encode(json.loads(line), tokenizer)))
             except Exception as error:
                 raise UserError(f"{FILE}, line {number}: {error!r}; fix or remove that record") from None
+    if not samples:
+        raise UserError(f"{FILE} is empty: give one record on each line")
     # A record's own text decides if it is in the tenth that is held out, so more records never move it there.
     highest = max(bytes([26]), min(code for code, _ in samples))
     training = [sample for code, sample in samples if code > highest]

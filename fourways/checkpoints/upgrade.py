@@ -92,10 +92,8 @@ def split_of(record: dict[str, Any], args: argparse.Namespace) -> Split:
         return text_of(record, args, by_count) | no_copies | {"chosen": None}
 
     # A data function ran under --seed, and --dataset-size took its first samples.
-    split = {
-        "seed": record["args"].get("seed", args.seed) if by_count else 0,
-        "own_processor": False,
-    } | no_copies
+    seed = record["args"].get("seed", args.seed) if by_count else 0
+    split = {"seed": seed, "own_processor": False} | no_copies
     if not record.get("sampled"):
         split["chosen"] = None
     return split

@@ -28,8 +28,8 @@ SEQ_LENGTH = 128
 MOST_HELD_OUT = 1 << 20  # tokens, of a file's last tenth
 TABLES = (".csv", ".tsv")
 MEDIA = ("image", "audio", "video", "font")
-BINARY = {".zip", ".gz", ".tar", ".pdf", ".epub", ".docx", ".db", ".ini", ".pyc", ".bin", ".pt", ".parquet"}
-BINARY |= {".npy"}
+BINARY = {".zip", ".gz", ".tar", ".pdf", ".epub", ".docx", ".db", ".ini", ".pyc"}
+BINARY |= {".bin", ".npy", ".pt", ".parquet"}
 
 
 class Text:

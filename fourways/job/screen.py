@@ -54,8 +54,9 @@ def describe_scores(scores: dict[str, Any]) -> str:
 
 def summary(result: dict[str, Any]) -> list[str]:
     lines = []
-    if best := result["best"]:
-        lines.append(f"best.pt is from step {best['step'] or 'unknown'}: {describe_scores(best)}")
+    best = result["best"] or {}
+    if best.get("step") is not None:  # it is unknown if a resumed run has lost its log
+        lines.append(f"best.pt is from step {best['step']}: {describe_scores(best)}")
     if result["step_seconds"]:
         slow, fast = result["samples_per_second_quartiles"]
         lines.append(

@@ -66,6 +66,7 @@ def test_both_forms_give_the_same_sets_and_no_text_is_on_both_sides(base, tmp_pa
     (b"text,label\nfine,good\ndull,\n", "record 2, lacks"),
     (b"review,label\nfine,good\n", "with the columns"),
     ("text,label\ncafé,good\n".encode("cp1252"), "CSV UTF-8"), (b"", "cannot read"),
+    (b"text,label\n", "two or more"), (b"text,label\na,good\nb,Good.\nc,bad\n", "spelt in one way"),
 ])  # fmt: skip
 def test_a_bad_file_is_named(base, tmp_path, content, reason):
     (tmp_path / "a.csv").write_bytes(content)
