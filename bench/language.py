@@ -17,7 +17,7 @@ STEPS = 2000
 LR = 6e-3  # dense training's best of 3e-3, 6e-3 and 1e-2
 ADAMW = {"betas": (0.9, 0.99), "weight_decay": 0.01, "fused": True}
 CLIP = 1.0
-DENSE_LOSS = 1.6246  # with these settings and seed 0, on the library of Python 3.11
+DENSE_LOSS = 1.624  # with these settings and seed 0, on the library of Python 3.11
 SCORED = 2048  # validation samples
 
 

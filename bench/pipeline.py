@@ -178,17 +178,20 @@ def race_peers(args, device):
         for kind, cuts in entries
     }
     trial = harness.race(peers | {"one rank": steps["one rank"]}, 3, device, lead_in=0, timed=1)
-    finalists = sorted(peers, key=lambda name: sorted(trial[name])[1])[: args.finalists]
+    ranking = sorted(peers, key=lambda name: sorted(trial[name])[1])
+    finalists = [*ranking[: args.finalists], next(name for name in ranking if name.startswith("torch 1F1B"))]
     times = harness.race(
         steps | {name: peers[name] for name in finalists}, args.rounds, device, lead_in=0, timed=1
     )
     harness.show(times, "one rank", "ours, zero-bubble", remarks)
-    harness.show(times, "one rank", "ours, zero-bubble-h2")
+    harness.show(times, "one rank", "ours, 1f1b")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--finalists", type=int, default=3, help="of torch's schedules and cuts")
+    parser.add_argument(
+        "--finalists", type=int, default=1, help="of torch's schedules and cuts, besides its 1F1B"
+    )
     parser.add_argument("--model", choices=["resnet50", "gpt"], default="resnet50")
     parser.add_argument("--thread", action="store_true")
     parser.add_argument("--sleep", action="store_true")

@@ -44,8 +44,8 @@ def entry(text):
 
 TUNED = [
     Entry("dgc", 0.005, 6e-3, 2000),
-    Entry("local-sgd", 64, 6e-3, 3000),
-    Entry("powersgd", 8, 6e-3, 3000),
+    Entry("local-sgd", 128, 6e-3, 3500),
+    Entry("powersgd", 8, 6e-3, 2600),
     Entry("half", 0, language.LR, language.STEPS),
     Entry("ddp", 0, language.LR, language.STEPS),
 ]
@@ -167,7 +167,7 @@ def main():
     parser.add_argument("--only", nargs="+", type=entry, help="run these in turn, and score only their ends")
     parser.add_argument("--text", help="(default: Python's library)")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--limit", type=float, default=150, help="seconds after which a contender stops")
+    parser.add_argument("--limit", type=float, default=105, help="seconds after which a contender stops")
     parser.add_argument("--target", type=float, default=language.DENSE_LOSS, help="for the picture")
     parser.add_argument("--picture")
     args, device = harness.start("bench.race", parser)
