@@ -472,8 +472,12 @@ class Job:
             self._leave(self.meter.stop_signal)
 
     def _leave(self, signal: int) -> NoReturn:
-        resume = [] if self.args.resume is True else ["--out", str(self.folder.path), "--resume"]
-        signals.leave(signal, self.progress.step, self.strategy, self.argv + resume, self.world)
+        words = list(self.argv)
+        if not self.args.out:
+            words += ["--out", str(self.folder.path)]
+        if self.args.resume is not True:
+            words.append("--resume")
+        signals.leave(signal, self.progress.step, self.strategy, words, self.world)
 
     # Validation and results.
 

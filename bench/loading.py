@@ -3,6 +3,7 @@
 python -m bench.loading tokens [--size 2]       MB of text, as one file and as JSON lines
 python -m bench.loading pictures [--size 200]   JPEG files, of which half are read
 python -m bench.loading script [--size 64]      the width of a GPT of two blocks
+python -m bench.loading corpus [--size 9000]    millions of tokens, in a sparse file: the time to a first step
 """
 
 import argparse
@@ -10,7 +11,9 @@ import contextlib
 import io
 import json
 import os
+import resource
 import statistics
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -18,6 +21,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torchvision
@@ -121,8 +125,35 @@ def race_script(root, width):
     dist.destroy_process_group()
 
 
+def time_first_step(root, millions):
+    """The validation file is as long as nanoGPT's. Each process may allocate 2 GB."""
+    for name in "train.bin", "val.bin":
+        np.random.default_rng().integers(50257, size=4_400_000, dtype=np.uint16).tofile(root / name)
+    os.truncate(root / "train.bin", 2 * millions * 10**6)
+    os.environ["XDG_CACHE_HOME"] = str(root / "cache")
+    resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9, 2 * 10**9))
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    command += [train_oss.__file__, "--dataset", "tokens", "--data-dir", root, "--model", "gpt:1,32"]
+    for name in "first", "second":
+        log = root / name / "metrics.jsonl"
+        begin = time.perf_counter()
+        job = subprocess.Popen([*command, "--batch-size", "4", "--out", log.parent], stderr=subprocess.PIPE)
+        while not (log.exists() and log.stat().st_size):
+            if job.poll() is not None:
+                sys.exit(job.stderr.read().decode())
+            time.sleep(0.1)
+        print(f"the {name} run took a step after {time.perf_counter() - begin:.0f} s")
+        job.terminate()
+        job.communicate()
+
+
 def main():
-    races = {"tokens": (race_tokens, 2), "pictures": (race_pictures, 200), "script": (race_script, 64)}
+    races = {
+        "tokens": (race_tokens, 2),
+        "pictures": (race_pictures, 200),
+        "script": (race_script, 64),
+        "corpus": (time_first_step, 9000),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("race", choices=races)
     parser.add_argument("--size", type=int)

@@ -2,16 +2,26 @@
 
 import os
 import platform
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+MOST_THREADS = 16
 
 
 def count_cores() -> int:
     if hasattr(os, "sched_getaffinity"):  # on Linux, a job may be allowed only some of the cores
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`map` on several cores, for work that numpy or the kernel does."""
+    with ThreadPoolExecutor(min(count_cores(), MOST_THREADS)) as threads:
+        yield from threads.map(function, items)
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fourways.data.sets import Copies
 from fourways.data.tokens import Stream, dtype_for, remembered
+from fourways.machine import in_threads
 
 TRAINED_AT_ONCE = 1 << 20  # tokens
 HELD_OUT_AT_ONCE = 1 << 25
@@ -77,7 +77,8 @@ def among_sequences(trained: Stream, held_out: Stream, length: int, corpus: str)
     def find() -> Copies:
         is_copied = np.zeros(len(held_out), bool)
         example = ""
-        for start, hashes in windows(held_out, width, step=1, at_once=HELD_OUT_AT_ONCE):
+        for start in range(0, len(held_out) - width + 1, HELD_OUT_AT_ONCE):
+            hashes = hash_windows(held_out, start, HELD_OUT_AT_ONCE, width, step=1)
             places, original = search(trained, hashes, width)
             for offset in range(width):
                 is_copied[start + places + offset] = True
@@ -92,31 +93,38 @@ def among_sequences(trained: Stream, held_out: Stream, length: int, corpus: str)
     return Copies(*remembered(facts, find))
 
 
-def windows(stream: Stream, width: int, step: int, at_once: int) -> Iterator[tuple[int, np.ndarray]]:
-    """For each piece of the stream: where it starts, and a hash of every `step`-th window from there."""
+def hash_windows(stream: Stream, start: int, count: int, width: int, step: int) -> np.ndarray:
+    """A hash of every `step`-th of the `count` windows from `start` on."""
     dtype = dtype_for(stream.file.vocabulary)
     words = width * dtype.itemsize // 8  # a window is hashed eight bytes at a time
     factors = np.random.default_rng(0).integers(2**64, size=words, dtype=np.uint64) | 1
-    for start in range(0, len(stream) - width + 1, at_once):
-        tokens = stream.between(start, start + at_once + width - 1).astype(dtype, copy=False)
-        yield start, np.einsum("ij,j->i", sliding_window_view(tokens, width)[::step].view(np.uint64), factors)
+    tokens = stream.between(start, start + count + width - 1).astype(dtype, copy=False)
+    windows = sliding_window_view(tokens, width)[::step]
+    return np.einsum("ij,j->i", windows.view(np.uint64), factors)
 
 
 def search(trained: Stream, hashes: np.ndarray, width: int) -> tuple[np.ndarray, int]:
     """Which of these windows are in the training text, and where it has the first of them."""
     distinct, which = np.unique(hashes, return_inverse=True)
-    originals = np.full(len(distinct), -1)
     # A table of the hashes' first bits rules out most windows far more quickly than a binary search can.
     bits = len(distinct).bit_length() + 3
     shift = np.uint64(64 - bits)
     may_occur = np.zeros(1 << bits, bool)
     may_occur[distinct >> shift] = True
-
     step = width // 4  # a copied passage has many windows, so we can skip most
-    for start, own in windows(trained, width, step, TRAINED_AT_ONCE):
-        candidates = np.flatnonzero(may_occur[own >> shift])
+
+    def search_piece(start: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which of the distinct hashes this piece of the training text has, and where."""
+        own = hash_windows(trained, start, TRAINED_AT_ONCE, width, step)
+        candidates = np.flatnonzero(may_occur.take((own >> shift).view(np.int64)))
+        candidates = candidates[own[candidates].argsort()]  # in order, the binary searches stay in the cache
         nearest = np.searchsorted(distinct, own[candidates]) % len(distinct)
         are_equal = distinct[nearest] == own[candidates]
-        originals[nearest[are_equal]] = start + step * candidates[are_equal]
+        return nearest[are_equal], start + step * candidates[are_equal]
+
+    originals = np.full(len(distinct), -1)
+    starts = range(0, len(trained) - width + 1, TRAINED_AT_ONCE)
+    for found, places in in_threads(search_piece, starts):
+        originals[found] = places
     places = np.flatnonzero(originals[which] >= 0)
     return places, int(originals[which[places[0]]]) if len(places) else -1

@@ -52,9 +52,9 @@ class Loader:
         self.keywords = isinstance(two.inputs, Keywords)
         self.labels_a_sample = max(1, two.targets.numel() // 2) if torch.is_tensor(two.targets) else 1
         # Such as a detector's, which has a tensor of boxes for each picture.
-        self.targets_are_listed = isinstance(two.targets, tuple) and len(self.first(4).targets) != len(
-            two.targets
-        )
+        self.targets_are_listed = False
+        if isinstance(two.targets, tuple):
+            self.targets_are_listed = len(self.first(4).targets) != len(two.targets)
 
     def require_shuffleable(self) -> None:
         if self.samples > MOST_SHUFFLED and self.args.dataset != "tokens":

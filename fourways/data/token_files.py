@@ -19,9 +19,10 @@ from fourways.data.tokens import Stream, TokenFile, remembered
 from fourways.data.tree import TRAINING_NAMES, VALIDATION_NAMES, is_visible, splits_in
 from fourways.errors import UserError
 from fourways.flags import MOST_CLASSES
+from fourways.machine import in_threads
 
 SUFFIXES = (".bin", ".npy")
-READ_AT_ONCE = 1 << 22  # tokens
+READ_AT_ONCE = 1 << 22  # tokens; the checksum that checkpoints keep depends on this
 
 
 def load(args: argparse.Namespace, earlier: Split, continues: bool) -> Sets:
@@ -108,17 +109,16 @@ def open_file(path: Path, length: int) -> TokenFile:
 def survey(file: TokenFile) -> tuple[int, str]:
     """The largest token, and a checksum of all. A file is read once, unless it changes."""
 
+    def read_piece(start: int) -> tuple[int, int]:
+        tokens = file.read()[start : start + READ_AT_ONCE]
+        if tokens.dtype.kind == "i" and tokens.min() < 0:
+            raise UserError(f"{file.path} has the token {tokens.min()}, which is outside any vocabulary")
+        return int(tokens.max()), zlib.crc32(tokens.data)
+
     def read() -> tuple[int, str]:
         print(f"reading {file.path}, which happens once", flush=True)
-        largest = 0
-        checksum = 0
-        for start in range(0, file.ends[-1], READ_AT_ONCE):
-            tokens = file.read()[start : start + READ_AT_ONCE]
-            if tokens.dtype.kind == "i" and tokens.min() < 0:
-                raise UserError(f"{file.path} has the token {tokens.min()}, which is outside any vocabulary")
-            largest = max(largest, int(tokens.max()))
-            checksum = zlib.crc32(tokens.data, checksum)
-        return largest, f"{file.ends[-1]}-{checksum:x}"
+        maxima, checksums = zip(*in_threads(read_piece, range(0, file.ends[-1], READ_AT_ONCE)), strict=True)
+        return max(maxima), f"{file.ends[-1]}-{zlib.crc32(repr(checksums).encode()):x}"
 
     status = file.path.stat()
     largest, checksum = remembered((os.path.abspath(file.path), status.st_size, status.st_ctime_ns), read)

@@ -110,9 +110,8 @@ def tokenize(files: list[Path], tokenizer: Any) -> TokenFile:
         if tokenizer is None:
             return [text.encode() for text in texts]
         if callable(tokenizer):  # transformers' tokenizers spread a batch over all cores
-            rows = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)[
-                "input_ids"
-            ]
+            batch = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+            rows = batch["input_ids"]
         else:
             rows = [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
         return [np.array(row, dtype).tobytes() for row in rows]

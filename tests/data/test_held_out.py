@@ -65,8 +65,8 @@ def test_the_search_finds_copies_across_its_pieces_and_the_streams_spans(tmp_pat
     )
     assert found.numbers == [*range(10, 20)]
     stream = Stream(file, [[0, 500], [700, 2000]])
-    whole, parts = ([hashes for _, hashes in copies.windows(stream, 16, 4, size)] for size in (4000, 48))
-    assert np.array_equal(np.concatenate(parts), *whole)
+    parts = [copies.hash_windows(stream, start, 48, 16, 4) for start in range(0, 1785, 48)]
+    assert np.array_equal(np.concatenate(parts), copies.hash_windows(stream, 0, 4000, 16, 4))
 
 
 def test_a_run_is_refused_if_all_of_its_validation_was_trained_on(ranks, tmp_path):

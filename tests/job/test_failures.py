@@ -52,6 +52,7 @@ def test_a_signal_saves_and_the_printed_command_continues(train, tmp_path, strat
     _, output = job.wait()
     step, command = re.search(r"Saved at step (\d+). To continue:\n(.*)", output).groups()
     assert 2 < int(step) < 30 and shlex.split(command)[:2] == ["torchrun", "--nproc_per_node=2"]
+    assert shlex.split(command).count("--out") == 1
     wait_until(lambda: not any(map(is_running, processes)), 15)
     train(strategy, 2, out.name, *shlex.split(command)[3:])
     assert_same(read_run(out).weights, train(strategy, 2, "whole", *flags).weights)
