@@ -768,10 +768,10 @@ def accumulate_adam(
     steps between two sends, and a second delay on top of that one trains worse.
     """
     root = math.sqrt(world_size)
-    torch._foreach_mul_(grads, scale / root)
+    multiply(grads, scale / root)
     decay = settings["weight_decay"]
     if decay and settings["decoupled_weight_decay"]:  # AdamW's is the same on all ranks, and is not sent
-        torch._foreach_mul_(params, 1 - settings["lr"] * decay)
+        multiply(params, 1 - settings["lr"] * decay)
     elif decay:
         torch._foreach_add_(grads, params, alpha=decay / root)
 
@@ -781,6 +781,11 @@ def accumulate_adam(
     residuals = [state["residual"] for state in states]
     settings = settings | {"lr": -root, "betas": (0, beta2), "weight_decay": 0}
     fused_adam(residuals, grads, grads, states, settings)
+
+
+def multiply(tensors: list[Tensor], factor: float) -> None:
+    """On a CPU, torch would convert a plain number anew for each tensor."""
+    torch._foreach_mul_(tensors, tensors[0].new_full((), factor))
 
 
 def fused_sgd(

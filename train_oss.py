@@ -47,6 +47,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
+from torch._utils import _flatten_dense_tensors
 from torch.autograd.graph import Node
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.utils._foreach_utils import _foreach_supported_types
@@ -152,7 +153,8 @@ class Piece(NamedTuple):
     """What this rank owns of a parameter."""
 
     view: Tensor  # of the bucket's `master`; the inner optimizer steps it in the parameter's place
-    start: int  # in the shard
+    whole: Tensor  # the parameter's part of the bucket's `weights`
+    place: tuple[torch.Size, tuple[int, ...], int]  # the shape, the strides and the start of `view`
     elements: slice | None  # of the flattened parameter, or None if the piece is the whole tensor
 
 
@@ -342,7 +344,7 @@ class ShardedOptimizer(Optimizer):
             grad = stand_in.source.added
             stand_in.source.added = None
         elif grad is not None:
-            self._put_stand_in(param)
+            self._put_stand_in(param, stand_in)
         return grad
 
     def _add_up(self, keep_bytes: int = 0) -> None:
@@ -360,8 +362,8 @@ class ShardedOptimizer(Optimizer):
                 mean.shards[number] += shard
             else:
                 mean.shards[number] = shard
-                for param, (view, start, _) in bucket.pieces.items():
-                    mean.pieces[id(param)] = shard.as_strided(view.shape, view.stride(), start)
+                for param, piece in bucket.pieces.items():
+                    mean.pieces[id(param)] = shard.as_strided(*piece.place)
 
     def _wait_for(self, works: list[dist.Work]) -> None:
         with self.timer("wait"):
@@ -388,7 +390,7 @@ class ShardedOptimizer(Optimizer):
         self._drift = drift_of(fingerprints)
         if len(self._sent) < count:  # `tolist` waits for the device, so we read the counts only if we must
             for param in itertools.compress(self._params, users.tolist()):
-                self._put_stand_in(param)
+                self._put_stand_in(param, self._stand_ins[param])
 
     # Then each rank steps its own shards, and the new weights go to all.
 
@@ -445,11 +447,10 @@ class ShardedOptimizer(Optimizer):
         try:
             yield
         finally:
-            for bucket in self._buckets:
-                for param, piece in bucket.pieces.items():
-                    if param.data_ptr() != piece.view.data_ptr():  # the optimizer has assigned to `data`
-                        piece.view.copy_(param.detach())
-                    param.data = bucket.views[param]
+            for param, piece in self._pieces.items():
+                if param.data_ptr() != piece.view.data_ptr():  # the optimizer has assigned to `data`
+                    piece.view.copy_(param.detach())
+                param.data = piece.whole
             if self.masters and self._hooks.handles:  # a change of dtype loses a parameter's hook
                 self._hooks.attach(self._params)
 
@@ -515,14 +516,15 @@ class ShardedOptimizer(Optimizer):
 
     # Guards.
 
-    def _put_stand_in(self, param: Tensor) -> None:
+    def _put_stand_in(self, param: Tensor, stand_in: StandIn) -> None:
         try:
-            param.grad = self._stand_ins[param]
+            param.grad = stand_in
         except RuntimeError:  # it no longer has the parameter's form
             self._adopt_weight_edits()  # which raises, unless only the stand-in was cast
-            self._stand_ins[param] = StandIn(param, self._stand_ins[param].source)
-            param.grad = self._stand_ins[param]
-        self._sent[param] = self._stand_ins[param]
+            stand_in = StandIn(param, stand_in.source)
+            self._stand_ins[param] = stand_in
+            param.grad = stand_in
+        self._sent[param] = stand_in
 
     def _forget_dropped_gradients(self) -> None:
         """A gradient whose stand-in is gone, as after `model.zero_grad()`, must leave the mean too."""
@@ -751,9 +753,12 @@ def make_bucket(
         if start >= stop:
             continue
         if owners:
-            pieces[param] = Piece(master[start:].as_strided(param.shape, param.stride()), start, None)
+            view = master[start:].as_strided(param.shape, param.stride())
+            elements = None
         else:
-            pieces[param] = Piece(master[start:stop], start, slice(start - offset, stop - offset))
+            view = master[start:stop]
+            elements = slice(start - offset, stop - offset)
+        pieces[param] = Piece(view, views[param], (view.shape, view.stride(), start), elements)
     padding = [weights.new_zeros(padded[param] - param.numel()) for param in params]
     return Bucket(weights, shards, master, views, padding, pieces, {id(param) for param in params})
 
@@ -762,17 +767,17 @@ def pack(bucket: Bucket, grads: list[Tensor | None]) -> Tensor:
     """The gradients, laid out like the bucket's weights, with zeros for any that is None."""
     parts = []
     for grad, view, padding in zip(grads, bucket.views.values(), bucket.padding, strict=True):
-        parts.append(flatten_like(torch.zeros_like(view) if grad is None else grad, view))
+        parts.append(ordered_like(torch.zeros_like(view) if grad is None else grad, view))
         if padding.numel():
             parts.append(padding)
-    return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+    return _flatten_dense_tensors(parts)  # which does not copy a lone part
 
 
-def flatten_like(tensor: Tensor, like: Tensor) -> Tensor:
-    """The elements of `tensor`, in the order in which those of `like` lie in memory."""
+def ordered_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """A view of `tensor` that flattens to the order in which the elements of `like` lie in memory."""
     if like.is_contiguous():
-        return tensor.flatten()
-    return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True)).flatten()
+        return tensor
+    return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True))
 
 
 CHANGED_FORM = "parameters were moved, cast or resized: build a new optimizer"
@@ -1052,7 +1057,7 @@ def join_state(
         else:
             if key not in whole:
                 whole[key] = empty_like(param, dtype=value.dtype, device="cpu")
-            flatten_like(whole[key], param)[elements] = value
+            ordered_like(whole[key], param).flatten()[elements] = value
     return whole
 
 
@@ -1061,7 +1066,7 @@ def slice_state(state: dict[str, Any], param: Tensor, elements: slice | None) ->
     piece = dict(state)
     for key, value in state.items():
         if elements is not None and isinstance(value, Tensor) and key not in SCALAR_STATE:
-            piece[key] = flatten_like(value, param)[elements]
+            piece[key] = ordered_like(value, param).flatten()[elements]
     return tree_map_only(Tensor, Tensor.clone, piece)
 
 
