@@ -47,7 +47,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
-from torch._utils import _flatten_dense_tensors
 from torch.autograd.graph import Node
 from torch.optim.optimizer import Optimizer, ParamsT
 from torch.utils._foreach_utils import _foreach_supported_types
@@ -767,17 +766,17 @@ def pack(bucket: Bucket, grads: list[Tensor | None]) -> Tensor:
     """The gradients, laid out like the bucket's weights, with zeros for any that is None."""
     parts = []
     for grad, view, padding in zip(grads, bucket.views.values(), bucket.padding, strict=True):
-        parts.append(ordered_like(torch.zeros_like(view) if grad is None else grad, view))
+        parts.append(flatten_like(torch.zeros_like(view) if grad is None else grad, view))
         if padding.numel():
             parts.append(padding)
-    return _flatten_dense_tensors(parts)  # which does not copy a lone part
+    return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
 
 
-def ordered_like(tensor: Tensor, like: Tensor) -> Tensor:
-    """A view of `tensor` that flattens to the order in which the elements of `like` lie in memory."""
+def flatten_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """The elements of `tensor`, in the order in which those of `like` lie in memory."""
     if like.is_contiguous():
-        return tensor
-    return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True))
+        return tensor.flatten()
+    return tensor.permute(sorted(range(like.dim()), key=like.stride, reverse=True)).flatten()
 
 
 CHANGED_FORM = "parameters were moved, cast or resized: build a new optimizer"
@@ -1057,7 +1056,7 @@ def join_state(
         else:
             if key not in whole:
                 whole[key] = empty_like(param, dtype=value.dtype, device="cpu")
-            ordered_like(whole[key], param).flatten()[elements] = value
+            flatten_like(whole[key], param)[elements] = value
     return whole
 
 
@@ -1066,7 +1065,7 @@ def slice_state(state: dict[str, Any], param: Tensor, elements: slice | None) ->
     piece = dict(state)
     for key, value in state.items():
         if elements is not None and isinstance(value, Tensor) and key not in SCALAR_STATE:
-            piece[key] = ordered_like(value, param).flatten()[elements]
+            piece[key] = flatten_like(value, param)[elements]
     return tree_map_only(Tensor, Tensor.clone, piece)
 
 

@@ -29,16 +29,13 @@ def encode(record: dict, tokenizer: transformers.PreTrainedTokenizerBase) -> dic
     for role, text in turns or [("user", record["prompt"]), ("assistant", record["answer"])]:
         if not isinstance(text, str | int | float):
             raise ValueError(f"what the {role} says is {text!r}, and not text")
-        given = tokenizer.encode(
-            f"{role}:" if role == "assistant" else f"{role}: {text}\n", add_special_tokens=not tokens
-        )
-        learnt = (
-            tokenizer.encode(f" {text}{tokenizer.eos_token}", add_special_tokens=False)
-            if role == "assistant"
-            else []
-        )
-        tokens += given + learnt
-        labels += [-100] * len(given) + learnt  # -100 has no loss
+        given = f"{role}:" if role == "assistant" else f"{role}: {text}\n"
+        given_tokens = tokenizer.encode(given, add_special_tokens=not tokens)
+        learnt = []
+        if role == "assistant":
+            learnt = tokenizer.encode(f" {text}{tokenizer.eos_token}", add_special_tokens=False)
+        tokens += given_tokens + learnt
+        labels += [-100] * len(given_tokens) + learnt  # -100 has no loss
     if len(tokens) > LONGEST:
         raise ValueError(f"it has {len(tokens)} tokens, and LONGEST in {__file__} is {LONGEST}")
     return {"input_ids": torch.tensor(tokens), "labels": torch.tensor(labels)}

@@ -46,9 +46,7 @@ class Progress:
         """fp16 skips steps until its loss scale has fallen far enough. A trial may end before it has."""
         is_searching = self.loss_scale > 1
         if 10 * self.skipped_steps > self.step and not (is_trial and is_searching):
-            advice = (
-                ". fp16 needs steps to find its loss scale, so use bf16 in a short run"
-                if is_searching
-                else ""
-            )
-            raise UserError(NOT_FINITE.format(f"in {self.skipped_steps} of {self.step} steps") + advice)
+            message = NOT_FINITE.format(f"in {self.skipped_steps} of {self.step} steps")
+            if is_searching:
+                message += ". fp16 needs steps to find its loss scale, so use bf16 in a short run"
+            raise UserError(message)

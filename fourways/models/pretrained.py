@@ -105,7 +105,7 @@ def build(loader: Loader) -> nn.Module:
         if loader.text and longest and loader.train.length > longest:
             raise UserError(f"{flag} takes {longest} tokens at most: lower --seq-length")
         rows = len(model.get_input_embeddings().weight)
-        if loader.classes > rows and (not loader.text or loader.train.stream.file.read().max() >= rows):
+        if uses_more_tokens(loader, rows):
             raise UserError(
                 f"{flag} knows {rows} tokens, and the data or its tokenizer has more. Check that they belong "
                 f"together. To resize the embedding, {OWN_FILE}"
@@ -115,6 +115,15 @@ def build(loader: Loader) -> nn.Module:
                 f"{flag} sees the tokens that it is to predict: give a causal model, such as GPT-2"
             )
     return model
+
+
+def uses_more_tokens(loader: Loader, rows: int) -> bool:
+    """A tokenizer may have more tokens than its model has rows, as long as the text uses none of those."""
+    if loader.classes <= rows:
+        return False
+    if loader.args.dataset == "tokens":  # whose largest token is known
+        return len(loader.class_names) > rows
+    return not loader.text or loader.train.stream.file.read().max() >= rows
 
 
 def sees_ahead(model: nn.Module) -> bool:

@@ -83,7 +83,8 @@ def answer(settings: list[Setting], cluster: Cluster, flags: dict[str, list[str]
     if cluster.memory is None:
         text += " Add `--memory 24GB`, say, to see if that fits."
     if any(best.changes):
-        text += f" That changes the result, as {describe_changes(best.changes)}, but nothing else fits."
+        text += f" That changes the result, as {describe_changes(best.changes)}"
+        text += "." if cluster.memory is None else ", but nothing else fits."
     fitting = [setting for setting in settings if setting.fits]
     fastest = min(fitting, key=lambda setting: setting.seconds)
     gain = best.seconds / fastest.seconds

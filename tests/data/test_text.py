@@ -8,6 +8,7 @@ import math
 import os
 import random
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -371,3 +372,11 @@ def test_the_instructions_example_learns_from_the_answers_alone(ranks, tmp_path,
     labels = tokens.where(torch.isin(tokens, torch.tensor([2, 7, 8, 9])), -100)
     expected = transformers.AutoModelForCausalLM.from_pretrained(hub[3:])(tokens, labels=labels).loss
     assert run.steps[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_the_instructions_example_names_an_empty_file(tmp_path, monkeypatch):
+    (tmp_path / "own.jsonl").write_text("\n")
+    monkeypatch.setenv("INSTRUCTIONS", str(tmp_path / "own.jsonl"))
+    monkeypatch.setenv("MODEL", transformer_jobs.save_word_model(tmp_path / "hub").removeprefix("hf:"))
+    with pytest.raises(UserError, match=r"own\.jsonl is empty"):
+        runpy.run_path(str(ROOT / "examples" / "instructions.py"))["data"]()

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
+import transformer_jobs
 from jobs import HELPERS, assert_same
 from ranks import refusal
 from torch.nn.functional import cross_entropy
@@ -57,6 +58,17 @@ def test_what_was_trained_on_is_not_scored_and_a_changed_file_is_read_again(tmp_
     assert sets.split["copies"].tolist() == [5, 6, 7, 8, 9] and "val.bin, which repeats" in sets.notices[-1]
 
 
+def test_every_piece_of_a_file_counts_for_its_largest_token_and_its_checksum(tmp_path, monkeypatch):
+    monkeypatch.setattr(token_files, "READ_AT_ONCE", 100)
+    checksums = set()
+    for place in 0, 450, 960:
+        write(tmp_path, train=np.where(np.arange(961) == place, 999, TRAIN))
+        sets = load(tmp_path)
+        assert len(sets.train.classes) == 1000
+        checksums.add(sets.split["corpus"])
+    assert len(checksums) == 3
+
+
 @pytest.mark.parametrize(("name", "content", "reason"), [
     ("val.bin", b"abc" * 101, "odd number of bytes"),
     ("val.bin", b"", "0 tokens"),
@@ -88,6 +100,14 @@ def test_the_vocabulary_is_the_flags_or_the_models(ranks, train, tmp_path):
     assert len(train("ddp", 1, "own", *words, *own).weights["0.weight"]) == 512
     small = ["--model", f"{HELPERS}/true_jobs.py:classes_last", "--out", tmp_path / "no"]
     assert "token 299, and --model's vocabulary has only 8" in ranks(1)(refusal, "ddp", *words, *small)[0]
+
+
+def test_a_pretrained_model_takes_only_tokens_that_it_knows(ranks, train, tmp_path):
+    model = ["--model", transformer_jobs.save_word_model(tmp_path / "hub"), "--steps", 1]
+    words = [*job(tmp_path / "data"), *model, "--num-classes", 320]
+    assert "knows 30 tokens" in ranks(1)(refusal, "ddp", *words, "--out", tmp_path / "no")[0]
+    write(tmp_path / "data", TRAIN % 30, VALIDATION % 30)
+    assert train("ddp", 1, "run", *words).result["validation"]["samples"] == 10
 
 
 def test_a_run_by_steps_resumes_under_any_strategy_and_scores_its_best_weights(ranks, train, tmp_path):

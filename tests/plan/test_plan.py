@@ -247,7 +247,7 @@ def test_attention_dropout_costs_a_card_no_matrix_of_scores(tmp_path):
 @needs_links
 def test_the_traffic_between_machines_agrees_with_the_kernel(tmp_path):
     job = [*map(str, JOBS["gpt"]), "--model", "gpt:2,128", "--dataset-size", "64", "--device", "cpu"]
-    own = {"dgc": ["--compress-ratio", "0.05"]}
+    own = {"dgc": ["--compress-ratio", "0.2"]}  # so that its messages outweigh the packets' headers
     machines = [*job, "--nproc", 4, "--nnodes", 2, "--link", "1gbit"]
     rows = [plan(tmp_path, *machines, "--only", name, *own.get(name, []))[0] for name in STRATEGIES]
     jobs = [[row["strategy"], *job, *own.get(row["strategy"], []), *row["flags"]] for row in rows]
