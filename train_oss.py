@@ -1,8 +1,9 @@
 """ZeRO-1, or optimizer state sharding (OSS): data parallel, with that state split over the ranks.
 
-The weights lie end to end in buckets, and each rank owns an equal shard of every bucket. An all-reduce
-is a reduce-scatter and then an all-gather. We step between the two, so a rank needs optimizer state
-for its own shards only, and sends no more than data parallel does.
+The weights lie end to end in buckets, and each rank (process) owns an equal shard of every bucket. Data
+parallel's all-reduce has two halves. A reduce-scatter gives each rank the sum of its own shard, and an
+all-gather gives every rank all shards. We step between the two, so a rank needs optimizer state for its own
+shards only, and sends as much as data parallel does.
 
     weights   | bucket 0    | bucket 1    | bucket 2    |
     owner     |  0   |  1   |  0   |  1   |  0   |  1   |
@@ -11,8 +12,8 @@ for its own shards only, and sends no more than data parallel does.
     network             gradients to owners: 2  1  0                    weights to all: 0  1  2
 
 With S bytes of weights on W ranks, a rank keeps the weights and 1/W of the optimizer's state, and sends
-2S(W-1)/W bytes a step. Unless it accumulates, it also keeps only 1/W of the gradients that it has sent, as
-in ZeRO-2. Paper: Rajbhandari et al., arXiv 1910.02054.
+2S(W-1)/W bytes a step. Once it has sent a gradient, it keeps only its own shard of that too, as in ZeRO-2.
+Inside `no_sync()` it keeps the gradients whole. Paper: Rajbhandari et al., arXiv 1910.02054.
 
     torchrun --nproc_per_node=2 train_oss.py      # with common.py and fourways/ beside it
 
@@ -79,7 +80,7 @@ def plain_loop(
     for inputs, targets in batches:
         gradients = torch.autograd.grad(loss_fn(model(inputs), targets), params)  # g_r
         for param, gradient, velocity in zip(params, gradients, velocities, strict=True):
-            mean_shards = (gradient.flatten() / world_size).tensor_split(world_size)
+            mean_shards = (gradient.flatten() / world_size).tensor_split(world_size)  # their sum is the mean
             for owner, shard in enumerate(mean_shards):  # this loop is a reduce-scatter
                 dist.reduce(shard, dst=owner)  # g[r] = (g_0[r] + ... + g_W-1[r]) / W, on rank r alone
 
@@ -260,14 +261,14 @@ class ShardedOptimizer(Optimizer):
         self._pieces = {param: piece for bucket in self._buckets for param, piece in bucket.pieces.items()}
         self._layout = layout_of(self._params)  # to notice when a loop moves the weights out of the buckets
         self._peers = [(self.rank + shift) % self.world_size for shift in range(1, self.world_size)]
-        self._use_sends = self._params[0].is_cpu  # gloo's collectives are three times slower than its sends
+        self._use_sends = self._params[0].is_cpu  # there, gloo's sends are faster than its collectives
         self._hooks = GradientHooks(self)  # which make backward call `_on_gradient`
         self._make_inner(optimizer_class, params, options)
 
         self._sync = True  # false inside `no_sync`
         self._ready: set[int] = set()  # the ids of the parameters whose gradient this backward has completed
         self._unsent: list[int] = []  # the numbers of the buckets that this backward has yet to send
-        self._step_must_send = True  # false once a backward has sent all gradients
+        self._step_must_send = True  # whether `step` must send the gradients, as no backward does
         self._in_flight: deque[ReduceScatter] = deque()
         self._mean = MeanGradient(shards={}, pieces={}, norms=None)
         self._stand_ins = make_stand_ins(self._params, self._mean)
@@ -299,7 +300,7 @@ class ShardedOptimizer(Optimizer):
         if not self._ready:  # this is the first gradient of a backward
             self._start_reduction()
             after_backward(self._finish_reduction)
-        elif id(param) in self._ready:  # reentrant checkpoints gave it a second gradient, maybe too late
+        elif id(param) in self._ready:  # reentrant checkpointing has added to it, and its bucket may be gone
             self._step_must_send = True
         self._ready.add(id(param))
         # All ranks must send in the same order, last bucket first. So a full one may wait for its turn.
@@ -377,7 +378,7 @@ class ShardedOptimizer(Optimizer):
         self._ready = set()
         self._add_up()
 
-        # One all-reduce adds up each tensor's squares, counts its users, and collects the fingerprints.
+        # One all-reduce gives each gradient's squared norm, how many ranks used it, and the fingerprints.
         count = len(self._params)
         squares = own_squares(self._buckets, self._mean, self._owned, count)
         used_here = torch.tensor([param in self._sent for param in self._params])

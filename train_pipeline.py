@@ -1,11 +1,11 @@
 """Pipeline parallel: each rank holds a run of layers, its stage, and micro-batches flow through them.
 
 A stage needs the one before it for a forward (F), and the one after it for a backward (B). With the
-batch in pieces, the stages can work on different pieces at once. A schedule is the order of that
-work. Zero-bubble splits B: the input gradient goes upstream at once, and the weight gradients (G, the
-paper's W) fill what would be idle time (..). Stage 0 has nothing upstream, so its B stays whole. Here
-is a row for each of two stages, with four micro-batches. Time runs right, and a whole B takes two
-slots (B --):
+batch in pieces, the stages can work on different pieces at once. A schedule is the order of that work.
+1F1B (one forward, one backward) takes as long as GPipe, but frees each piece's activations sooner.
+Zero-bubble splits B: the input gradient goes upstream at once, and the weight gradients (G, the paper's W)
+fill what would be idle time (..). Stage 0 has nothing upstream, so its B stays whole. Here is a row for each
+of two stages, with four micro-batches. Time runs right, and a whole B takes two slots (B --):
 
     gpipe         F0 F1 F2 F3 .. .. .. B0 -- B1 -- B2 -- B3 --
                   .. F0 F1 F2 F3 B0 -- B1 -- B2 -- B3 -- .. ..
@@ -81,7 +81,7 @@ def plain_loop(
     """The whole algorithm. Every rank passes the same model and whole batches, and trains its own layers.
 
     The model is a chain of stages f_s with weights w_s. Micro-batch i has n_i of the n samples, and
-    the mean loss L_i. A rank's other layers stay as they were, so each must save its own.
+    the mean loss L_i. A rank updates only its own stage, so no rank has the whole trained model.
     `SCHEDULES`, further down, gives the order of the work. Here B stays whole, so a G has nothing to do.
     """
     rank, world_size = dist.get_rank(), dist.get_world_size()
@@ -216,7 +216,7 @@ def gpipe(stage: int, stages: int, count: int) -> list[Action]:
 
 
 def one_f_one_b(stage: int, stages: int, count: int) -> list[Action]:
-    """Warm up with a forward for each later stage, then alternate, and then drain."""
+    """Fill the pipeline with a forward for each later stage. Then alternate, and end with the last Bs."""
     warmup = min(stages - 1 - stage, count)
     actions = [("F", i) for i in range(warmup)]
     for i in range(count - warmup):
@@ -276,10 +276,10 @@ def plan(schedule: Schedule, stages: int, count: int, receive_early: bool) -> li
     """Each stage's actions, with its sends and receives put in.
 
     We play the schedule at one action a tick. In a tick every stage first computes, and then the results
-    travel, in the order of their senders. Say that stage 0 computes F2 while stage 1 computes B0:
+    travel, in the order of their senders. Say that stage 0 computes F2 while stage 1 computes B1:
 
-        stage 0:  compute F2, send F2, receive B0
-        stage 1:  compute B0, receive F2, send B0
+        stage 0:  compute F2, send F2, receive B1
+        stage 1:  compute B1, receive F2, send B1
 
     All ranks thus post their messages in one order. So none can deadlock, even if a pending message blocks
     that rank's later ones, as under NCCL. Under gloo it blocks nothing, so there we `receive_early`.
@@ -322,7 +322,7 @@ Values = Any  # a tensor, or tensors and plain values inside tuples, lists, mapp
 Timer = Callable[[str], AbstractContextManager[object]]
 
 HEADER_BYTES = 1 << 10  # a header is padded to this length, and the rest of a longer one follows apart
-SENDS_IN_FLIGHT = 2  # at most, as each keeps its tensors alive
+SENDS_IN_FLIGHT = 2  # a further send waits for the oldest, as each keeps its tensors alive
 
 
 class Groups(NamedTuple):
@@ -518,7 +518,7 @@ RECOMPUTE = ["never", "always", "except-last"]
 class Pipeline:
     """This rank's stage of `layers`. Every rank makes each call. It is `plain_loop` with these changes:
 
-    1. No stage waits for its sends, and zero-bubble puts off the weight gradients.
+    1. A stage computes on while its messages travel, and zero-bubble puts off the weight gradients.
     2. The cuts even out the stages' measured time. `balance` may instead be "size", to even out memory,
        or the number of layers in each stage.
     3. Less memory: `recompute` keeps only a stage's input, and a layer on the meta device is built only
@@ -555,7 +555,8 @@ class Pipeline:
         pre-hook. Only the first stage needs `inputs`, and only the last `targets`: the others may pass None.
         A tensor, an array or a list that is as long as the batch is split, and any other goes whole to each
         micro-batch. To split a batch yourself, pass `MicroBatches`. `loss_fn` returns one of torch's mean
-        losses, any other mean over samples, or `(mean, count)`. What it learns must be an `nn.Parameter`.
+        losses, any other mean over samples, or `(mean, count)`. Any trainable tensor of its own must be an
+        `nn.Parameter`.
         """
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         batch = self._split(inputs, targets, optimizers)
@@ -597,7 +598,7 @@ class Pipeline:
     @torch.no_grad()
     def _finish_gradients(self, totals: Sums) -> Tensor:
         """Make the gradients those of the batch's mean loss, unscaled and clipped, and return that loss."""
-        share = totals.share or 1  # the sum of the losses' weights, which is 0 for nothing but padding
+        share = totals.share or 1  # the sum of the losses' weights, which is 0 if the batch is all padding
         scale = 1 / (share * self.loss_scale)
         norm = math.sqrt(totals.squared_norm) * scale
         if self.max_grad_norm is not None:

@@ -77,7 +77,7 @@ def load(
     train = [pictures.get(key, spares[0]) for key in trained] if spares else []
 
     if continues:
-        repeated = Copies(earlier["copies"].tolist(), "those that the run began with")
+        repeated = Copies(earlier["copies"].tolist())
     else:
         repeated = copies.among_files([each.path for each in train], [pictures[key].path for key in held_out])
     left_out = {held_out[number] for number in repeated.numbers}

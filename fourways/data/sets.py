@@ -24,13 +24,13 @@ class Copies(NamedTuple):
     """The held-out samples whose content is in the training data. They are not scored."""
 
     numbers: list[int]
-    example: str = ""  # the files that the first of them is in
+    example: str = ""  # the files that the first of them is in; a resumed run does not know them
 
     def notices(self) -> list[str]:
         if not self.numbers:
             return []
-        count = len(self.numbers)
-        return [f"left out of validation, as they are trained on: {count:,} samples, such as {self.example}"]
+        notice = f"left out of validation, as they are trained on: {len(self.numbers):,} samples"
+        return [f"{notice}, such as {self.example}" if self.example else notice]
 
 
 def choose_samples(count: int, size: int | None, earlier: Split, continues: bool) -> Tensor | None:

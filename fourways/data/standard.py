@@ -146,7 +146,7 @@ def load(
     if left_out is None:
         repeated = copies.among_images(train.images.numpy(), validation.images.numpy())
     else:
-        repeated = Copies(left_out.tolist(), "those that the run began with")
+        repeated = Copies(left_out.tolist())
     validation.leave_out(repeated.numbers)
     split = {"copies": torch.tensor(repeated.numbers, dtype=torch.int64)}
     return Sets(train, validation, preparation, split, repeated.notices())

@@ -72,7 +72,7 @@ def load(args: argparse.Namespace, earlier: Split, continues: bool) -> Sets:
         raise too_short(file.ends[-1], found)
 
     if continues and split["corpus"] == earlier.get("corpus"):  # the job refuses any other
-        repeated = Copies(earlier["copies"].tolist(), "those that the run began with")
+        repeated = Copies(earlier["copies"].tolist())
     else:
         repeated = copies.among_sequences(trained, held_out, length, split["corpus"])
     first_token = first_token_of(tokenizer)

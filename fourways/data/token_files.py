@@ -41,7 +41,7 @@ def load(args: argparse.Namespace, earlier: Split, continues: bool) -> Sets:
     trained, held_out = (Stream(file._replace(vocabulary=vocabulary), [[0, file.ends[-1]]]) for file in files)
 
     if continues and corpus == earlier.get("corpus"):  # the job refuses any other
-        repeated = Copies(earlier["copies"].tolist(), "those that the run began with")
+        repeated = Copies(earlier["copies"].tolist())
     else:
         repeated = copies.among_sequences(trained, held_out, length, corpus)
     train = Text(trained, length, first_token=None, left_out=[])

@@ -57,6 +57,8 @@ class Reporter:
         when = f"epoch {epoch:.4g}/{self.args.epochs}"
         if self.args.steps or self.args.validate_every:
             when = f"step {step}/{self.last_step}"
+        if self.args.evaluate:
+            when = "evaluation"
         figures = {"train_loss": self.log.recent_mean("loss")} | (scores or {})
         self.world.say(f"{when}  {screen.describe_scores(figures)}")
         if scores and self.log.lines:

@@ -29,11 +29,13 @@ def header(
     args = loader.args
     held_out = f"{loader.held_out:,} for validation" if loader.held_out else "no validation set"
     environment = machine.environment(world.device)
+    work = f"{loader.last_step} steps, {loader.steps_per_epoch} an epoch, {args.optimizer} at {args.lr:g}"
+    if args.evaluate:
+        work = "evaluation only"
     lines = [
         f"{strategy}: {args.model} ({inventory.parameters:,} parameters) on {args.dataset} "
         f"({loader.samples:,} samples, {held_out})",
-        f"{loader.last_step} steps, {loader.steps_per_epoch} an epoch; batch {args.batch_size}, "
-        f"micro-batches {args.micro_batches}, {args.optimizer} at {args.lr:g}, {args.precision}",
+        f"{work}; batch {args.batch_size}, micro-batches {args.micro_batches}, {args.precision}",
         f"world size {world.world_size}, {environment['device']}, {environment['backend']}, "
         f"threads a rank {environment['threads']}, torch {environment['torch']}",
         *loader.notices,
