@@ -1550,19 +1550,20 @@ class SavedBuffer(NamedTuple):
 @torch.no_grad()
 def copy_buffers(model: nn.Module) -> list[SavedBuffer]:
     """Dense buffers of one kind are copied end to end, as that takes a GPU only one launch."""
+    originals = [
+        SavedBuffer(module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None
+    ]
     copies: dict[Tensor, Tensor] = {}
-    for buffers in group_by_kind(model.buffers()):
+    for buffers in group_by_kind({each.value for each in originals}):
         dense = [buffer for buffer in buffers if buffer.layout == torch.strided]
         copies |= {buffer: buffer.clone() for buffer in buffers if buffer.layout != torch.strided}
         if dense:
             flat = torch.cat([buffer.flatten() for buffer in dense])
             copies |= zip(dense, _unflatten_dense_tensors(flat, dense), strict=True)
-    return [
-        SavedBuffer(module, name, copies[buffer])
-        for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None
-    ]
+    return [SavedBuffer(module, name, copies[buffer]) for module, name, buffer in originals]
 
 
 def restore_buffers(saved: list[SavedBuffer]) -> None:

@@ -29,7 +29,7 @@ def header(
     args = loader.args
     held_out = f"{loader.held_out:,} for validation" if loader.held_out else "no validation set"
     environment = machine.environment(world.device)
-    work = f"{loader.last_step} steps, {loader.steps_per_epoch} an epoch, {args.optimizer} at {args.lr:g}"
+    work = f"{loader.last_step:,} steps, {loader.steps_per_epoch:,} an epoch, {args.optimizer} at {args.lr:g}"
     if args.evaluate:
         work = "evaluation only"
     lines = [
